@@ -1,0 +1,103 @@
+"""What a suite is made of, and the rule for running it: nothing is timed until it has been checked."""
+
+import statistics
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+from benchmarks.timing import Call, Timer
+
+
+class WrongResultError(Exception):
+    """Raised by a check."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Call
+    check: Callable[[Any], None]
+    """Takes what `run` returns, and raises WrongResultError if that is wrong."""
+
+
+@dataclass(frozen=True)
+class Absent:
+    """A peer that this machine lacks."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    contenders: Sequence[Contender | Absent]
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    title: str
+    cases: Callable[[torch.device], Iterable[Case]]
+    timer: Timer
+    baselines: Sequence[str]
+    """The contenders that speeds are relative to. The plot uses the first."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The outcome for one contender in one case."""
+
+    case: str
+    contender: str
+    status: Literal["timed", "absent", "refused"]
+    reason: str = ""
+    samples: int = 0
+    median_us: float | None = None
+    spread: float | None = None
+    """The interquartile range over the median."""
+    speedup: Mapping[str, float] = field(default_factory=dict)
+    """Each baseline's median over this one: above 1 is faster."""
+
+
+def run_case(case: Case, suite: Suite) -> list[Row]:
+    rows: dict[str, Row] = {}
+    calls: dict[str, Call] = {}
+    for contender in case.contenders:
+        if isinstance(contender, Absent):
+            rows[contender.name] = Row(case.name, contender.name, "absent", contender.reason)
+        elif fault := _find_fault(contender):
+            rows[contender.name] = Row(case.name, contender.name, "refused", fault)
+        else:
+            calls[contender.name] = contender.run
+
+    times = suite.timer(calls)
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    for name, median in medians.items():
+        lower, _, upper = statistics.quantiles(times[name], method="inclusive")
+        rows[name] = Row(
+            case.name,
+            name,
+            "timed",
+            samples=len(times[name]),
+            median_us=median,
+            spread=(upper - lower) / median,
+            speedup={base: medians[base] / median for base in suite.baselines if base in medians},
+        )
+    return [rows[contender.name] for contender in case.contenders]
+
+
+def _find_fault(contender: Contender) -> str | None:
+    try:
+        # The first call compiles and fills caches. The second takes the path that is timed.
+        for _ in range(2):
+            contender.check(contender.run())
+    except WrongResultError as error:
+        return str(error)
+    except Exception as error:  # One broken contender must not cost the figures of the others.
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
+    return None

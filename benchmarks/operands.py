@@ -1,0 +1,101 @@
+"""Normally distributed matrices, quantized with no help from the code under test."""
+
+from dataclasses import dataclass
+
+import torch
+
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_SIGN = 8
+E8M0_BIAS = 127
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    element_dtype: torch.dtype
+    largest: float
+    scale_dtype: torch.dtype
+    block: int
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.element_dtype == torch.float4_e2m1fn_x2
+
+
+MXFP8 = Format("MXFP8", torch.float8_e4m3fn, 448.0, torch.float8_e8m0fnu, 32)
+MXFP4 = Format("MXFP4", torch.float4_e2m1fn_x2, 6.0, torch.float8_e8m0fnu, 32)
+NVFP4 = Format("NVFP4", torch.float4_e2m1fn_x2, 6.0, torch.float8_e4m3fn, 16)
+FORMATS = (MXFP8, MXFP4, NVFP4)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A K-major matrix. Its parts are kept as uint8, since torch has few operations on narrow dtypes."""
+
+    format: Format
+    element_bytes: torch.Tensor
+    """(rows, K), or (rows, K/2) for fp4."""
+    scale_bytes: torch.Tensor
+    """The blocked layout: contiguous (1, rows/128, K/(4·block), 32, 4, 4)."""
+    values: torch.Tensor
+    """(rows, K): each element times its scale, which bfloat16 holds exactly."""
+
+    @property
+    def elements(self) -> torch.Tensor:
+        return self.element_bytes.view(self.format.element_dtype)
+
+    @property
+    def flat_scales(self) -> torch.Tensor:
+        return self.scale_bytes.flatten().view(self.format.scale_dtype)
+
+
+def operator_inputs(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A, B, SFA and SFB as the operators take them: a batch of one, last, and scales in the atom view."""
+
+    def batched(x: Operand) -> torch.Tensor:
+        return x.element_bytes[None].permute(1, 2, 0).view(x.format.element_dtype)
+
+    def atom_view(x: Operand) -> torch.Tensor:
+        return x.scale_bytes.permute(3, 4, 1, 5, 2, 0).view(x.format.scale_dtype)
+
+    return batched(a), batched(b), atom_view(a), atom_view(b)
+
+
+def random_operand(rows: int, k: int, format: Format, device: torch.device) -> Operand:
+    blocks = torch.randn(rows, k // format.block, format.block, device=device)
+    scale_bytes, scales = _encode_scales(blocks.abs().amax(-1) / format.largest, format)
+    scaled = (blocks / scales[..., None]).clamp(-format.largest, format.largest).flatten(1)
+    element_bytes, elements = (
+        _encode_e2m1(scaled) if format.is_fp4 else _encode_fp8(scaled, format.element_dtype)
+    )
+    values = (elements.view_as(blocks) * scales[..., None]).flatten(1)
+    return Operand(format, element_bytes, _to_blocked(scale_bytes), values.bfloat16())
+
+
+# Each encoder gives the stored bytes and the float32 values that they stand for.
+
+
+def _encode_scales(ideal: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor]:
+    if format.scale_dtype != torch.float8_e8m0fnu:
+        return _encode_fp8(ideal, format.scale_dtype)
+    biased = ideal.log2().ceil().int() + E8M0_BIAS
+    return biased.to(torch.uint8), (biased << 23).view(torch.float32)
+
+
+def _encode_fp8(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    rounded = x.to(dtype)
+    return rounded.view(torch.uint8), rounded.float()
+
+
+def _encode_e2m1(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    magnitudes = torch.tensor(E2M1_MAGNITUDES, device=x.device)
+    nearest = torch.bucketize(x.abs(), (magnitudes[:-1] + magnitudes[1:]) / 2)
+    codes = nearest.to(torch.uint8) + E2M1_SIGN * x.signbit().to(torch.uint8)
+    return codes[:, 0::2] | (codes[:, 1::2] << 4), magnitudes[nearest].copysign(x)
+
+
+def _to_blocked(plain: torch.Tensor) -> torch.Tensor:
+    rows, columns = plain.shape
+    padded = torch.nn.functional.pad(plain, (0, -columns % 4, 0, -rows % 128))
+    atoms = padded.view(1, padded.shape[0] // 128, 4, 32, padded.shape[1] // 4, 4)
+    return atoms.permute(0, 1, 4, 3, 2, 5).contiguous()

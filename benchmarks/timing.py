@@ -1,0 +1,76 @@
+"""Timers. Each takes warm calls by name and gives their samples in microseconds."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+
+Call = Callable[[], object]
+Timer = Callable[[Mapping[str, Call]], dict[str, list[float]]]
+
+ROTATIONS = 8
+DEVICE_CALLS_PER_TURN = 5
+HOST_CALLS_PER_TURN = 50  # Few enough that the launch queue never fills and blocks the host.
+HOST_ROTATIONS = 20
+HEAD_START_CYCLES = (2**20, 2**22, 2**24, 2**26, 2**28)  # From about 0.5 ms to 150 ms.
+
+
+def turns(names: Sequence[str], rotations: int) -> Iterator[str]:
+    """Rounds in which everyone runs once, and takes each place in the order `rotations` times.
+
+    Clocks sag as a card reaches its power limit, so timing one contender after another favours the first.
+    """
+    for _ in range(rotations):
+        for first in range(len(names)):
+            yield from names[first:]
+            yield from names[:first]
+
+
+def device_time(calls: Mapping[str, Call]) -> dict[str, list[float]]:
+    """GPU time of single calls, each starting with a cold L2 cache."""
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    evictor = torch.empty(4 * l2_bytes, dtype=torch.uint8, device="cuda")
+    for name in turns(list(calls), rotations=2):  # Brings the card up to its working clocks.
+        _enqueue_between_events(name, calls[name], evictor)
+
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
+    for name in turns(list(calls), ROTATIONS):
+        for _ in range(DEVICE_CALLS_PER_TURN):
+            events[name].append(_enqueue_between_events(name, calls[name], evictor))
+    torch.cuda.synchronize()
+    return {name: [1e3 * start.elapsed_time(end) for start, end in pairs] for name, pairs in events.items()}
+
+
+def _enqueue_between_events(
+    name: str, call: Call, evictor: torch.Tensor
+) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    """Events around `call` that enclose no host time.
+
+    That holds if the GPU has yet to reach the first event when the second is queued. If it has, the
+    sample is taken again, behind a spin on the GPU that lets the host get ahead.
+    """
+    for cycles in (0, *HEAD_START_CYCLES):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if cycles:
+            torch.cuda._sleep(cycles)
+        evictor.zero_()
+        start.record()
+        call()
+        end.record()
+        if not start.query():
+            return start, end
+    raise RuntimeError(f"{name} waits for the GPU, so its device time cannot be told from its host time")
+
+
+def host_time(calls: Mapping[str, Call]) -> dict[str, list[float]]:
+    """Time until a call returns, without waiting for its kernels. A sample is the mean of one turn."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for name in turns(list(calls), HOST_ROTATIONS):
+        call = calls[name]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS_PER_TURN):
+            call()
+        samples[name].append(1e6 * (time.perf_counter() - start) / HOST_CALLS_PER_TURN)
+    torch.cuda.synchronize()
+    return samples
