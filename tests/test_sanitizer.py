@@ -1,0 +1,55 @@
+"""compute-sanitizer finds no bad access and no race in the kernels."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests.calls import compiled, python
+from tests.cases import Case
+
+pytestmark = pytest.mark.gpu
+
+KERNEL_NAME = "gemm_amax"
+
+
+def find_sanitizer():
+    toolkit = os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    path = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+    assert path, "compute-sanitizer, from the CUDA toolkit, is neither on PATH nor in $CUDA_HOME/bin"
+    return path
+
+
+@pytest.mark.parametrize(
+    ("tool", "summary"),
+    [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "RACECHECK SUMMARY: 0 hazards")],
+    ids=["memcheck", "racecheck"],
+)
+def test_sanitizer_finds_nothing(tool, summary):
+    launcher = [
+        find_sanitizer(),
+        "--tool",
+        tool,
+        "--kernel-name",
+        f"kns={KERNEL_NAME}",
+        "--error-exitcode",
+        "1",
+    ]
+    # Without torch's pooling, each tensor is an allocation whose bounds the sanitizer knows.
+    output = python("-m", "tests.sanitizer_cases", launcher=launcher, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert "all results right" in output
+    assert summary in output
+
+
+def test_execute_launches_only_kernels_that_the_sanitizer_watches():
+    problem = Case().build("cuda")
+    op = compiled(problem)
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        op.execute(*problem.tensors)
+        torch.cuda.synchronize()
+    launched = [event.name for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert launched
+    assert [name for name in launched if KERNEL_NAME not in name] == []
