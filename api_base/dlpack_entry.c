@@ -1,0 +1,32 @@
+/* The second way into a kernel library, linked into every one.
+ *
+ * The compiled launcher takes raw pointers. This entry takes the same arguments with DLPack tensors in
+ * their place, so both run one and the same kernel.
+ */
+#include <tvm/ffi/c_api.h>
+
+int __tvm_ffi_with_pointers(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result);
+
+static const DLTensor *as_tensor(const TVMFFIAny *arg) {
+  switch (arg->type_index) {
+    case kTVMFFIDLTensorPtr:
+      return arg->v_ptr;
+    case kTVMFFITensor: /* the DLTensor follows the object's header */
+      return (const DLTensor *)(arg->v_obj + 1);
+    default:
+      return NULL;
+  }
+}
+
+int __tvm_ffi_with_dlpack(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result) {
+  TVMFFIAny lowered[count + 1];
+  for (int32_t i = 0; i < count; i++) {
+    const DLTensor *tensor = as_tensor(&args[i]);
+    lowered[i] = args[i];
+    if (tensor) {
+      lowered[i].type_index = kTVMFFIOpaquePtr;
+      lowered[i].v_ptr = (char *)tensor->data + tensor->byte_offset;
+    }
+  }
+  return __tvm_ffi_with_pointers(self, lowered, count, result);
+}

@@ -1,0 +1,41 @@
+"""Which tile and cluster shape a product gets, and the schedule that follows. Plain Python."""
+
+from gemm_amax._problem import Tiling
+from gemm_amax_kernels.common.arguments import Schedule, Sizes
+from gemm_amax_kernels.common.formats import ceil_div
+
+Shape = tuple[int, int]
+
+SM90_TILES = ((128, 256), (128, 128))
+# The time of a 128×128 tile as a part of a 128×256 one. It is over a half because the narrow tile reads
+# a third more from shared memory for each product.
+_SM90_NARROW_TILE_TIME = 0.58
+
+
+def _count_tiles(sizes: Sizes, tile: Shape) -> Shape:
+    return ceil_div(sizes.m, tile[0]), ceil_div(sizes.n, tile[1])
+
+
+def schedule(sizes: Sizes, cta_tile: Shape, cluster: Shape, resident_clusters: int) -> Schedule:
+    patches_m, patches_n = _count_tiles(sizes, (cta_tile[0] * cluster[0], cta_tile[1] * cluster[1]))
+    patches = patches_m * patches_n * sizes.l
+    return Schedule(*cluster, min(patches, resident_clusters), patches_m, patches_n, patches)
+
+
+def _waves(sizes: Sizes, tile: Shape, cluster: Shape, sm_count: int) -> int:
+    plan = schedule(sizes, tile, cluster, max(1, sm_count // (cluster[0] * cluster[1])))
+    return ceil_div(plan.patches, plan.clusters)
+
+
+def choose_sm90(sizes: Sizes, request: Tiling, sm_count: int) -> tuple[Shape, Shape]:
+    """The fewest waves win. A request is a hint: Hopper's tiles have 128 rows, its clusters up to 2 CTAs."""
+
+    def time(choice: tuple[Shape, Shape]) -> float:
+        return _waves(sizes, *choice, sm_count) * (1 if choice[0][1] == 256 else _SM90_NARROW_TILE_TIME)
+
+    tiles = [(128, request.tile[1])] if request.tile else SM90_TILES
+    # In order of preference: sharing the wider operand saves the most traffic from L2.
+    clusters = [(2, 1), (1, 2), (1, 1)]
+    if hint := request.cluster:
+        clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))]
+    return min(((tile, cluster) for tile in tiles for cluster in clusters), key=time)

@@ -1,0 +1,30 @@
+"""A product that has passed its checks, in the terms that every back end works in."""
+
+from dataclasses import dataclass, replace
+
+from gemm_amax_kernels.common.arguments import Operand, Sizes, Strides
+from gemm_amax_kernels.common.formats import Blocking, Number
+
+
+@dataclass(frozen=True)
+class Problem:
+    sizes: Sizes
+    blocking: Blocking
+    a: Operand
+    b: Operand
+    output: Number
+    c_strides: Strides
+    c_is_m_major: bool
+
+    def transposed(self) -> "Problem":
+        """Cᵀ = B·Aᵀ. It has the same bytes as C and the other major, so kernels need only write N-major."""
+        m, n, k, l = self.sizes
+        return replace(self, sizes=Sizes(n, m, k, l), a=self.b, b=self.a, c_is_m_major=not self.c_is_m_major)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile and a cluster shape. As a request, None leaves one to the heuristic."""
+
+    tile: tuple[int, int] | None = None
+    cluster: tuple[int, int] | None = None

@@ -1,0 +1,135 @@
+"""The rules for the operator's arguments, each stated once for all back ends."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from api_base import checks
+from api_base.tensors import TensorDesc
+from gemm_amax import _formats, _scales
+from gemm_amax._problem import Problem, Tiling
+from gemm_amax_kernels.common.arguments import Bytes, Operand, Sizes, Strides
+from gemm_amax_kernels.common.formats import BLOCKINGS, E2M1, E5M2, Blocking, Number, ceil_div
+
+NAMES = ("a", "b", "sfa", "sfb", "c", "amax")
+TILE_SIDES = (128, 256)
+CLUSTER_SIDES = (1, 2, 4)
+# TMA's coordinates are 32-bit and count bytes.
+LARGEST_SIZE = 2**28
+
+
+def check_tiling(mma_tiler_mn: Any, cluster_shape_mn: Any) -> Tiling:
+    tile = None if mma_tiler_mn is None else checks.pair("mma_tiler_mn", mma_tiler_mn, TILE_SIDES)
+    cluster = (
+        None if cluster_shape_mn is None else checks.pair("cluster_shape_mn", cluster_shape_mn, CLUSTER_SIDES)
+    )
+    if tile and cluster and tile[0] == 256:
+        expected = "an even first entry, as two CTAs share an mma_tiler_mn with M = 256"
+        checks.require(cluster[0] % 2 == 0, "cluster_shape_mn", expected, cluster)
+    return Tiling(tile, cluster)
+
+
+def check_problem(tensors: Sequence[TensorDesc], acc_dtype: Any, sf_vec_size: Any) -> Problem:
+    a, b, sfa, sfb, c, amax = tensors
+    checks.one_of("acc_dtype", _formats.as_torch_dtype(acc_dtype), [torch.float32])
+    sizes = check_sizes(a, b)
+    blocking = _check_blocking(a, sfa, sfb, sf_vec_size)
+    a_layout, b_layout = _check_operand("a", a, "M"), _check_operand("b", b, "N")
+    _check_scales("sfa", sfa, sizes.m, sizes, blocking)
+    _check_scales("sfb", sfb, sizes.n, sizes, blocking)
+    output, c_major = _check_output(c, sizes, blocking)
+    checks.dtype("amax", amax, [torch.float32])
+    checks.require(
+        amax.numel == 1 and len(amax.shape) <= 3, "amax", "one element, in up to 3 dimensions", amax.shape
+    )
+    checks.same_device(dict(zip(NAMES, tensors, strict=True)))
+    if max(sizes) > LARGEST_SIZE:
+        raise NotImplementedError(f"M, N, K and L can each be up to {LARGEST_SIZE}, got {tuple(sizes)}")
+    return Problem(sizes, blocking, a_layout, b_layout, output, _byte_strides(c, c_major), c_major == 0)
+
+
+def check_sizes(a: TensorDesc, b: TensorDesc) -> Sizes:
+    for name, operand in (("a", a), ("b", b)):
+        checks.dtype(name, operand, _formats.ELEMENTS)
+        checks.rank(name, operand, 3)
+    element = _formats.ELEMENTS[a.dtype]
+    same_width = _formats.ELEMENTS[b.dtype].bits == element.bits
+    checks.require(same_width, "b", f"fp{element.bits} elements, as a has", b.dtype)
+    (m, stored_k, l), n = a.shape, b.shape[0]
+    checks.require(b.shape[1:] == a.shape[1:], "b", f"the K and L of a, so shape {(n, stored_k, l)}", b.shape)
+    return Sizes(m, n, stored_k * _formats.per_item(element), l)
+
+
+def _check_blocking(a: TensorDesc, sfa: TensorDesc, sfb: TensorDesc, sf_vec_size: Any) -> Blocking:
+    bits = _formats.ELEMENTS[a.dtype].bits
+    fitting = [blocking for blocking in BLOCKINGS if blocking.bits == bits]
+    checks.one_of("sf_vec_size", sf_vec_size, sorted({b.size for b in fitting}), f"for fp{bits} elements ")
+    by_scale = {blocking.scale: blocking for blocking in fitting if blocking.size == sf_vec_size}
+    dtypes = [dtype for dtype, scale in _formats.SCALES.items() if scale in by_scale]
+    checks.one_of("sfa", sfa.dtype, dtypes, f"for fp{bits} elements with sf_vec_size {sf_vec_size}, dtype ")
+    scale = _formats.SCALES[sfa.dtype]
+    checks.require(
+        _formats.SCALES.get(sfb.dtype) == scale, "sfb", f"the scale type of sfa, {sfa.dtype}", sfb.dtype
+    )
+    return by_scale[scale]
+
+
+def _check_operand(name: str, operand: TensorDesc, rows: str) -> Operand:
+    element = _formats.ELEMENTS[operand.dtype]
+    major = checks.contiguous_dimension(name, operand, {1: "K"} if element == E2M1 else {1: "K", 0: rows})
+    return Operand(_byte_strides(operand, major), k_major=major, is_e5m2=int(element == E5M2))
+
+
+def _check_scales(name: str, scales: TensorDesc, rows: int, sizes: Sizes, blocking: Blocking) -> None:
+    """Kernels take only the address, so the bytes must lie exactly as in the contiguous form."""
+    shape = _scales.blocked_shape(sizes.l, rows, ceil_div(sizes.k, blocking.size))
+    strides = tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+    view_shape, view_strides = (tuple(values[d] for d in _scales.ATOM_VIEW) for values in (shape, strides))
+    expected = f"shape {view_shape} or {shape}, for {rows} rows of K = {sizes.k} in blocks of {blocking.size}"
+    checks.require(scales.shape in (view_shape, shape), name, expected, scales.shape)
+    if scales.shape == view_shape:
+        checks.strides(name, scales, view_strides, f"a contiguous {shape} permuted by {_scales.ATOM_VIEW}")
+    else:
+        checks.strides(name, scales, strides, "contiguous")
+
+
+def _check_output(c: TensorDesc, sizes: Sizes, blocking: Blocking) -> tuple[Number, int]:
+    checks.dtype("c", c, _formats.OUTPUTS)
+    output = _formats.OUTPUTS[c.dtype]
+    if output == E2M1:
+        checks.require(blocking.bits == 4, "c", "a wider dtype, as fp4 output needs fp4 inputs", c.dtype)
+        checks.require(sizes.n % 2 == 0, "c", "an even N for packed fp4", sizes.n)
+    checks.shape("c", c, (sizes.m, sizes.n // _formats.per_item(output), sizes.l))
+    major = checks.contiguous_dimension("c", c, {1: "N"} if output == E2M1 else {1: "N", 0: "M"})
+    checks.distinct_elements("c", c)
+    return output, major
+
+
+def _byte_strides(matrix: TensorDesc, major: int) -> Strides:
+    """A dimension of size 1 may have any stride, but TMA wants a valid one: it gets a line's length."""
+    line, batch = (matrix.stride[d] if matrix.shape[d] > 1 else matrix.shape[major] for d in (1 - major, 2))
+    return Strides(Bytes(line * matrix.dtype.itemsize), Bytes(batch * matrix.dtype.itemsize))
+
+
+def solid_bytes(tensor: TensorDesc) -> int:
+    """How many bytes from its address on are surely the tensor's own. A view may have others in its gaps."""
+    return tensor.span * tensor.dtype.itemsize if tensor.span <= tensor.numel else 1
+
+
+def check_addresses(tensors: Sequence[torch.Tensor]) -> None:
+    """Of the inputs and C. amax is a single word, and may lie anywhere."""
+    for name, tensor in zip(NAMES[:5], tensors, strict=False):
+        if (address := tensor.data_ptr()) % checks.ALIGNMENT:
+            checks.address(name, address)
+
+
+def check_c_apart(tensors: Sequence[torch.Tensor], solid: Sequence[int]) -> None:
+    """C is written while the others are still in use."""
+    start = tensors[4].data_ptr()
+    end = start + solid[4]
+    for index in (0, 1, 2, 3, 5):
+        address = tensors[index].data_ptr()
+        if address < end and start < address + solid[index] and solid[4] and solid[index]:
+            raise ValueError(f"c: expected memory of its own, got an overlap with {NAMES[index]}")

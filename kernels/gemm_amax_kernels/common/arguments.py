@@ -1,0 +1,44 @@
+"""What a kernel learns at run time. The host fills these with integers; in a kernel they are registers.
+
+Sizes, layouts, the fp8 flavour and the cluster shape are all here, so none of them costs a compile.
+"""
+
+from typing import NamedTuple, NewType
+
+# An `int` field is 32 bits wide in a kernel, and a `Bytes` field 64.
+Bytes = NewType("Bytes", int)
+
+
+class Sizes(NamedTuple):
+    """In elements, also where two of them share a byte."""
+
+    m: int
+    n: int
+    k: int
+    l: int
+
+
+class Strides(NamedTuple):
+    """From one contiguous line of a matrix to the next, and from one matrix of a batch to the next."""
+
+    line: Bytes
+    batch: Bytes
+
+
+class Operand(NamedTuple):
+    """How A or B is stored."""
+
+    strides: Strides
+    k_major: int
+    is_e5m2: int
+
+
+class Schedule(NamedTuple):
+    """C is cut into patches, each of `cluster_m` × `cluster_n` CTA tiles, which `clusters` share."""
+
+    cluster_m: int
+    cluster_n: int
+    clusters: int
+    patches_m: int
+    patches_n: int
+    patches: int

@@ -1,0 +1,60 @@
+"""Loads and stores by byte address: 64 bits in global memory, 32 in shared memory."""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint8, Uint32
+
+from gemm_amax_kernels.common import ptx
+from gemm_amax_kernels.common.arguments import Strides
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
+
+# TMA's widest swizzle permutes the 16-byte chunks of a 128-byte line, and repeats every 8 lines.
+LINE_BYTES = 128
+CHUNK_BYTES = 16
+SWIZZLE_BYTES = 8 * LINE_BYTES
+
+
+def shared_base() -> Int32:
+    """The start of dynamic shared memory, aligned for swizzled tiles."""
+    return Int32(cute.arch.get_dyn_smem(Uint8, alignment=SWIZZLE_BYTES).toint())
+
+
+def swizzled(line: Int32, byte: Any, line_bytes: int = LINE_BYTES) -> Int32:
+    """Where a byte of a line lies in a swizzled tile."""
+    start = line * line_bytes
+    twist = (start >> 7) & (line_bytes // CHUNK_BYTES - 1)
+    return start + (byte ^ (twist * CHUNK_BYTES))
+
+
+def line_address(base: Int64, strides: Strides, line: Int32, batch: Int32) -> Int64:
+    return base + Int64(line) * strides.line + Int64(batch) * strides.batch
+
+
+def scale_address(base: Int64, rows: Int32, blocks: Int32, row: Int32, block: Int32, batch: Int32) -> Int64:
+    """Where the scale of (row, block) lies in the blocked layout of a `rows` × `blocks` matrix."""
+    row, block = Uint32(row), Uint32(block)
+    atom_row = batch * ceil_div(rows, ATOM_ROWS) + Int32(row // ATOM_ROWS)
+    atom = Int64(atom_row) * Int64(ceil_div(blocks, ATOM_BLOCKS)) + Int64(block // ATOM_BLOCKS)
+    inside = row % 32 * 16 + row % ATOM_ROWS // 32 * ATOM_BLOCKS + block % ATOM_BLOCKS
+    return base + atom * ATOM_BYTES + Int64(inside)
+
+
+def _access(size: int, first_operand: int) -> tuple[str, str]:
+    """The type suffix and the register operand of a load or store of `size` bytes."""
+    if size <= 4:
+        return f"u{8 * size}", f"${first_operand}"
+    return f"v{size // 4}.b32", ptx.operands(first_operand, size // 4)
+
+
+def load(space: str, address: Any, size: int) -> list[Uint32]:
+    """`size` bytes as 32-bit words. Fewer than four are zero-extended."""
+    suffix, registers = _access(size, 0)
+    count = ceil_div(size, 4)
+    return ptx.fetch([Uint32] * count, f"ld.{space}.{suffix} {registers}, [${count}];", address)
+
+
+def store(space: str, address: Any, words: list[Uint32], size: int, when: Any = None) -> None:
+    """The low `size` bytes of `words`."""
+    suffix, registers = _access(size, 1)
+    ptx.emit(f"st.{space}.{suffix} [$0], {registers};", address, *words, when=when)

@@ -1,0 +1,65 @@
+"""The tensor memory accelerator: describing a batch of matrices, and copying boxes of it.
+
+TMA fills what lies outside a matrix with zeros on a load and drops it on a store, which is all that
+ragged sizes need.
+"""
+
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint8, Uint16
+from cutlass.experimental.cuda.tensor_map import (
+    TensorMap,
+    TensorMapL2Promotion,
+    TensorMapSwizzle,
+    create_tensor_map_tiled,
+)
+
+from gemm_amax_kernels.common import ptx
+from gemm_amax_kernels.common.arguments import Strides
+from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
+
+__all__ = ["TensorMap", "describe", "load", "prefetch", "store"]
+
+_SWIZZLES = {64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
+
+
+def describe(
+    address: Int64, extents: tuple, strides: Strides, box_lines: Any, box_bytes: int = LINE_BYTES
+) -> TensorMap:
+    """A map whose boxes are `box_lines` swizzled lines. Extents and coordinates are (byte, line, batch)."""
+    return create_tensor_map_tiled(
+        address,
+        Uint8,
+        global_dims=[Int64(extent) for extent in extents],
+        global_strides=[strides.line // CHUNK_BYTES, strides.batch // CHUNK_BYTES],
+        box_dims=[box_bytes, box_lines, 1],
+        swizzle=_SWIZZLES[box_bytes],
+        l2_promotion=TensorMapL2Promotion.l2_128b,
+    )
+
+
+def prefetch(source: TensorMap) -> None:
+    ptx.emit("prefetch.tensormap [$0];", source.get_ptr())
+
+
+def load(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: Int32) -> None:
+    """Copy a box into every CTA of the bit mask `ctas`. Each one's `barrier` counts the bytes."""
+    copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    operands = "[$0], [$1, {$2, $3, $4}], [$5]"
+    inputs = (smem, source.get_ptr(), *map(Int32, at), barrier)
+    alone = (ctas & (ctas - 1)) == 0
+    ptx.emit(f"{copy} {operands};", *inputs, when=alone)
+    ptx.emit(f"{copy}.multicast::cluster {operands}, $6;", *inputs, Uint16(ctas), when=~alone)
+
+
+def store(target: TensorMap, at: tuple, smem: Int32, when: Any) -> None:
+    """Copy a box out of shared memory, as a bulk group of its own."""
+    ptx.emit(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$0, {$1, $2, $3}], [$4];",
+        target.get_ptr(),
+        *map(Int32, at),
+        smem,
+        when=when,
+    )
+    cute.arch.cp_async_bulk_commit_group()
