@@ -3,6 +3,9 @@ import torch
 
 pytest.register_assert_rewrite("tests.cases")
 
+# The CPU cases are small. On a busy machine, threads that wait for each other make them several times slower.
+torch.set_num_threads(1)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
