@@ -79,7 +79,17 @@ def link(host_object: Path) -> Path:
     compiler = shlex.split(os.environ.get("CC", "cc"))
     includes = [f"-I{folder}" for folder in libinfo.include_paths()]
     sources = map(str, (Path(__file__).with_name("dlpack_entry.c"), host_object, runtime))
-    command = [*compiler, "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", *includes, *sources, "-o", str(library)]
+    command = [
+        *compiler,
+        "-O2",
+        "-shared",
+        "-fPIC",
+        "-Wl,-Bsymbolic",
+        *includes,
+        *sources,
+        "-o",
+        str(library),
+    ]
     try:
         subprocess.run(command, check=True, capture_output=True, text=True)
     except FileNotFoundError as error:

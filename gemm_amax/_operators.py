@@ -1,7 +1,7 @@
 """The operator classes."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ _SHAPES_PER_OPERATOR = 256
 
 class _Plan(NamedTuple):
     launch: Launch
-    solid_bytes: Sequence[int]
+    check_addresses: Callable[[Sequence[torch.Tensor]], None]
 
 
 class _Operator(APIBase):
@@ -66,7 +66,7 @@ class _Operator(APIBase):
             raise RuntimeError(f"dlpack=True needs torch 2.10 or later, and this is {torch.__version__}")
 
     def _compile(self) -> None:
-        self._plan_for(self._samples)
+        self._sample_plan = self._make_plan(self._samples)
 
     def _launch_with_fresh_amax(self) -> Launch:
         """For the wrappers, which check the addresses of the inputs and own the outputs."""
@@ -83,7 +83,7 @@ class _Operator(APIBase):
         problem = _validation.check_problem(given, self._acc_dtype, self._sf_vec_size)
         dlpack = tensors.DLPACK_HAS_NARROW_FLOATS if self._dlpack is None else self._dlpack
         launch = _backends.prepare(problem, self._tiling, self._device, dlpack, fresh_amax)
-        return _Plan(launch, [_validation.solid_bytes(tensor) for tensor in given])
+        return _Plan(launch, _validation.address_check(given))
 
     def execute(
         self,
@@ -103,9 +103,12 @@ class _Operator(APIBase):
         if not self._compiled:
             self._require_compiled(skip_compile)
         given = (a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor, amax_tensor)
-        launch, solid_bytes = self._plan_for(tensors.signature(given, NAMES))
-        _validation.check_addresses(given)
-        _validation.check_c_apart(given, solid_bytes)
+        signature = tensors.signature(given, NAMES)
+        # Comparing a signature is quicker than hashing it.
+        launch, check_addresses = (
+            self._sample_plan if signature == self._samples else self._plan_for(signature)
+        )
+        check_addresses(given)
         streams.run_on(self._device, current_stream, launch, given)
 
 

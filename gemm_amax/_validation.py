@@ -1,7 +1,7 @@
 """The rules for the operator's arguments, each stated once for all back ends."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -113,23 +113,26 @@ def _byte_strides(matrix: TensorDesc, major: int) -> Strides:
     return Strides(Bytes(line * matrix.dtype.itemsize), Bytes(batch * matrix.dtype.itemsize))
 
 
-def solid_bytes(tensor: TensorDesc) -> int:
-    """How many bytes from its address on are surely the tensor's own. A view may have others in its gaps."""
-    return tensor.span * tensor.dtype.itemsize if tensor.span <= tensor.numel else 1
-
-
 def check_addresses(tensors: Sequence[torch.Tensor]) -> None:
-    """Of the inputs and C. amax is a single word, and may lie anywhere."""
+    """`tensors` starts with a, b, sfa, sfb, and may go on to c. amax is one word and may lie anywhere."""
     for name, tensor in zip(NAMES[:5], tensors, strict=False):
         if (address := tensor.data_ptr()) % checks.ALIGNMENT:
             checks.address(name, address)
 
 
-def check_c_apart(tensors: Sequence[torch.Tensor], solid: Sequence[int]) -> None:
-    """C is written while the others are still in use."""
-    start = tensors[4].data_ptr()
-    end = start + solid[4]
-    for index in (0, 1, 2, 3, 5):
-        address = tensors[index].data_ptr()
-        if address < end and start < address + solid[index] and solid[4] and solid[index]:
-            raise ValueError(f"c: expected memory of its own, got an overlap with {NAMES[index]}")
+def address_check(descs: Sequence[TensorDesc]) -> Callable[[Sequence[torch.Tensor]], None]:
+    """A quick check that tensors so described are aligned, and that C overlaps none of the others."""
+    # The bytes that are surely a tensor's own. A view may have other tensors in its gaps.
+    solid = [desc.span * desc.dtype.itemsize if desc.span <= desc.numel else 1 for desc in descs]
+    c_bytes = solid[4]
+    others = [(index, size) for index, size in enumerate(solid) if index != 4 and size and c_bytes]
+
+    def check(tensors: Sequence[torch.Tensor]) -> None:
+        a, b, sfa, sfb, c, _ = addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if (a | b | sfa | sfb | c) % checks.ALIGNMENT:
+            check_addresses(tensors)
+        for index, size in others:
+            if -size < addresses[index] - c < c_bytes:
+                raise ValueError(f"c: expected memory of its own, got an overlap with {NAMES[index]}")
+
+    return check

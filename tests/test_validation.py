@@ -189,7 +189,10 @@ def test_unaligned_extent_under_aligned_strides(device):
 @pytest.mark.parametrize("name", ["a", "b"])
 def test_c_at_the_address_of_an_input(name, device):
     problem = Case(128, 128, 128, c_dtype=E4M3).build(device)
-    assert_every_entry_refuses(problem, "c", getattr(problem, name).view(128, 128, 1))
+    op = compiled(problem)
+    with pytest.raises(ValueError, match=f"^c: .* overlap with {name}"):
+        op.execute(*problem.inputs, getattr(problem, name).view(128, 128, 1), problem.amax)
+    problem.check_untouched()
 
 
 @pytest.mark.gpu

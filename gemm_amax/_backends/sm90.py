@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from api_base import cache
+from api_base import cache, workspace
 from api_base.checks import ALIGNMENT
 from api_base.device import Device
 from api_base.kernel import KernelConfig
@@ -40,11 +40,12 @@ def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fres
 
     def launch(tensors: Sequence[torch.Tensor], stream: int) -> None:
         a, b, sfa, sfb, c, amax = tensors
-        # Freed on return, which is safe: the allocator hands it out again only behind us on this stream.
-        workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=a.device)
-        a_decoded = workspace.data_ptr()
-        b_decoded = a_decoded + a_bytes
-        decode((a, b, sfa, sfb, a_decoded, b_decoded, amax if fresh_amax else None), stream)
-        gemm((a_decoded, b_decoded, c, amax), stream)
+        a_decoded = workspace.allocate(workspace_bytes, stream)
+        try:
+            b_decoded = a_decoded + a_bytes
+            decode((a, b, sfa, sfb, a_decoded, b_decoded, amax if fresh_amax else None), stream)
+            gemm((a_decoded, b_decoded, c, amax), stream)
+        finally:
+            workspace.free(a_decoded)
 
     return launch

@@ -1,0 +1,147 @@
+"""The kernel cache, with the real compiler. No GPU is needed: libraries are loaded but not launched."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from api_base import cache
+from gemm_amax_kernels.common.formats import MXFP4, NVFP4
+from gemm_amax_kernels.sm90.config import DecodeConfig
+from tests.calls import python
+
+pytestmark = pytest.mark.compiler
+
+CONFIG, ARCH = DecodeConfig(NVFP4), "sm_90a"
+LOAD = """
+import sys
+from api_base import cache
+from gemm_amax_kernels.common.formats import NVFP4
+from gemm_amax_kernels.sm90.config import DecodeConfig
+assert all(map(callable, cache.load(DecodeConfig(NVFP4), "sm_90a")))
+print("compiled" if sys.modules.get("cutlass") else "cached")
+"""
+HIDE_COMPILER = "import sys; sys.modules['cutlass'] = None"
+# Root ignores a folder's permissions unless it gives up this capability.
+UNPRIVILEGED = (
+    ("setpriv", "--bounding-set=-dac_override") if sys.platform == "linux" and os.geteuid() == 0 else ()
+)
+
+
+def load_in_new_process(root, before="", **options):
+    return python("-c", before + LOAD, GEMM_AMAX_CACHE_DIR=str(root), **options).strip()
+
+
+@pytest.fixture
+def entry(tmp_path):
+    return cache.ensure(CONFIG, ARCH, tmp_path)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    from api_base import compiler
+
+    seen, trace = [], compiler.trace
+    monkeypatch.setattr(compiler, "trace", lambda *arguments: seen.append(arguments) or trace(*arguments))
+    return seen
+
+
+def test_a_second_process_neither_compiles_nor_imports_the_compiler(entry, tmp_path):
+    assert load_in_new_process(tmp_path) == "cached"
+
+
+def test_two_processes_at_once_write_one_entry(tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        assert "compiled" in list(pool.map(load_in_new_process, [tmp_path] * 2))
+    assert [path for path in (tmp_path / ARCH).iterdir() if path.suffix != ".lock"] == [
+        cache.find(CONFIG, ARCH, tmp_path)
+    ]
+
+
+def test_threads_that_miss_together_compile_once_for_each_kernel(tmp_path, traces):
+    start = threading.Barrier(4)
+
+    def ensure(config):
+        start.wait()
+        return cache.ensure(config, ARCH, tmp_path)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(ensure, [CONFIG, DecodeConfig(MXFP4)] * 2))) == 2
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:999] + bytes([b[999] ^ 1]) + b[1000:]],
+    ids=["truncated", "empty", "one bit"],
+)
+def test_a_damaged_entry_is_rebuilt(entry, tmp_path, traces, damage):
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.find(CONFIG, ARCH, tmp_path) is None
+    assert callable(cache.open_library(cache.ensure(CONFIG, ARCH, tmp_path)).with_pointers)
+    assert len(traces) == 1
+
+
+def test_a_read_only_folder_serves_what_it_has_and_the_rest_is_built_elsewhere(entry, tmp_path):
+    expect_warning = "import pytest; caught = pytest.warns(match='cannot write'); caught.__enter__()"
+    entry.parent.chmod(0o555)
+    assert load_in_new_process(tmp_path, launcher=UNPRIVILEGED) == "cached"
+    entry.parent.chmod(0o755)
+    for path in list(entry.parent.iterdir()):
+        path.unlink()
+    entry.parent.chmod(0o555)
+    script = expect_warning + LOAD + "caught.__exit__(None, None, None)"
+    assert python("-c", script, launcher=UNPRIVILEGED, GEMM_AMAX_CACHE_DIR=str(tmp_path)) == "compiled\n"
+    assert not list(entry.parent.iterdir())
+
+
+def test_a_host_without_the_compiler_loads_a_copied_folder(entry, tmp_path):
+    copy = tmp_path / "copy"
+    (copy / ARCH).mkdir(parents=True)
+    (copy / ARCH / entry.name).write_bytes(entry.read_bytes())
+    assert load_in_new_process(copy, before=HIDE_COMPILER) == "cached"
+
+
+def test_a_miss_without_the_compiler_says_what_to_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "compiler_version", lambda: None)
+    with pytest.raises(RuntimeError, match=r"decode_nvfp4 .*`python -m gemm_amax build --arch sm_90a`"):
+        cache.ensure(CONFIG, ARCH, tmp_path)
+
+
+def test_the_key_covers_options_target_compiler_and_source(entry, tmp_path, monkeypatch):
+    assert cache.find(CONFIG, ARCH, tmp_path) == entry
+    assert cache.find(DecodeConfig(MXFP4), ARCH, tmp_path) is None
+    assert cache.find(CONFIG, "sm_100a", tmp_path) is None
+    for name, other in [("compiler_version", lambda: "4.9.99"), ("_source_digest", lambda module: b"edited")]:
+        with monkeypatch.context() as patch:
+            patch.setattr(cache, name, other)
+            assert cache.find(CONFIG, ARCH, tmp_path) is None
+
+
+def test_a_missing_linker_is_named_and_leaves_nothing_half_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(RuntimeError, match=r"C compiler.*no-such-compiler"):
+        cache.ensure(CONFIG, ARCH, tmp_path)
+    assert {path.suffix for path in (tmp_path / ARCH).iterdir()} <= {".lock"}
+
+
+def test_build_fills_the_cache_and_info_reports_it(tmp_path):
+    def command(*arguments):
+        strict = ("-W", "error::DeprecationWarning")
+        return python(*strict, "-m", "gemm_amax", *arguments, GEMM_AMAX_CACHE_DIR=str(tmp_path))
+
+    assert "sm_90a        0 of" in command("info")
+    assert "(0 newly built)" not in command("build", "--arch", ARCH)
+    assert "(0 newly built)" in command("build", "--arch", ARCH)
+    count = len(list(tmp_path.glob("*/*.so")))
+    assert f"sm_90a        {count} of {count} kernels" in command("info")
+
+
+def test_build_refuses_an_unknown_target():
+    command = [sys.executable, "-m", "gemm_amax", "build", "--arch", "sm_80"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "sm_90a" in done.stderr
