@@ -6,6 +6,7 @@ from gemm_amax_kernels.common.formats import ceil_div
 
 Shape = tuple[int, int]
 
+SM100_TILES = ((256, 256), (256, 128), (128, 128))
 SM90_TILES = ((128, 256), (128, 128))
 # The time of a 128×128 tile as a part of a 128×256 one. It is over a half because the narrow tile reads
 # a third more from shared memory for each product.
@@ -39,3 +40,16 @@ def choose_sm90(sizes: Sizes, request: Tiling, sm_count: int) -> tuple[Shape, Sh
     if hint := request.cluster:
         clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))]
     return min(((tile, cluster) for tile in tiles for cluster in clusters), key=time)
+
+
+def choose_sm100(sizes: Sizes, request: Tiling) -> tuple[Shape, Shape]:
+    """A request is followed. Otherwise large products get CTA pairs, which halve each SM's traffic for B."""
+    wide, narrow, single = SM100_TILES
+    may_pair = request.cluster is None or request.cluster[0] % 2 == 0
+    if request.tile:
+        tile = request.tile
+    elif may_pair and sizes.m >= 512 and sizes.n >= 256:
+        tile = wide
+    else:
+        tile = narrow if may_pair and sizes.m > 128 else single
+    return tile, request.cluster or (tile[0] // 128, 1)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from api_base.device import CPU, Device
-from gemm_amax._backends import cpu, sm90
+from gemm_amax._backends import cpu, sm90, sm100
 from gemm_amax._backends.interface import Backend, Launch
 from gemm_amax._problem import Problem, Tiling
 
-BACKENDS: dict[str, Backend] = {CPU: cpu, "sm_90a": sm90}
+BACKENDS: dict[str, Backend] = {CPU: cpu, "sm_90a": sm90, "sm_100a": sm100, "sm_103a": sm100}
 
 
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:

@@ -8,6 +8,7 @@ from api_base import cache, workspace
 from api_base.checks import ALIGNMENT
 from api_base.device import Device
 from api_base.kernel import KernelConfig
+from api_base.occupancy import resident_clusters
 from gemm_amax import _heuristics
 from gemm_amax._backends.interface import Launch
 from gemm_amax._problem import Problem, Tiling
@@ -31,7 +32,7 @@ def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fres
     a_bytes, workspace_bytes = l * m * line, l * (m + n) * line
 
     tile, cluster = _heuristics.choose_sm90(sizes, tiling, device.sm_count)
-    schedule = _heuristics.schedule(sizes, tile, cluster, device.sm_count // (cluster[0] * cluster[1]))
+    schedule = _heuristics.schedule(sizes, tile, cluster, resident_clusters(device, cluster))
     # Both tiles are loaded now, so that no later size has to wait for the compiler.
     gemms = {t: cache.load(GemmConfig(problem.output, t[1]), device.arch) for t in _heuristics.SM90_TILES}
     gemm = gemms[tile].bind(dlpack, sizes, a_strides, b_strides, problem.c_strides, schedule)

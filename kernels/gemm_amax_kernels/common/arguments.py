@@ -1,6 +1,6 @@
 """What a kernel learns at run time. The host fills these with integers; in a kernel they are registers.
 
-Sizes, layouts, the fp8 flavour and the cluster shape are all here, so none of them costs a compile.
+Sizes, strides, the fp8 flavour and the cluster shape are all here, so none of them costs a compile.
 """
 
 from typing import NamedTuple, NewType

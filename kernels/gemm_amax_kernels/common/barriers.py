@@ -28,9 +28,9 @@ def wait(barrier: Int32, parity: Uint32) -> None:
     )
 
 
-def arrive_expecting(barrier: Int32, copied_bytes: Any) -> None:
+def arrive_expecting(barrier: Int32, copied_bytes: int, when: Any = None) -> None:
     """Arrive, and hold the phase open until TMA has delivered that many bytes."""
-    ptx.emit("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int32(copied_bytes))
+    ptx.emit(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {copied_bytes};", barrier, when=when)
 
 
 def in_cta(address: Int32, rank: Int32) -> Int32:
@@ -61,6 +61,9 @@ class Ring(NamedTuple):
         for turn in range(self.stages):
             init(self.full(turn), fillers)
             init(self.empty(turn), drainers)
+
+    def end(self) -> Int32:
+        return self.barriers + 2 * self.stages * BARRIER_BYTES
 
     def stage(self, turn: Any) -> Int32:
         return Int32(Uint32(turn) % self.stages)

@@ -20,7 +20,10 @@ def operands(first: int, count: int) -> str:
 
 
 def emit(text: str, *inputs: Any, when: Any = None) -> None:
-    """An instruction that is run for its effect, by the threads for which `when` holds."""
+    """An instruction that is run for its effect, by the threads for which `when` holds.
+
+    `when` must not fold to a constant, for which the DSL writes invalid PTX.
+    """
     cute.arch.inline_ptx(_named(text, 0), read_only_args=list(inputs), predicate=when)
 
 

@@ -7,7 +7,7 @@ ragged sizes need.
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint8, Uint16
+from cutlass import Int32, Int64, Uint8, Uint16, Uint64
 from cutlass.experimental.cuda.tensor_map import (
     TensorMap,
     TensorMapL2Promotion,
@@ -19,8 +19,8 @@ from gemm_amax_kernels.common import ptx
 from gemm_amax_kernels.common.arguments import Strides
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 
-__all__ = ["TensorMap", "describe", "load", "prefetch", "store"]
-
+# A box has at most 256 elements to a side, so long runs of bytes need the widest element.
+RUN_UNIT = 8
 _SWIZZLES = {64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 
 
@@ -39,18 +39,35 @@ def describe(
     )
 
 
-def prefetch(source: TensorMap) -> None:
-    ptx.emit("prefetch.tensormap [$0];", source.get_ptr())
+def describe_runs(address: Int64, extents: tuple, strides: Strides, run_bytes: Any) -> TensorMap:
+    """A map whose boxes are plain runs of one line. Its first coordinate counts `RUN_UNIT` bytes."""
+    line_bytes, *outer = map(Int64, extents)
+    return create_tensor_map_tiled(
+        address,
+        Uint64,
+        global_dims=[line_bytes // RUN_UNIT, *outer],
+        global_strides=[strides.line // CHUNK_BYTES, strides.batch // CHUNK_BYTES],
+        box_dims=[run_bytes // RUN_UNIT, 1, 1],
+        l2_promotion=TensorMapL2Promotion.l2_128b,
+    )
 
 
-def load(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: Int32) -> None:
-    """Copy a box into every CTA of the bit mask `ctas`. Each one's `barrier` counts the bytes."""
+def prefetch(*maps: TensorMap) -> None:
+    for tensor_map in maps:
+        ptx.emit("prefetch.tensormap [$0];", tensor_map.get_ptr())
+
+
+def load(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: Int32, cta_group: int = 1) -> None:
+    """Copy a box into every CTA of the bit mask `ctas`. Each one's `barrier` counts the bytes.
+
+    With a `cta_group` of 2, the barrier may be that of the other CTA in each pair.
+    """
     copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = "[$0], [$1, {$2, $3, $4}], [$5]"
+    operands = (".cta_group::2" if cta_group == 2 else "") + " [$0], [$1, {$2, $3, $4}], [$5]"
     inputs = (smem, source.get_ptr(), *map(Int32, at), barrier)
     alone = (ctas & (ctas - 1)) == 0
-    ptx.emit(f"{copy} {operands};", *inputs, when=alone)
-    ptx.emit(f"{copy}.multicast::cluster {operands}, $6;", *inputs, Uint16(ctas), when=~alone)
+    ptx.emit(f"{copy}{operands};", *inputs, when=alone)
+    ptx.emit(f"{copy}.multicast::cluster{operands}, $6;", *inputs, Uint16(ctas), when=~alone)
 
 
 def store(target: TensorMap, at: tuple, smem: Int32, when: Any) -> None:

@@ -68,8 +68,7 @@ def kernel(
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
-        tma.prefetch(a_map)
-        tma.prefetch(b_map)
+        tma.prefetch(a_map, b_map)
         operand_ring(config).init(1, config.math_warps * schedule.cluster_m * schedule.cluster_n)
         cute.arch.mbarrier_init_fence()
     barriers.sync_cluster()

@@ -1,0 +1,79 @@
+"""The issuer: one thread that turns full stages into MMAs, for its CTA or for its pair.
+
+It never waits for the tensor core. Copies and MMAs run in the order issued, and `commit` signals a barrier
+when all before it are done.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Int32
+
+from gemm_amax_kernels.common import scheduler
+from gemm_amax_kernels.common.arguments import Schedule, Sizes
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES
+from gemm_amax_kernels.common.scheduler import Seat
+from gemm_amax_kernels.sm100 import shared, tcgen05
+from gemm_amax_kernels.sm100.config import ATOM_COLUMNS, MMAS_PER_STAGE, GemmConfig
+
+
+def count_readers(config: GemmConfig, schedule: Schedule) -> Int32:
+    """How many issuers read what one loader writes: those of its row and of its column."""
+    return schedule.cluster_m // config.ctas_per_mma + schedule.cluster_n - 1
+
+
+def find_loaders(config: GemmConfig, seat: Seat) -> Int32:
+    """The reverse: the bit mask of the CTAs that write what this issuer reads."""
+    return seat.column | seat.row | (seat.row << (config.ctas_per_mma - 1))
+
+
+@cute.jit
+def multiply_tiles(
+    config: Constexpr[GemmConfig], tmem: Int32, instruction: Int32, sizes: Sizes, schedule: Schedule
+) -> None:
+    seat = scheduler.find_seat(schedule)
+    loaders = find_loaders(config, seat)
+    epilogues = Int32((1 << config.ctas_per_mma) - 1) << seat.rank
+    turn, tile_turn = Int32(0), Int32(0)
+    for _ in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
+        shared.accumulator_ring(config).wait_empty(tile_turn)
+        acc = tmem + (tile_turn & 1) * config.tensor_memory.second_accumulator
+        for k in cutlass.range(0, sizes.k, config.tile_k, unroll=1):
+            shared.operand_ring(config).wait_full(turn)
+            tcgen05.fence_after_sync()
+            copy_scales(config, tmem, turn)
+            multiply_step(config, tmem, acc, instruction, turn, 0, accumulate=k > 0)
+            for step in cutlass.range_constexpr(1, MMAS_PER_STAGE):
+                # Past K the elements are zeros, but their scales are padding and may be NaN.
+                if k + step * config.tile_k // MMAS_PER_STAGE < sizes.k:
+                    multiply_step(config, tmem, acc, instruction, turn, step, accumulate=Boolean(True))
+            tcgen05.commit(shared.operand_ring(config).empty(turn), loaders, config.ctas_per_mma)
+            turn += 1
+        tcgen05.commit(shared.accumulator_ring(config).full(tile_turn), epilogues, config.ctas_per_mma)
+        tile_turn += 1
+
+
+def copy_scales(config: GemmConfig, tmem: Int32, turn: Int32) -> None:
+    """The MMA reads its scales from tensor memory only."""
+    stage, plan, ctas = shared.stage(config, turn), config.tensor_memory, config.ctas_per_mma
+    for atom in range(plan.atoms):
+        tcgen05.copy_scale_atom(tmem + plan.a_scales(atom), stage.a_scales + atom * ATOM_BYTES, ctas)
+        for strip in range(config.b_strips):
+            source = stage.b_scales + strip * config.strip_bytes + atom * ATOM_BYTES
+            tcgen05.copy_scale_atom(tmem + plan.b_scales(atom) + strip * ATOM_COLUMNS, source, ctas)
+
+
+def multiply_step(
+    config: GemmConfig,
+    tmem: Int32,
+    acc: Int32,
+    instruction: Int32,
+    turn: Int32,
+    step: int,
+    accumulate: Boolean,
+) -> None:
+    stage, plan = shared.stage(config, turn), config.tensor_memory
+    a = tcgen05.operand_descriptor(stage.a + step * config.a_tile.bytes_per_mma, config.a_tile)
+    b = tcgen05.operand_descriptor(stage.b + step * config.b_tile.bytes_per_mma, config.b_tile)
+    atom, byte = divmod(step * config.tile_k // MMAS_PER_STAGE // config.blocking.size, ATOM_BLOCKS)
+    scales = (tmem + plan.a_scales(atom), tmem + plan.b_scales(atom))
+    tcgen05.mma(config, acc, (a, b), scales, tcgen05.with_scale_byte(instruction, byte), accumulate)

@@ -1,0 +1,96 @@
+"""The fifth-generation tensor core's instructions and descriptors (PTX ISA, "tcgen05").
+
+`ctas` is 1, or 2 where a pair of CTAs works as one. An address in tensor memory is lane << 16 | column.
+"""
+
+from cutlass import Boolean, Float32, Int32, Int64, Uint16
+
+from gemm_amax_kernels.common import ptx
+from gemm_amax_kernels.common.formats import E8M0
+from gemm_amax_kernels.sm100.config import CHUNK_COLUMNS, TENSOR_MEMORY_COLUMNS, GemmConfig, OperandTile
+
+LANE = 1 << 16
+_SWIZZLE_CODES = {16: 0, 64: 4, 128: 2}  # by the bytes of a line; lines of 16 are not swizzled
+_E2M1_CODE = 1  # for fp8, e4m3 is 0 and e5m2 is 1
+
+
+def allocate(slot: Int32, ctas: int) -> None:
+    """All of tensor memory. One whole warp of each CTA calls this."""
+    group = f"cta_group::{ctas}.sync.aligned"
+    ptx.emit(f"tcgen05.alloc.{group}.shared::cta.b32 [$0], {TENSOR_MEMORY_COLUMNS};", slot)
+    ptx.emit(f"tcgen05.relinquish_alloc_permit.{group};")
+
+
+def free(tmem: Int32, ctas: int) -> None:
+    ptx.emit(f"tcgen05.dealloc.cta_group::{ctas}.sync.aligned.b32 $0, {TENSOR_MEMORY_COLUMNS};", tmem)
+
+
+def fence_before_sync() -> None:
+    """A barrier orders tensor-memory accesses only between this fence and the other thread's opposite one."""
+    ptx.emit("tcgen05.fence::before_thread_sync;")
+
+
+def fence_after_sync() -> None:
+    ptx.emit("tcgen05.fence::after_thread_sync;")
+
+
+def _matrix_descriptor(address: Int32, line_bytes: int, panel_bytes: int) -> Int64:
+    """A matrix in shared memory. Offsets count 16 bytes, and the hardware steps through lines by eights."""
+    low = ((address & 0x3FFFF) >> 4) | (panel_bytes >> 4 << 16)
+    high = (8 * line_bytes >> 4) | (1 << 14) | (_SWIZZLE_CODES[line_bytes] << 29)  # bit 14: the version
+    return ptx.compute(Int64, f"mov.b64 $0, {{$1, {high:#x}}};", low)
+
+
+def operand_descriptor(address: Int32, tile: OperandTile) -> Int64:
+    # A swizzled K-major tile has no use for the offset between panels, and the ISA has it be 1.
+    return _matrix_descriptor(address, tile.line_bytes, 16 if tile.k_major else tile.panel_bytes)
+
+
+def instruction_descriptor(config: GemmConfig, a_is_e5m2: Int32, b_is_e5m2: Int32) -> Int32:
+    a_type, b_type = (a_is_e5m2, b_is_e5m2) if config.blocking.bits == 8 else (_E2M1_CODE, _E2M1_CODE)
+    transposed = (not config.a_k_major) << 15 | (not config.b_k_major) << 16
+    shape = (config.tile_n >> 3) << 17 | (config.tile_m >> 7) << 27
+    return Int32(a_type << 7 | b_type << 10 | transposed | shape | (config.blocking.scale == E8M0) << 23)
+
+
+def with_scale_byte(instruction: Int32, byte: int) -> Int32:
+    """Which of the four bytes in a column of scales, B's and A's, the instruction starts at."""
+    return instruction | (byte << 4 | byte << 29)
+
+
+def copy_scale_atom(tmem: Int32, atom: Int32, ctas: int) -> None:
+    """An atom is 32 lines of 16 bytes. Each quarter of the lanes gets a copy, in four columns."""
+    ptx.emit(f"tcgen05.cp.cta_group::{ctas}.32x128b.warpx4 [$0], $1;", tmem, _matrix_descriptor(atom, 16, 0))
+
+
+def mma(
+    config: GemmConfig,
+    acc: Int32,
+    operands: tuple[Int64, Int64],
+    scales: tuple[Int32, Int32],
+    instruction: Int32,
+    accumulate: Boolean,
+) -> None:
+    blocking = config.blocking
+    kind = "mxf8f6f4" if blocking.bits == 8 else "mxf4" if blocking.size == 32 else "mxf4nvf4"
+    name = f"tcgen05.mma.cta_group::{config.ctas_per_mma}.kind::{kind}.block_scale.block{blocking.size}"
+    text = f"{{ .reg .pred add; setp.ne.b32 add, $6, 0; {name} [$0], $1, $2, $3, [$4], [$5], add; }}"
+    ptx.emit(text, acc, *operands, instruction, *scales, Int32(accumulate))
+
+
+def commit(barrier: Int32, receivers: Int32, ctas: int) -> None:
+    """Arrive in each CTA of the bit mask `receivers`, once this thread's copies and MMAs are done."""
+    name = f"tcgen05.commit.cta_group::{ctas}.mbarrier::arrive::one.shared::cluster"
+    if ctas == 2:
+        ptx.emit(f"{name}.multicast::cluster.b64 [$0], $1;", barrier, Uint16(receivers))
+        return
+    alone = (receivers & (receivers - 1)) == 0
+    ptx.emit(f"{name}.b64 [$0];", barrier, when=alone)
+    ptx.emit(f"{name}.multicast::cluster.b64 [$0], $1;", barrier, Uint16(receivers), when=~alone)
+
+
+def load_chunk(tmem: Int32) -> list[Float32]:
+    """Consecutive columns of each thread's own lane. The wait shares the block, so no use can precede it."""
+    load = f"tcgen05.ld.sync.aligned.32x32b.x{CHUNK_COLUMNS}.b32 {ptx.operands(0, CHUNK_COLUMNS)}"
+    text = f"{load}, [${CHUNK_COLUMNS}];\ntcgen05.wait::ld.sync.aligned;"
+    return ptx.fetch([Float32] * CHUNK_COLUMNS, text, tmem)
