@@ -56,10 +56,11 @@ def copy_scales(config: GemmConfig, tmem: Int32, turn: Int32) -> None:
     """The MMA reads its scales from tensor memory only."""
     stage, plan, ctas = shared.stage(config, turn), config.tensor_memory, config.ctas_per_mma
     for atom in range(plan.atoms):
-        tcgen05.copy_scale_atom(tmem + plan.a_scales(atom), stage.a_scales + atom * ATOM_BYTES, ctas)
+        tcgen05.copy_scale_atom(tmem + plan.a_scales(atom), stage.a_scales, atom * ATOM_BYTES, ctas)
         for strip in range(config.b_strips):
-            source = stage.b_scales + strip * config.strip_bytes + atom * ATOM_BYTES
-            tcgen05.copy_scale_atom(tmem + plan.b_scales(atom) + strip * ATOM_COLUMNS, source, ctas)
+            offset = strip * config.strip_bytes + atom * ATOM_BYTES
+            target = tmem + plan.b_scales(atom) + strip * ATOM_COLUMNS
+            tcgen05.copy_scale_atom(target, stage.b_scales, offset, ctas)
 
 
 def multiply_step(
@@ -72,8 +73,8 @@ def multiply_step(
     accumulate: Boolean,
 ) -> None:
     stage, plan = shared.stage(config, turn), config.tensor_memory
-    a = tcgen05.operand_descriptor(stage.a + step * config.a_tile.bytes_per_mma, config.a_tile)
-    b = tcgen05.operand_descriptor(stage.b + step * config.b_tile.bytes_per_mma, config.b_tile)
+    a = tcgen05.operand_descriptor(stage.a, config.a_tile, step)
+    b = tcgen05.operand_descriptor(stage.b, config.b_tile, step)
     atom, byte = divmod(step * config.tile_k // MMAS_PER_STAGE // config.blocking.size, ATOM_BLOCKS)
     scales = (tmem + plan.a_scales(atom), tmem + plan.b_scales(atom))
     tcgen05.mma(config, acc, (a, b), scales, tcgen05.with_scale_byte(instruction, byte), accumulate)

@@ -34,16 +34,20 @@ def fence_after_sync() -> None:
     ptx.emit("tcgen05.fence::after_thread_sync;")
 
 
-def _matrix_descriptor(address: Int32, line_bytes: int, panel_bytes: int) -> Int64:
-    """A matrix in shared memory. Offsets count 16 bytes, and the hardware steps through lines by eights."""
-    low = ((address & 0x3FFFF) >> 4) | (panel_bytes >> 4 << 16)
+def _matrix_descriptor(base: Int32, offset: int, line_bytes: int, panel_bytes: int) -> Int64:
+    """A matrix in shared memory. Offsets count 16 bytes, and the hardware steps through lines by eights.
+
+    The constant `offset` is added last, so that a stage's descriptors cost the issuer one addition each.
+    """
+    low = ((base & 0x3FFFF) >> 4) + ((offset >> 4) | (panel_bytes >> 4 << 16))
     high = (8 * line_bytes >> 4) | (1 << 14) | (_SWIZZLE_CODES[line_bytes] << 29)  # bit 14: the version
     return ptx.compute(Int64, f"mov.b64 $0, {{$1, {high:#x}}};", low)
 
 
-def operand_descriptor(address: Int32, tile: OperandTile) -> Int64:
+def operand_descriptor(address: Int32, tile: OperandTile, step: int) -> Int64:
     # A swizzled K-major tile has no use for the offset between panels, and the ISA has it be 1.
-    return _matrix_descriptor(address, tile.line_bytes, 16 if tile.k_major else tile.panel_bytes)
+    panel_bytes = 16 if tile.k_major else tile.panel_bytes
+    return _matrix_descriptor(address, step * tile.bytes_per_mma, tile.line_bytes, panel_bytes)
 
 
 def instruction_descriptor(config: GemmConfig, a_is_e5m2: Int32, b_is_e5m2: Int32) -> Int32:
@@ -58,9 +62,10 @@ def with_scale_byte(instruction: Int32, byte: int) -> Int32:
     return instruction | (byte << 4 | byte << 29)
 
 
-def copy_scale_atom(tmem: Int32, atom: Int32, ctas: int) -> None:
+def copy_scale_atom(tmem: Int32, scales: Int32, offset: int, ctas: int) -> None:
     """An atom is 32 lines of 16 bytes. Each quarter of the lanes gets a copy, in four columns."""
-    ptx.emit(f"tcgen05.cp.cta_group::{ctas}.32x128b.warpx4 [$0], $1;", tmem, _matrix_descriptor(atom, 16, 0))
+    source = _matrix_descriptor(scales, offset, line_bytes=16, panel_bytes=0)
+    ptx.emit(f"tcgen05.cp.cta_group::{ctas}.32x128b.warpx4 [$0], $1;", tmem, source)
 
 
 def mma(
