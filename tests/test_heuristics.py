@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from api_base import cache, device
+from api_base.occupancy import resident_clusters
 from gemm_amax import GemmAmax, _heuristics, capabilities
 from gemm_amax._backends import BACKENDS
 from gemm_amax._problem import Tiling
@@ -79,3 +80,25 @@ def test_capabilities_of_the_cpu_and_of_a_gpu_that_is_not_there():
     assert (capabilities("cpu").backend, capabilities("cpu").formats["nvfp4"]) == ("reference", "decoded")
     with pytest.raises(RuntimeError, match="there is no cuda"):
         capabilities(torch.cuda.device_count())
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "asked", "expected"),
+    [
+        (8192, 8192, Tiling(), ((256, 256), (2, 1))),
+        (256, 8192, Tiling(), ((256, 128), (2, 1))),
+        (128, 8192, Tiling(), ((128, 128), (1, 1))),
+        (8192, 8192, Tiling(cluster=(1, 4)), ((128, 128), (1, 4))),
+        (1, 8, Tiling(tile=(256, 256)), ((256, 256), (2, 1))),
+        (1, 8, Tiling((128, 256), (4, 2)), ((128, 256), (4, 2))),
+    ],
+)
+def test_blackwell_follows_a_request_and_completes_it(m, n, asked, expected):
+    assert _heuristics.choose_sm100(Sizes(m, n, 4096, 1), asked) == expected
+
+
+@pytest.mark.gpu
+def test_the_driver_counts_resident_clusters():
+    gpu = device.inspect(torch.device("cuda", 0))
+    for cluster in [(2, 2), (4, 2), (4, 4)]:
+        assert gpu.sm_count // 2 < resident_clusters(gpu, cluster) * cluster[0] * cluster[1] <= gpu.sm_count

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from gemm_amax import capabilities
 from tests import oracle
 from tests.calls import compiled, run, wrap
 from tests.cases import FORMATS, MAIN_FORMATS, UNPACKED_OUTPUTS, Case, input_majors, outputs
@@ -42,7 +43,9 @@ def test_every_scale_byte(format, majors, side, device):
     elements[rows, columns, 0] = torch.where(rows < 128, 6.0, -1.5).double()
     problem.write(side, elements)
     scales = oracle.encode(problem.full(side, 1.0, scales=True), problem.format.scale)
-    scales[rows, columns // problem.format.block, 0] = rows.to(torch.uint8)
+    # Blackwell's E4M3 scales are unsigned: the ISA leaves a set top bit undefined.
+    unsigned = problem.format.scale == E4M3 and capabilities(device).backend == "sm100"
+    scales[rows, columns // problem.format.block, 0] = (rows % 128 if unsigned else rows).to(torch.uint8)
     problem.write_scales(side, scales)
     run(problem).check()
 

@@ -1,0 +1,69 @@
+"""Shared- and tensor-memory plans, which are plain arithmetic."""
+
+import itertools
+
+import pytest
+
+from gemm_amax._backends import sm90, sm100
+from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
+from gemm_amax_kernels.sm90.config import GemmConfig as Sm90Config
+from gemm_amax_kernels.sm100.config import GemmConfig
+
+CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures
+
+
+def test_blackwell_takes_all_the_stages_that_fit():
+    for config in sm100.all_kernels():
+        assert config.stages >= 3
+        assert (
+            config.shared_bytes <= CAPACITY < config.shared_bytes + config.element_bytes + config.scale_bytes
+        )
+        barriers = 2 * (config.stages + config.tensor_memory.handover_stages)
+        assert config.control_offset + 8 * barriers + 4 <= config.shared_bytes
+
+
+def test_hopper_takes_all_the_stages_that_fit():
+    configs = [config for config in sm90.all_kernels() if isinstance(config, Sm90Config)]
+    assert configs
+    for config in configs:
+        assert config.shared_bytes <= CAPACITY < config.shared_bytes + config.stage_bytes
+        assert config.barrier_offset + 16 * config.stages <= config.shared_bytes
+
+
+def test_every_slice_that_tma_writes_is_aligned():
+    for config, team in itertools.product(sm100.all_kernels(), (1, 2, 4)):
+        assert config.element_bytes % 1024 == config.a_tile.bytes % 1024 == config.staging_offset % 1024 == 0
+        assert config.scale_offset % 128 == config.strip_bytes // team % 128 == 0
+        for tile in (config.a_tile, config.b_tile):
+            assert tile.panels * tile.panel_bytes == tile.bytes
+            assert tile.panel_bytes // team % 1024 == 0
+            assert tile.lines <= 256
+
+
+def test_tensor_memory_is_shared_only_where_the_epilogue_reads_first():
+    for config in sm100.all_kernels():
+        plan = config.tensor_memory
+        first, second = (set(range(start, start + config.tile_n)) for start in (0, plan.second_accumulator))
+        scales = [plan.a_scales(atom) + column for atom in range(plan.atoms) for column in range(4)]
+        scales += [plan.b_scales(atom) + c for atom in range(plan.atoms) for c in range(config.tile_n // 32)]
+        assert len(set(scales)) == len(scales) == plan.scale_columns
+        assert max(scales) < 512
+        assert not (first | second) & set(scales)
+        early = 32 * plan.chunks_before_release
+        assert first & second <= set(sorted(first)[-early:]) & set(sorted(second)[:early])
+        assert plan.handover_stages == (1 if first & second else 2)
+
+
+@pytest.mark.parametrize(
+    ("blocking", "tile", "stages", "overlap"),
+    [
+        (MXFP8, (128, 128), 5, 0),
+        (MXFP8, (256, 256), 5, 32),
+        (MXFP4, (256, 128), 7, 0),
+        (NVFP4, (128, 256), 3, 64),
+        (NVFP4, (256, 256), 5, 64),
+    ],
+)
+def test_plans_worked_out_by_hand(blocking, tile, stages, overlap):
+    config = GemmConfig(blocking, BF16, *tile)
+    assert (config.stages, config.tensor_memory.overlap) == (stages, overlap)
