@@ -1,0 +1,75 @@
+"""NVIDIA's kernels, which are known to work on hardware, must give the right C in the interpreter.
+
+They build their descriptors, tensor maps and layouts with CUTLASS, and share no code with ours. So a
+misreading of the ISA that the interpreter had in common with our kernel would show here.
+"""
+
+import pytest
+import torch
+
+from tests.cases import Case
+from tools.ptx_interpreter import Fault, Kind, Relaxed
+
+pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
+slow = pytest.mark.slow
+
+# With the fault that each of them raises when it is enforced.
+RELAXED_RULES = {
+    Relaxed.LOAD_WAIT: (Kind.EARLY_USE, "tcgen05.ld"),
+    Relaxed.THREAD_SYNC_FENCES: (Kind.RACE, "tensor memory"),
+    Relaxed.COPY_AFTER_MMA: (Kind.RACE, r"(?s)tcgen05\.mma.*tcgen05\.cp"),
+    Relaxed.SCALE_ID_IN_ADDRESS: (Kind.ILLEGAL, "not in lane 0"),
+    Relaxed.REPEATED_DEALLOC: (Kind.ILLEGAL, "tcgen05.dealloc"),
+}
+
+
+def run(case, tile, cluster, seed, relaxed):
+    from tests.interpreted import nvidia
+
+    problem = case.build("cpu")
+    trace = nvidia.run(problem, tile, cluster, seed, relaxed)
+    problem.check()
+    return trace
+
+
+@pytest.mark.parametrize(
+    ("format", "majors", "tile", "cluster"),
+    [
+        ("mxfp8", "kk", (128, 128), (1, 1)),
+        ("mxfp8", "mn", (128, 256), (2, 2)),
+        ("nvfp4", "kk", (128, 128), (2, 1)),
+        ("nvfp4", "kk", (256, 256), (2, 2)),
+        ("mxfp8", "mn", (256, 128), (2, 1)),  # 64 rows of B in each CTA, hence the 64-byte swizzle
+        pytest.param("mxfp8", "kk", (128, 256), (1, 2), marks=slow),
+        pytest.param("mxfp8", "mn", (128, 128), (1, 1), marks=slow),
+        pytest.param("mxfp8_e5m2", "mk", (128, 128), (4, 1), marks=slow),
+        pytest.param("mxfp4", "kk", (128, 256), (1, 1), marks=slow),
+        pytest.param("mxfp4_block16", "kk", (128, 128), (1, 4), marks=slow),
+        pytest.param("nvfp4", "kk", (128, 128), (1, 1), marks=slow),
+        pytest.param("nvfp4", "kk", (128, 256), (2, 2), marks=slow),
+        pytest.param("nvfp4", "kk", (256, 128), (4, 1), marks=slow),
+        pytest.param("mxfp4", "kk", (256, 256), (2, 1), marks=slow),
+        pytest.param("mxfp8", "kk", (256, 256), (4, 2), marks=slow),
+        pytest.param("mxfp8", "mn", (256, 256), (2, 1), marks=slow),
+    ],
+    ids=str,
+)
+def test_nvidias_kernels_are_right(format, majors, tile, cluster, seed):
+    # They let scale padding into amax, and need whole tiles of M for a pair.
+    m, n = 128 * cluster[0] - (16 if tile[0] == 128 else 0), tile[1] * cluster[1] - 16
+    # The amax kernel refuses this tile with a wide C.
+    narrow = (format, tile) == ("nvfp4", (128, 256))
+    c_dtype = torch.float8_e4m3fn if narrow else torch.float32
+    case = Case(m, n, 768, 2, format, majors, c_dtype, scale_padding=0)
+    relaxed = ~Relaxed.NOTHING if tile[0] == 128 else ~Relaxed.REPEATED_DEALLOC
+    trace = run(case, tile, cluster, seed, relaxed)
+    assert trace.count("tcgen05.mma", f"cta_group::{tile[0] // 128}")
+    assert bool(trace.count("cp.async.bulk.tensor", "multicast")) == (cluster != (1, 1))
+
+
+@pytest.mark.parametrize("rule", RELAXED_RULES, ids=lambda rule: rule.name)
+def test_each_relaxed_rule_is_needed(rule, seed):
+    kind, pattern = RELAXED_RULES[rule]
+    with pytest.raises(Fault, match=pattern) as caught:
+        run(Case(112, 112, 768, 2, scale_padding=0), (128, 128), (1, 1), seed, ~rule)
+    assert caught.value.kind is kind

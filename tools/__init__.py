@@ -1,0 +1,1 @@
+"""Tools that check the kernels. They are no part of the wheel."""
