@@ -23,6 +23,7 @@ class Format:
 
 
 MXFP8 = Format("MXFP8", torch.float8_e4m3fn, 448.0, torch.float8_e8m0fnu, 32)
+MXFP8_E5M2 = Format("MXFP8_E5M2", torch.float8_e5m2, 57344.0, torch.float8_e8m0fnu, 32)
 MXFP4 = Format("MXFP4", torch.float4_e2m1fn_x2, 6.0, torch.float8_e8m0fnu, 32)
 NVFP4 = Format("NVFP4", torch.float4_e2m1fn_x2, 6.0, torch.float8_e4m3fn, 16)
 FORMATS = (MXFP8, MXFP4, NVFP4)
@@ -66,10 +67,10 @@ def random_operand(rows: int, k: int, format: Format, device: torch.device) -> O
     scale_bytes, scales = _encode_scales(blocks.abs().amax(-1) / format.largest, format)
     scaled = (blocks / scales[..., None]).clamp(-format.largest, format.largest).flatten(1)
     element_bytes, elements = (
-        _encode_e2m1(scaled) if format.is_fp4 else _encode_fp8(scaled, format.element_dtype)
+        encode_e2m1(scaled) if format.is_fp4 else encode_fp8(scaled, format.element_dtype)
     )
     values = (elements.view_as(blocks) * scales[..., None]).flatten(1)
-    return Operand(format, element_bytes, _to_blocked(scale_bytes), values.bfloat16())
+    return Operand(format, element_bytes, to_blocked(scale_bytes), values.bfloat16())
 
 
 # Each encoder gives the stored bytes and the float32 values that they stand for.
@@ -77,24 +78,26 @@ def random_operand(rows: int, k: int, format: Format, device: torch.device) -> O
 
 def _encode_scales(ideal: torch.Tensor, format: Format) -> tuple[torch.Tensor, torch.Tensor]:
     if format.scale_dtype != torch.float8_e8m0fnu:
-        return _encode_fp8(ideal, format.scale_dtype)
+        return encode_fp8(ideal, format.scale_dtype)
     biased = ideal.log2().ceil().int() + E8M0_BIAS
     return biased.to(torch.uint8), (biased << 23).view(torch.float32)
 
 
-def _encode_fp8(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def encode_fp8(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     rounded = x.to(dtype)
     return rounded.view(torch.uint8), rounded.float()
 
 
-def _encode_e2m1(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def encode_e2m1(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     magnitudes = torch.tensor(E2M1_MAGNITUDES, device=x.device)
-    nearest = torch.bucketize(x.abs(), (magnitudes[:-1] + magnitudes[1:]) / 2)
+    ties = (magnitudes[:-1] + magnitudes[1:]) / 2
+    below, above = (torch.bucketize(x.abs(), ties, right=right) for right in (False, True))
+    nearest = torch.where(below % 2 == 0, below, above)
     codes = nearest.to(torch.uint8) + E2M1_SIGN * x.signbit().to(torch.uint8)
     return codes[:, 0::2] | (codes[:, 1::2] << 4), magnitudes[nearest].copysign(x)
 
 
-def _to_blocked(plain: torch.Tensor) -> torch.Tensor:
+def to_blocked(plain: torch.Tensor) -> torch.Tensor:
     rows, columns = plain.shape
     padded = torch.nn.functional.pad(plain, (0, -columns % 4, 0, -rows % 128))
     atoms = padded.view(1, padded.shape[0] // 128, 4, 32, padded.shape[1] // 4, 4)

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.harness import Row, Suite
 
-PACKAGES = ("gemm-amax", "nvidia-cutlass-dsl", "apache-tvm-ffi", "triton", "nvidia-cudnn-frontend")
+PACKAGES = ("gemm-amax", "nvidia-cutlass-dsl", "apache-tvm-ffi", "triton", "nvidia-cudnn-frontend", "torchao")
 LEGEND = (
     "Spread is the interquartile range over the median. "
     "\"vs\" is that contender's median over the row's: above 1, the row is faster."

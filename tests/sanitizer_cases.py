@@ -3,12 +3,14 @@
 Operands are built and results checked on the CPU, so the GPU runs little but the library's kernels.
 """
 
+import functools
 import itertools
 
 import torch
 
-from gemm_amax import GemmAmax, gemm_amax_wrapper
-from tests.cases import Case, copy_to
+from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, quantize
+from tests import quantized
+from tests.cases import Case, assert_identical, copy_to
 from tests.oracle import E2M1, E4M3, E5M2
 
 CASES = [
@@ -27,8 +29,36 @@ CASES = [
 ]
 CONFIGS = list(itertools.product([(128, 128), (128, 256)], [(1, 1), (2, 1), (1, 2)]))
 
+# Format, shape, type, and whether the last two dimensions are stored transposed.
+QUANTIZE_CASES = [
+    ("mxfp8", (133, 208), torch.bfloat16, False),
+    ("mxfp8", (136, 75), torch.bfloat16, True),
+    ("mxfp8_e5m2", (2, 5, 33), torch.float32, False),
+    ("mxfp4", (261, 77), torch.float16, False),
+    ("mxfp4", (2, 131, 290), torch.float32, True),
+    ("nvfp4", (130, 464), torch.bfloat16, False),
+    ("nvfp4", (264, 144), torch.float16, True),
+    ("nvfp4", (1,), torch.float32, False),
+]
+# M, N, K, the kinds of a and b, batches, and the type of C.
+GEMM_CASES = [
+    (1, 133, 4130, ("nvfp4", "nvfp4"), (), torch.bfloat16),  # few tiles and a long K, which is split
+    (9, 261, 1190, ("mxfp8", "mxfp8_e5m2"), (), E4M3),
+    (33, 40, 352, ("mxfp4", "mxfp4"), (3,), torch.float32),
+    (7, 129, 1042, (torch.bfloat16, "mxfp4"), (), torch.float16),
+    (129, 21, 464, (torch.float16, "nvfp4"), (), torch.bfloat16),
+    (1100, 133, 70, ("nvfp4", "nvfp4"), (), torch.bfloat16),
+    (1100, 40, 75, (torch.bfloat16, "mxfp8"), (), torch.float32),
+    (1100, 21, 130, (torch.float16, "mxfp4"), (), E5M2),
+    (5, 9, 0, ("mxfp8", "mxfp8"), (), torch.float32),
+]
+FAST_CASES = [
+    (1030, 1029, 550, ("mxfp8", "mxfp8"), (), torch.float32),
+    (1025, 1032, 544, ("mxfp4", "mxfp4"), (), torch.bfloat16),
+]
 
-def main():
+
+def run_operators():
     for index, (case, (tile, cluster)) in enumerate(zip(CASES, itertools.cycle(CONFIGS))):
         print(case, tile, cluster, flush=True)
         problem = case.build("cpu")
@@ -42,6 +72,33 @@ def main():
     problem = CASES[0].build("cpu")
     result = gemm_amax_wrapper(*(copy_to(tensor, "cuda") for tensor in problem.inputs))
     problem.check_result(*(copy_to(tensor, "cpu") for tensor in result))
+
+
+def run_quantizers():
+    for format, shape, dtype, transposed in QUANTIZE_CASES:
+        print("quantize", format, shape, dtype, transposed, flush=True)
+        x = quantized.varied(*shape, dtype=dtype)
+        q = quantize(copy_to(x.mT.contiguous().mT if transposed else x, "cuda"), format)
+        expected = quantized.quantize(x, format)
+        expected.check(q.to("cpu"))
+        assert_identical(q.dequantize(dtype).cpu().double(), expected.dequantize(dtype))
+
+
+def run_gemms(cases, precision, check):
+    for m, n, k, pair, batch, dtype in cases:
+        print("gemm", m, n, k, pair, batch, dtype, precision, flush=True)
+        a, b = quantized.exact_operands(m, n, k, pair, "cpu", batch)
+        bias, alpha = quantized.normal(n, seed=1).bfloat16(), quantized.normal(n, seed=2)
+        operands = (quantized.as_argument(operand, "cuda") for operand in (a, b))
+        c, amax = gemm(*operands, bias=bias.cuda(), alpha=alpha.cuda(), out_dtype=dtype, precision=precision)
+        check((c.cpu(), amax.cpu()), quantized.product(a, b, bias, alpha), dtype)
+
+
+def main():
+    run_operators()
+    run_quantizers()
+    run_gemms(GEMM_CASES, "exact", quantized.check_result)
+    run_gemms(FAST_CASES, "fast", functools.partial(quantized.check_within, quantized.FAST_BOUND))
     print("all results right")
 
 

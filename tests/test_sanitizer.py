@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from gemm_amax import gemm, quantize
 from tests.calls import compiled, python
 from tests.cases import Case
 
@@ -43,13 +44,34 @@ def test_sanitizer_finds_nothing(tool, summary):
     assert summary in output
 
 
+def launched_kernels(call):
+    """The kernels of a warm call."""
+    call()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
 def test_execute_launches_only_kernels_that_the_sanitizer_watches():
     problem = Case().build("cuda")
     op = compiled(problem)
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        op.execute(*problem.tensors)
-        torch.cuda.synchronize()
-    launched = [event.name for event in trace.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    launched = launched_kernels(lambda: op.execute(*problem.tensors))
     assert launched
     assert [name for name in launched if KERNEL_NAME not in name] == []
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantize_and_dequantize_are_one_watched_kernel_each(transposed):
+    x, amax = torch.ones(256, 256, dtype=torch.bfloat16, device="cuda"), torch.ones((), device="cuda")
+    launched = launched_kernels(lambda: quantize(x.T if transposed else x, "nvfp4", amax=amax).dequantize())
+    assert [KERNEL_NAME in name for name in launched] == [True, True], launched
+
+
+@pytest.mark.parametrize(("m", "precision"), [(16, "exact"), (2048, "exact"), (2048, "fast")])
+def test_gemm_launches_only_kernels_that_the_sanitizer_watches(m, precision):
+    a, b = (quantize(torch.ones(rows, 1024, device="cuda"), "mxfp8") for rows in (m, 2048))
+    launched = launched_kernels(lambda: gemm(a, b, precision=precision))
+    assert launched
+    assert [name for name in launched if KERNEL_NAME not in name and "Memset" not in name] == []

@@ -1,5 +1,5 @@
 """One module for each suite. To add one, define its `SUITE` and list it here."""
 
-from benchmarks.suites import gemm, host
+from benchmarks.suites import gemm, host, quantize
 
-SUITES = {suite.name: suite for suite in (gemm.SUITE, host.SUITE)}
+SUITES = {suite.name: suite for suite in (gemm.SUITE, host.SUITE, quantize.SUITE)}
