@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import itertools
 import os
 import platform
 import tempfile
@@ -40,10 +41,11 @@ def compiler_version() -> str | None:
 
 @functools.cache
 def _source_digest(module: str) -> bytes:
-    """Of all that goes into a library: the module's folder, `common` beside it, and the build steps."""
-    package, family, _ = module.split(".")
+    """Of what goes into a library: its module's folder and those above, `common`, and the build steps."""
+    package, *folders, _ = module.split(".")
     root, here = Path(importlib.import_module(package).__path__[0]), Path(__file__).parent
-    files = [*sorted((root / "common").glob("*.py")), *sorted((root / family).glob("*.py"))]
+    sources = [root / "common", *itertools.accumulate(folders, Path.joinpath, initial=root)]
+    files = [file for source in sources for file in sorted(source.glob("*.py"))]
     files += [here / "compiler.py", here / "dlpack_entry.c"]
     return hashlib.sha256("\0".join(file.read_text("utf-8") for file in files).encode()).digest()
 

@@ -3,9 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from api_base.tensors import TensorDesc
-
-ALIGNMENT = 16  # bytes: what TMA asks of addresses and strides
+from api_base.tensors import ALIGNMENT, TensorDesc
 
 
 def require(holds: bool, name: str, expected: str, got: Any) -> None:
@@ -14,8 +12,9 @@ def require(holds: bool, name: str, expected: str, got: Any) -> None:
 
 
 def one_of(name: str, value: Any, allowed: Collection[Any], kind: str = "") -> None:
-    choices = ", ".join(map(repr, allowed))
-    require(value in tuple(allowed), name, f"{kind}{'one of ' * (len(allowed) > 1)}{choices}", repr(value))
+    if value not in tuple(allowed):
+        choices = "one of " * (len(allowed) > 1) + ", ".join(map(repr, allowed))
+        raise ValueError(f"{name}: expected {kind}{choices}, got {value!r}")
 
 
 def dtype(name: str, tensor: TensorDesc, allowed: Collection[Any]) -> None:

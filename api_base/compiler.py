@@ -44,7 +44,7 @@ def _placeholder(kind: Any) -> Any:
         return kind(*map(_placeholder, get_type_hints(kind).values()))
     if hasattr(kind, "__supertype__"):  # a NewType of int: an offset or a stride
         return cutlass.Int64(0)
-    return {int: cutlass.Int32, float: cutlass.Float32}[kind](0)
+    return {int: cutlass.Int32, float: cutlass.Float32}.get(kind, kind)(0)
 
 
 def trace(config: KernelConfig, arch: str, folder: Path) -> Traced:

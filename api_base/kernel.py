@@ -24,8 +24,8 @@ class Kernel(NamedTuple):
     with_dlpack: Callable[..., None]
     with_pointers: Callable[..., None]
 
-    def bind(self, dlpack: bool, *settings: tuple) -> Callable[..., None]:
-        """A function of (buffers, stream handle). A buffer is a tensor, an address or None.
+    def bind(self, dlpack: bool, *settings: Any) -> Callable[..., None]:
+        """A function of (buffers, stream handle). A buffer is a tensor, an address, None or a tuple.
 
         The launcher takes `settings` after the buffers. They are converted once, here.
         """

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from packaging.version import Version
 
+ALIGNMENT = 16  # bytes: what TMA and the widest loads ask of addresses and strides
 # Earlier releases refuse to export the fp8 and fp4 dtypes.
 DLPACK_HAS_NARROW_FLOATS = Version(torch.__version__).release >= (2, 10)
 
@@ -45,3 +46,10 @@ def describe(fields: tuple) -> TensorDesc:
 def describe_sample(name: str, sample: Any) -> TensorDesc:
     """A description may stand in for the tensor."""
     return sample if isinstance(sample, TensorDesc) else describe(*signature([sample], [name]))
+
+
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if it is contiguous and starts on a multiple of `ALIGNMENT`, or else such a copy."""
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,14 +1,25 @@
 """Block-scaled GEMM (MXFP8, MXFP4, NVFP4) with a fused amax."""
 
+from gemm_amax import fp8_gemm, mxfp
 from gemm_amax._capabilities import capabilities
+from gemm_amax._gemm import gemm
 from gemm_amax._operators import GemmAmax, GemmAmaxSm90, GemmAmaxSm100
+from gemm_amax._scales import from_blocked, to_blocked
+from gemm_amax._tensor import BlockScaledTensor, quantize
 from gemm_amax._wrappers import gemm_amax_wrapper, gemm_amax_wrapper_sm100
 
 __all__ = [
+    "BlockScaledTensor",
     "GemmAmax",
     "GemmAmaxSm90",
     "GemmAmaxSm100",
     "capabilities",
+    "fp8_gemm",
+    "from_blocked",
+    "gemm",
     "gemm_amax_wrapper",
     "gemm_amax_wrapper_sm100",
+    "mxfp",
+    "quantize",
+    "to_blocked",
 ]

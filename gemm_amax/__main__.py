@@ -8,9 +8,7 @@ import torch
 
 from api_base import cache
 from gemm_amax import _build, capabilities
-from gemm_amax._backends import BACKENDS
-
-ARCHS = [arch for arch, backend in BACKENDS.items() if backend.all_kernels()]
+from gemm_amax._build import ARCHS
 
 
 def _info() -> None:
@@ -25,7 +23,7 @@ def _info() -> None:
         "cache": cache.folder(),
     }
     for arch in ARCHS:
-        total = len(BACKENDS[arch].all_kernels())
+        total = len(_build.all_kernels(arch))
         rows[arch] = f"{total - len(_build.missing_kernels(arch, cache.folder()))} of {total} kernels built"
     for label, value in rows.items():
         print(f"{label:<14}{value}")

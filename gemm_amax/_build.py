@@ -8,12 +8,20 @@ from pathlib import Path
 from tqdm import tqdm
 
 from api_base import cache
+from api_base.device import CPU
 from api_base.kernel import KernelConfig
+from gemm_amax import _quantizers
 from gemm_amax._backends import BACKENDS
+
+ARCHS = [arch for arch in BACKENDS if arch != CPU]
+
+
+def all_kernels(arch: str) -> list[KernelConfig]:
+    return [*BACKENDS[arch].all_kernels(), *_quantizers.all_kernels(arch)]
 
 
 def missing_kernels(arch: str, root: Path) -> list[KernelConfig]:
-    return [config for config in BACKENDS[arch].all_kernels() if not cache.find(config, arch, root)]
+    return [config for config in all_kernels(arch) if not cache.find(config, arch, root)]
 
 
 def build(archs: Sequence[str], root: Path) -> int:

@@ -6,8 +6,7 @@ import torch
 
 from api_base import device as devices
 from gemm_amax._backends import BACKENDS
-
-FORMATS = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
+from gemm_amax_kernels.common.formats import FORMATS
 
 
 @dataclass(frozen=True)

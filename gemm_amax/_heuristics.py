@@ -23,23 +23,27 @@ def schedule(sizes: Sizes, cta_tile: Shape, cluster: Shape, resident_clusters: i
     return Schedule(*cluster, min(patches, resident_clusters), patches_m, patches_n, patches)
 
 
-def _waves(sizes: Sizes, tile: Shape, cluster: Shape, sm_count: int) -> int:
+def _sm90_time(sizes: Sizes, tile: Shape, cluster: Shape, sm_count: int) -> float:
     plan = schedule(sizes, tile, cluster, max(1, sm_count // (cluster[0] * cluster[1])))
-    return ceil_div(plan.patches, plan.clusters)
+    return ceil_div(plan.patches, plan.clusters) * (1 if tile[1] == 256 else _SM90_NARROW_TILE_TIME)
+
+
+def sm90_tile_times(sizes: Sizes, request: Tiling, sm_count: int) -> float:
+    """How long the dense kernel takes, in the time of one 128×256 tile."""
+    return _sm90_time(sizes, *choose_sm90(sizes, request, sm_count), sm_count)
 
 
 def choose_sm90(sizes: Sizes, request: Tiling, sm_count: int) -> tuple[Shape, Shape]:
     """The fewest waves win. A request is a hint: Hopper's tiles have 128 rows, its clusters up to 2 CTAs."""
-
-    def time(choice: tuple[Shape, Shape]) -> float:
-        return _waves(sizes, *choice, sm_count) * (1 if choice[0][1] == 256 else _SM90_NARROW_TILE_TIME)
-
     tiles = [(128, request.tile[1])] if request.tile else SM90_TILES
     # In order of preference: sharing the wider operand saves the most traffic from L2.
     clusters = [(2, 1), (1, 2), (1, 1)]
     if hint := request.cluster:
         clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))]
-    return min(((tile, cluster) for tile in tiles for cluster in clusters), key=time)
+    return min(
+        ((tile, cluster) for tile in tiles for cluster in clusters),
+        key=lambda choice: _sm90_time(sizes, *choice, sm_count),
+    )
 
 
 def choose_sm100(sizes: Sizes, request: Tiling) -> tuple[Shape, Shape]:

@@ -120,7 +120,7 @@ class GemmAmax(_Operator):
     """
 
     _archs = tuple(_backends.BACKENDS)
-    _advice = "Move them to a supported GPU, or to the CPU for the reference."
+    _advice = _backends.ADVICE
 
 
 class GemmAmaxSm90(_Operator):

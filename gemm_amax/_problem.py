@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from gemm_amax_kernels.common.arguments import Operand, Sizes, Strides
-from gemm_amax_kernels.common.formats import Blocking, Number
+from gemm_amax_kernels.common.formats import E2M1, E4M3, E5M2, Blocking, Number
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,12 @@ class Problem:
     b: Operand
     output: Number
     c_strides: Strides
-    c_is_m_major: bool
+    c_is_m_major: bool = False
+    plain_a: Number | None = None  # the type of an A that has no scales
+    fast: bool = False
+
+    def element(self, operand: Operand) -> Number:
+        return E2M1 if self.blocking.bits == 4 else E5M2 if operand.is_e5m2 else E4M3
 
     def transposed(self) -> "Problem":
         """Cᵀ = B·Aᵀ. It has the same bytes as C and the other major, so kernels need only write N-major."""

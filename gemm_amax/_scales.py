@@ -1,7 +1,11 @@
 """The layouts of block scales: plain, blocked, and the atom view of the blocked bytes."""
 
-import torch
+import math
 
+import torch
+from torch.nn.functional import pad
+
+from api_base import checks
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_ROWS, ceil_div
 
 ATOM_SHAPE = (32, ATOM_ROWS // 32, ATOM_BLOCKS)
@@ -16,7 +20,17 @@ def blocked_shape(batches: int, rows: int, blocks: int) -> tuple[int, ...]:
 
 def _flat_bytes(scales: torch.Tensor) -> torch.Tensor:
     """In the order of memory, which is the same for the atom view and the contiguous form."""
-    return scales.view(torch.uint8).as_strided((scales.numel(),), (1,))
+    stored = scales.view(torch.uint8)
+    return stored if stored.dim() == 1 else stored.as_strided((stored.numel(),), (1,))
+
+
+def block(codes: torch.Tensor) -> torch.Tensor:
+    """Flat blocked bytes, padded with zeros, from (batches, rows, blocks) bytes."""
+    batches, rows, blocks = codes.shape
+    _, atom_rows, atom_columns, lines, quarters, width = blocked_shape(batches, rows, blocks)
+    padded = pad(codes, (0, atom_columns * ATOM_BLOCKS - blocks, 0, atom_rows * ATOM_ROWS - rows))
+    atoms = padded.reshape(batches, atom_rows, quarters, lines, atom_columns, width)
+    return atoms.permute(0, 1, 4, 3, 2, 5).contiguous().flatten()
 
 
 def unblock(scales: torch.Tensor, batches: int, rows: int, blocks: int) -> torch.Tensor:
@@ -33,3 +47,36 @@ def with_clear_padding(scales: torch.Tensor, blocks: int) -> torch.Tensor:
     atoms = copy.view(-1, ceil_div(blocks, ATOM_BLOCKS), ATOM_ROWS, ATOM_BLOCKS)
     atoms[:, -1, :, (blocks - 1) % ATOM_BLOCKS + 1 :].zero_()
     return copy
+
+
+def _check_bytes(name: str, scales: torch.Tensor) -> None:
+    is_bytes = isinstance(scales, torch.Tensor) and scales.element_size() == 1
+    checks.require(is_bytes, name, "a tensor of one-byte scales", getattr(scales, "dtype", type(scales)))
+
+
+def to_blocked(scales: torch.Tensor) -> torch.Tensor:
+    """Plain (rows, cols) scales in the flat layout that tensor cores read, padded with zeros.
+
+    Leading dimensions give one padded matrix after another.
+    """
+    _check_bytes("scales", scales)
+    checks.require(scales.dim() >= 2, "scales", "at least 2 dimensions", scales.dim())
+    *leading, rows, cols = scales.shape
+    return block(scales.view(torch.uint8).reshape(math.prod(leading), rows, cols)).view(scales.dtype)
+
+
+def from_blocked(blocked: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
+    """The inverse of `to_blocked`: (rows, cols), or (L, rows, cols) if `blocked` holds several matrices."""
+    _check_bytes("blocked", blocked)
+    for name, size in (("rows", rows), ("cols", cols)):
+        checks.require(isinstance(size, int) and size >= 0, name, "a count", size)
+    each = math.prod(blocked_shape(1, rows, cols))
+    batches = max(1, blocked.numel() // max(1, each))
+    if blocked.numel() != batches * each:
+        raise ValueError(
+            f"blocked: expected a multiple of {each} scales for {rows} × {cols}, got {blocked.numel()}"
+        )
+    stored = blocked.view(torch.uint8)
+    if stored.dim() == len(ATOM_VIEW) and stored.shape[3:] != ATOM_SHAPE:
+        stored = stored.permute(5, 2, 4, 0, 1, 3)
+    return unblock(stored.flatten(), batches, rows, cols).squeeze(0).contiguous().view(blocked.dtype)

@@ -45,9 +45,13 @@ def check_problem(tensors: Sequence[TensorDesc], acc_dtype: Any, sf_vec_size: An
         amax.numel == 1 and len(amax.shape) <= 3, "amax", "one element, in up to 3 dimensions", amax.shape
     )
     checks.same_device(dict(zip(NAMES, tensors, strict=True)))
+    check_limits(sizes)
+    return Problem(sizes, blocking, a_layout, b_layout, output, _byte_strides(c, c_major), c_major == 0)
+
+
+def check_limits(sizes: Sizes) -> None:
     if max(sizes) > LARGEST_SIZE:
         raise NotImplementedError(f"M, N, K and L can each be up to {LARGEST_SIZE}, got {tuple(sizes)}")
-    return Problem(sizes, blocking, a_layout, b_layout, output, _byte_strides(c, c_major), c_major == 0)
 
 
 def check_sizes(a: TensorDesc, b: TensorDesc) -> Sizes:

@@ -10,7 +10,7 @@ import pytest
 
 from api_base import cache
 from gemm_amax_kernels.common.formats import MXFP4, NVFP4
-from gemm_amax_kernels.sm90.config import DecodeConfig
+from gemm_amax_kernels.sm90.dense.config import DecodeConfig
 from tests.calls import python
 
 pytestmark = pytest.mark.compiler
@@ -20,7 +20,7 @@ LOAD = """
 import sys
 from api_base import cache
 from gemm_amax_kernels.common.formats import NVFP4
-from gemm_amax_kernels.sm90.config import DecodeConfig
+from gemm_amax_kernels.sm90.dense.config import DecodeConfig
 assert all(map(callable, cache.load(DecodeConfig(NVFP4), "sm_90a")))
 print("compiled" if sys.modules.get("cutlass") else "cached")
 """

@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from gemm_amax._backends import BACKENDS
+from gemm_amax._build import ARCHS, all_kernels
 
 pytestmark = [pytest.mark.compiler, pytest.mark.filterwarnings("error::DeprecationWarning")]
 
@@ -17,8 +17,8 @@ KERNELS = [
     pytest.param(
         config, arch, id=f"{arch}-{config.name}", marks=[pytest.mark.slow] * bool(index % QUICK_STEP)
     )
-    for arch, backend in BACKENDS.items()
-    for index, config in enumerate(backend.all_kernels())
+    for arch in ARCHS
+    for index, config in enumerate(all_kernels(arch))
 ]
 
 

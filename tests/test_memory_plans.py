@@ -6,7 +6,7 @@ import pytest
 
 from gemm_amax._backends import sm90, sm100
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
-from gemm_amax_kernels.sm90.config import GemmConfig as Sm90Config
+from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
 from gemm_amax_kernels.sm100.config import GemmConfig
 
 CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures

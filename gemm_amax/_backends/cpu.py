@@ -1,4 +1,4 @@
-"""CPU tensors: the PyTorch reference."""
+"""The PyTorch reference: for CPU tensors, and for products with nothing to multiply."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,11 @@ from api_base.kernel import KernelConfig
 from gemm_amax import _reference
 from gemm_amax._backends.interface import Launch
 from gemm_amax._problem import Problem, Tiling
+from gemm_amax._terms import Terms
 
 NAME = "reference"
 SUPPORT = "decoded"
+TAKES_PLAIN_A = True
 
 
 def all_kernels() -> Sequence[KernelConfig]:
@@ -20,9 +22,12 @@ def all_kernels() -> Sequence[KernelConfig]:
 
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:
     @torch.no_grad()
-    def launch(tensors: Sequence[torch.Tensor], stream: int) -> None:
+    def launch(tensors: Sequence[torch.Tensor], stream: int, terms: Terms | None = None) -> None:
         a, b, sfa, sfb, c, amax = tensors
-        product = _reference.multiply(a, b, sfa, sfb, problem.blocking)
-        _reference.store(product, c, amax.zero_() if fresh_amax else amax)
+        m, n, _, l = problem.sizes
+        sums = amax.new_zeros(l, m, n) if 0 in problem.sizes else _reference.multiply(problem, a, b, sfa, sfb)
+        _reference.store(
+            problem, terms.apply(sums) if terms else sums, c, amax.zero_() if fresh_amax else amax
+        )
 
     return launch

@@ -1,21 +1,26 @@
 """What a back end offers."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
-
-import torch
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from gemm_amax._problem import Problem, Tiling
+from gemm_amax._terms import Terms
 
-# Called with (a, b, sfa, sfb, c, amax) and the handle of the current stream.
-Launch = Callable[[Sequence[torch.Tensor], int], None]
+
+class Launch(Protocol):
+    def __call__(self, tensors: Sequence[Any], stream: int, terms: Terms | None = None) -> None:
+        """Takes (a, b, sfa, sfb, c, amax), and the handle of the current stream.
+
+        Only the tensors' addresses count: their layouts are in the `Problem`.
+        """
 
 
 class Backend(Protocol):
     NAME: str
     SUPPORT: str  # how it multiplies block-scaled operands: "native" or "decoded"
+    TAKES_PLAIN_A: bool
 
     def all_kernels(self) -> Sequence[KernelConfig]:
         """Every kernel that `prepare` may load."""

@@ -9,15 +9,17 @@ from api_base import cache
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from api_base.occupancy import resident_clusters
-from gemm_amax import _heuristics, _scales
+from gemm_amax import _heuristics, _scales, _terms
 from gemm_amax._backends.interface import Launch
 from gemm_amax._problem import Problem, Tiling
+from gemm_amax._terms import Terms
 from gemm_amax._validation import TILE_SIDES
 from gemm_amax_kernels.common.formats import BLOCKINGS, OUTPUTS, ceil_div
 from gemm_amax_kernels.sm100.config import CTA_ROWS, MMA_K_BYTES, GemmConfig
 
 NAME = "sm100"
 SUPPORT = "native"
+TAKES_PLAIN_A = False
 
 
 def all_kernels() -> Sequence[KernelConfig]:
@@ -47,12 +49,12 @@ def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fres
     blocks = ceil_div(sizes.k, blocking.size)
     reads_padding = blocks % (MMA_K_BYTES * 8 // blocking.bits // blocking.size) != 0
 
-    def launch(tensors: Sequence[torch.Tensor], stream: int) -> None:
+    def launch(tensors: Sequence[torch.Tensor], stream: int, terms: Terms | None = None) -> None:
         a, b, sfa, sfb, c, amax = tensors
         if reads_padding:
             sfa, sfb = _scales.with_clear_padding(sfa, blocks), _scales.with_clear_padding(sfb, blocks)
         if fresh_amax:
             amax.zero_()
-        gemm((a, b, sfa, sfb, c, amax), stream)
+        gemm((a, b, sfa, sfb, c, amax, _terms.as_argument(terms)), stream)
 
     return launch

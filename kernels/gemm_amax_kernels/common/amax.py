@@ -5,17 +5,23 @@ starting value below zero. So an integer maximum finishes the job, in any order,
 """
 
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import ptx
+from gemm_amax_kernels.common import memory, ptx
 
 _MAGNITUDE = 0x7FFFFFFF  # also the bits of a NaN
 _INFINITY = 0x7F800000
 
 
-def include(largest: Float32, values: list[Float32]) -> Float32:
+def clear(amax: Int64) -> None:
+    """For a launch that precedes the GEMM anyway, which saves the caller one. `amax` may be null."""
+    is_first = (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] == 0)
+    memory.store("global", amax, [Uint32(0)], 4, when=is_first & (amax != 0))
+
+
+def of(values: list[Float32]) -> Float32:
     """A plain `max` would drop a NaN. The tree keeps the instructions independent of each other."""
-    level = [largest, *(ptx.compute(Float32, "abs.f32 $0, $1;", value) for value in values)]
+    level = [ptx.compute(Float32, "abs.f32 $0, $1;", value) for value in values]
     while len(level) > 1:
         level = [*level[2:], ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", *level[:2])]
     return level[0]

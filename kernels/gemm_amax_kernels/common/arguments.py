@@ -33,6 +33,22 @@ class Operand(NamedTuple):
     is_e5m2: int
 
 
+class Affine(NamedTuple):
+    """C = sum × (a_global × b_global × factor × alpha[column × alpha_step]) + bias[column], if `active`.
+
+    An address of 0 leaves its term out. `bias_type` is an index into `formats.OUTPUTS`.
+    """
+
+    active: int = 0
+    factor: float = 1.0
+    a_global: Bytes = Bytes(0)
+    b_global: Bytes = Bytes(0)
+    alpha: Bytes = Bytes(0)
+    alpha_step: int = 0
+    bias: Bytes = Bytes(0)
+    bias_type: int = 0
+
+
 class Schedule(NamedTuple):
     """C is cut into patches, each of `cluster_m` × `cluster_n` CTA tiles, which `clusters` share."""
 

@@ -1,5 +1,7 @@
 """The number formats, described once for the checks, the reference and the kernels."""
 
+import enum
+import math
 from dataclasses import dataclass
 
 
@@ -11,6 +13,10 @@ class Number:
     bits: int
     largest: float
 
+    @property
+    def top_exponent(self) -> int:
+        return math.frexp(self.largest)[1] - 1
+
 
 F32 = Number("f32", 32, (2 - 2**-23) * 2.0**127)
 F16 = Number("f16", 16, 65504.0)
@@ -20,7 +26,8 @@ E5M2 = Number("e5m2", 8, 57344.0)
 E2M1 = Number("e2m1", 4, 6.0)
 E8M0 = Number("ue8m0", 8, 2.0**127)
 
-OUTPUTS = (F32, F16, BF16, E4M3, E5M2, E2M1)
+WIDE = (F32, F16, BF16)
+OUTPUTS = (*WIDE, E4M3, E5M2, E2M1)
 
 # Codes 0 to 7 of e2m1. Bit 3 is the sign.
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -42,6 +49,45 @@ MXFP4_16 = Blocking("mxfp4_16", 4, E8M0, 16)
 NVFP4 = Blocking("nvfp4", 4, E4M3, 16)
 
 BLOCKINGS = (MXFP8, MXFP4, MXFP4_16, NVFP4)
+
+
+@dataclass(frozen=True)
+class Format:
+    """What `quantize` makes."""
+
+    name: str
+    element: Number
+    blocking: Blocking
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("mxfp8", E4M3, MXFP8),
+        Format("mxfp8_e5m2", E5M2, MXFP8),
+        Format("mxfp4", E2M1, MXFP4),
+        Format("nvfp4", E2M1, NVFP4),
+    )
+}
+
+
+class Rounding(enum.Enum):
+    """The exponent of the E8M0 scale, for a block whose largest magnitude is a."""
+
+    UP = 0  # ⌈log2(a / largest element)⌉, with which nothing saturates
+    DOWN = 1  # ⌊log2(a / largest element)⌋
+    FLOOR = 2  # ⌊log2 a⌋ − the element's top exponent: the OCP rule
+
+
+# NVFP4's scales are kept at least this large, so that the inverse of their product is finite.
+SMALLEST_E4M3_SCALE = 2.0**-6
+SMALLEST_GLOBAL_SCALE = 2.0**-120
+
+# Quantized rows are padded to a multiple of this many elements, which makes 16 bytes even of fp4.
+K_GRANULE = 32
+
+# A float32 scale and a float32 bias, for one column of C.
+TERM_BYTES = 8
 
 # Scales are stored in atoms of 128 rows × 4 blocks, as bytes [row % 32][row // 32][block].
 ATOM_ROWS = 128

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint8, Uint32
+from cutlass import Float32, Int32, Int64, Uint8, Uint32
 
 from gemm_amax_kernels.common import ptx
 from gemm_amax_kernels.common.arguments import Strides
@@ -47,11 +48,22 @@ def _access(size: int, first_operand: int) -> tuple[str, str]:
     return f"v{size // 4}.b32", ptx.operands(first_operand, size // 4)
 
 
-def load(space: str, address: Any, size: int) -> list[Uint32]:
-    """`size` bytes as 32-bit words. Fewer than four are zero-extended."""
+def load(space: str, address: Any, size: int, when: Any = None) -> list[Uint32]:
+    """`size` bytes as 32-bit words, or zeros unless `when` holds. Fewer than four are zero-extended."""
     suffix, registers = _access(size, 0)
     count = ceil_div(size, 4)
-    return ptx.fetch([Uint32] * count, f"ld.{space}.{suffix} {registers}, [${count}];", address)
+    text = f"ld.{space}.{suffix} {registers}, [${count}];"
+    if when is None:
+        return ptx.fetch([Uint32] * count, text, address)
+    zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(count))
+    text = f"{{ .reg .pred wanted; setp.ne.b32 wanted, ${count + 1}, 0; {zeros} @wanted {text} }}"
+    return ptx.fetch([Uint32] * count, text, address, Int32(when))
+
+
+def load_factor(address: Int64, index: Any = 0) -> Float32:
+    """An entry of a float32 array in global memory, or 1 if the array's address is null."""
+    (word,) = load("global", address + Int64(index) * 4, 4, when=address != 0)
+    return cutlass.select_(address != 0, word.bitcast(Float32), Float32(1))
 
 
 def store(space: str, address: Any, words: list[Uint32], size: int, when: Any = None) -> None:

@@ -16,7 +16,8 @@ from cutlass.experimental.cuda.tensor_map import (
 )
 
 from gemm_amax_kernels.common import ptx
-from gemm_amax_kernels.common.arguments import Strides
+from gemm_amax_kernels.common.arguments import Sizes, Strides
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, Blocking, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 
 # A box has at most 256 elements to a side, so long runs of bytes need the widest element.
@@ -39,15 +40,21 @@ def describe(
     )
 
 
-def describe_runs(address: Int64, extents: tuple, strides: Strides, run_bytes: Any) -> TensorMap:
-    """A map whose boxes are plain runs of one line. Its first coordinate counts `RUN_UNIT` bytes."""
-    line_bytes, *outer = map(Int64, extents)
+def describe_scales(
+    address: Int64, blocking: Blocking, rows: Int32, sizes: Sizes, box_bytes: Any
+) -> TensorMap:
+    """The atoms of 128 rows follow each other along K, and make one long line. A box is a run of it.
+
+    Coordinates are (`RUN_UNIT` bytes, line, batch).
+    """
+    line = Int64(ceil_div(sizes.k, blocking.size * ATOM_BLOCKS)) * ATOM_BYTES
+    lines = Int64(ceil_div(rows, ATOM_ROWS))
     return create_tensor_map_tiled(
         address,
         Uint64,
-        global_dims=[line_bytes // RUN_UNIT, *outer],
-        global_strides=[strides.line // CHUNK_BYTES, strides.batch // CHUNK_BYTES],
-        box_dims=[run_bytes // RUN_UNIT, 1, 1],
+        global_dims=[line // RUN_UNIT, lines, Int64(sizes.l)],
+        global_strides=[line // CHUNK_BYTES, line * lines // CHUNK_BYTES],
+        box_dims=[box_bytes // RUN_UNIT, 1, 1],
         l2_promotion=TensorMapL2Promotion.l2_128b,
     )
 
@@ -57,17 +64,20 @@ def prefetch(*maps: TensorMap) -> None:
         ptx.emit("prefetch.tensormap [$0];", tensor_map.get_ptr())
 
 
-def load(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: Int32, cta_group: int = 1) -> None:
-    """Copy a box into every CTA of the bit mask `ctas`. Each one's `barrier` counts the bytes.
+def load(
+    source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: Int32 | None = None, cta_group: int = 1
+) -> None:
+    """Copy a box into this CTA, or every CTA of the bit mask `ctas`. Each one's `barrier` counts the bytes.
 
     With a `cta_group` of 2, the barrier may be that of the other CTA in each pair.
     """
     copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = (".cta_group::2" if cta_group == 2 else "") + " [$0], [$1, {$2, $3, $4}], [$5]"
     inputs = (smem, source.get_ptr(), *map(Int32, at), barrier)
-    alone = (ctas & (ctas - 1)) == 0
+    alone = None if ctas is None else (ctas & (ctas - 1)) == 0
     ptx.emit(f"{copy}{operands};", *inputs, when=alone)
-    ptx.emit(f"{copy}.multicast::cluster{operands}, $6;", *inputs, Uint16(ctas), when=~alone)
+    if alone is not None:
+        ptx.emit(f"{copy}.multicast::cluster{operands}, $6;", *inputs, Uint16(ctas), when=~alone)
 
 
 def store(target: TensorMap, at: tuple, smem: Int32, when: Any) -> None:

@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, Blocking, Number, ceil_div
+from gemm_amax_kernels.common.formats import (
+    ATOM_BLOCKS,
+    ATOM_BYTES,
+    ATOM_ROWS,
+    TERM_BYTES,
+    Blocking,
+    Number,
+    ceil_div,
+)
 
 SHARED_MEMORY_BYTES = 227 * 1024
 TENSOR_MEMORY_COLUMNS = 512  # each of 128 lanes × 32 bits
@@ -94,7 +102,7 @@ class TensorMemoryPlan:
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """Shared memory holds, in this order: the stages' elements, C's staging, the stages' scales, control."""
+    """Shared memory holds, in order: elements, C's staging, scales, the columns' terms, and control."""
 
     blocking: Blocking
     output: Number
@@ -150,7 +158,7 @@ class GemmConfig:
 
     @property
     def stages(self) -> int:
-        reserved = EPILOGUE_WARPS * STAGING_BYTES_PER_WARP + CONTROL_BYTES
+        reserved = EPILOGUE_WARPS * STAGING_BYTES_PER_WARP + self.tile_n * TERM_BYTES + CONTROL_BYTES
         return (SHARED_MEMORY_BYTES - reserved) // (self.element_bytes + self.scale_bytes)
 
     @property
@@ -162,8 +170,12 @@ class GemmConfig:
         return self.staging_offset + EPILOGUE_WARPS * STAGING_BYTES_PER_WARP
 
     @property
-    def control_offset(self) -> int:
+    def terms_offset(self) -> int:
         return self.scale_offset + self.stages * self.scale_bytes
+
+    @property
+    def control_offset(self) -> int:
+        return self.terms_offset + self.tile_n * TERM_BYTES
 
     @property
     def shared_bytes(self) -> int:

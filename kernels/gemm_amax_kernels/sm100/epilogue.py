@@ -7,8 +7,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.common import amax, barriers, convert, memory, scheduler, staging
-from gemm_amax_kernels.common.arguments import Schedule, Sizes
+from gemm_amax_kernels.common import affine, amax, barriers, convert, memory, scheduler, staging
+from gemm_amax_kernels.common.arguments import Affine, Schedule, Sizes
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.scheduler import Tile
 from gemm_amax_kernels.common.staging import Boxes
@@ -29,6 +29,7 @@ def store_tiles(
     tmem: Int32,
     c_map: TensorMap,
     amax_word: Int64,
+    terms: Affine,
     sizes: Sizes,
     schedule: Schedule,
     warp: Int32,
@@ -39,9 +40,11 @@ def store_tiles(
     for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
         tile = scheduler.find_tile(schedule, seat, patch, CTA_ROWS, config.tile_n)
         part = Tile(tile.row + warp * WARP_ROWS, tile.column, tile.batch)
+        if terms.active:
+            share_terms(config, terms, tile.column, sizes.n)
         shared.accumulator_ring(config).wait_full(tile_turn)
         tcgen05.fence_after_sync()
-        with_row = store_tile(config, tmem, c_map, sizes, part, warp, tile_turn, largest)
+        with_row = store_tile(config, tmem, c_map, terms, sizes, part, warp, tile_turn, largest)
         # Rows and columns outside C hold products of padding, which may be NaN.
         largest = cutlass.select_(part.row + cute.arch.lane_idx() < sizes.m, with_row, largest)
         tile_turn += 1
@@ -49,10 +52,18 @@ def store_tiles(
     staging.drain()
 
 
+def share_terms(config: GemmConfig, terms: Affine, first_column: Int32, n: Int32) -> None:
+    thread = cute.arch.thread_idx()[0]
+    columns = [first_column + thread + start for start in range(0, config.tile_n, CTA_ROWS)]
+    table = memory.shared_base() + config.terms_offset
+    affine.share(table, CTA_ROWS, [affine.fetch_terms(terms, column, n) for column in columns], config.tile_n)
+
+
 def store_tile(
     config: GemmConfig,
     tmem: Int32,
     c_map: TensorMap,
+    terms: Affine,
     sizes: Sizes,
     part: Tile,
     warp: Int32,
@@ -70,6 +81,7 @@ def store_tile(
         values = tcgen05.load_chunk(acc + column)
         if chunk + 1 == plan.chunks_before_release:
             release_accumulator(config, tile_turn)
+        values = finish_chunk(config, values, terms.active, column)
         largest = include_chunk(largest, values, sizes.n - part.column - column)
         box, place = divmod(chunk, chunks_per_box)
         if place == 0:
@@ -91,11 +103,25 @@ def release_accumulator(config: GemmConfig, tile_turn: Int32) -> None:
 
 
 @cute.jit
+def finish_chunk(
+    config: Constexpr[GemmConfig], values: list[Float32], active: Int32, column: Int32
+) -> list[Float32]:
+    if active:
+        values = apply_terms(memory.shared_base() + config.terms_offset, values, column)
+    return values
+
+
+def apply_terms(table: Int32, values: list[Float32], column: Int32) -> list[Float32]:
+    terms = [each for index in range(0, len(values), 2) for each in affine.read_pair(table, column + index)]
+    return list(map(affine.apply, values, terms))
+
+
+@cute.jit
 def include_chunk(largest: Float32, values: list[Float32], columns_left: Int32) -> Float32:
     if columns_left >= CHUNK_COLUMNS:
-        largest = amax.include(largest, values)
+        largest = amax.of([largest, *values])
     else:
-        largest = amax.include(largest, clear_from(values, columns_left))
+        largest = amax.of([largest, *clear_from(values, columns_left)])
     return largest
 
 

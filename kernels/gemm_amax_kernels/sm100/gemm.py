@@ -13,7 +13,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32, Int64
 
 from gemm_amax_kernels.common import barriers, memory, scheduler, tma
-from gemm_amax_kernels.common.arguments import Operand, Schedule, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Affine, Operand, Schedule, Sizes, Strides
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm100 import epilogue, load, multiply, shared, tcgen05
 from gemm_amax_kernels.sm100.config import EPILOGUE_WARPS, GemmConfig
@@ -31,6 +31,7 @@ def launch(
     sfb: cute.Pointer,
     c: cute.Pointer,
     amax_word: cute.Pointer,
+    terms: Affine,
     sizes: Sizes,
     a_layout: Operand,
     b_layout: Operand,
@@ -45,13 +46,18 @@ def launch(
             config, config.a_tile, a.toint(), sizes.m, sizes, a_layout, schedule.cluster_n
         ),
         load.describe_elements(config, config.b_tile, b.toint(), sizes.n, sizes, b_layout, b_team),
-        load.describe_scales(config, sfa.toint(), sizes.m, sizes, schedule.cluster_n),
-        load.describe_scales(config, sfb.toint(), sizes.n, sizes, schedule.cluster_m),
+        tma.describe_scales(
+            sfa.toint(), config.blocking, sizes.m, sizes, config.strip_bytes // schedule.cluster_n
+        ),
+        tma.describe_scales(
+            sfb.toint(), config.blocking, sizes.n, sizes, config.strip_bytes // schedule.cluster_m
+        ),
         epilogue.boxes(config).describe(c.toint(), sizes, c_strides),
         amax_word.toint(),
         tcgen05.instruction_descriptor(config, a_layout.is_e5m2, b_layout.is_e5m2),
         sizes,
         schedule,
+        terms,
     ).launch(
         **scheduler.launch_shape(schedule),
         block=(THREADS, 1, 1),
@@ -73,6 +79,7 @@ def kernel(
     instruction: Int32,
     sizes: Sizes,
     schedule: Schedule,
+    terms: Affine,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
@@ -87,7 +94,7 @@ def kernel(
             with cute.arch.elect_one():
                 multiply.multiply_tiles(config, tmem, instruction, sizes, schedule)
     else:
-        epilogue.store_tiles(config, tmem, c_map, amax_word, sizes, schedule, warp)
+        epilogue.store_tiles(config, tmem, c_map, amax_word, terms, sizes, schedule, warp)
 
     tear_down(config, tmem, warp)
 

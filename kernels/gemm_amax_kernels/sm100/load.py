@@ -11,8 +11,8 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
 from gemm_amax_kernels.common import barriers, scheduler, tma
-from gemm_amax_kernels.common.arguments import Bytes, Operand, Schedule, Sizes, Strides
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
+from gemm_amax_kernels.common.arguments import Operand, Schedule, Sizes
+from gemm_amax_kernels.common.formats import ATOM_ROWS, ceil_div
 from gemm_amax_kernels.common.scheduler import Seat, Tile
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm100 import shared
@@ -50,14 +50,6 @@ def describe_elements(
     k_bytes = sizes.k * config.blocking.bits // 8
     extents = (k_bytes, rows, sizes.l) if tile.k_major else (rows, k_bytes, sizes.l)
     return tma.describe(address, extents, layout.strides, tile.lines // team, tile.line_bytes)
-
-
-def describe_scales(config: GemmConfig, address: Int64, rows: Int32, sizes: Sizes, team: Int32) -> TensorMap:
-    """The atoms of 128 rows follow each other along K, so they make one long line."""
-    line = Int64(ceil_div(sizes.k, config.blocking.size * ATOM_BLOCKS)) * ATOM_BYTES
-    lines = ceil_div(rows, ATOM_ROWS)
-    strides = Strides(Bytes(line), Bytes(line * Int64(lines)))
-    return tma.describe_runs(address, (line, lines, sizes.l), strides, config.strip_bytes // team)
 
 
 def find_teams(config: GemmConfig, schedule: Schedule, seat: Seat) -> Teams:

@@ -1,1 +1,5 @@
-"""Hopper: decode the operands exactly to bfloat16, then multiply on the 16-bit tensor cores."""
+"""Hopper has no block-scaled MMA, so scales are multiplied into the elements first.
+
+`dense` does that once for both operands, through a workspace. `streaming` does it in registers, for
+products that are bound by reading B.
+"""

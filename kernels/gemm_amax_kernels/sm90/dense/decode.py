@@ -12,10 +12,10 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import convert, memory, scheduler
+from gemm_amax_kernels.common import amax, convert, memory, scheduler
 from gemm_amax_kernels.common.arguments import Operand, Sizes, Strides
 from gemm_amax_kernels.common.formats import E2M1, E4M3, E5M2, Blocking, Number, ceil_div
-from gemm_amax_kernels.sm90.config import BF16_BYTES, DecodeConfig
+from gemm_amax_kernels.sm90.dense.config import BF16_BYTES, DecodeConfig
 
 SQUARE = 8
 TILE_ROWS, TILE_K = 64, 256
@@ -62,7 +62,7 @@ def launch(
     b_decoded_strides: Strides,
     stream: CUstream,
 ) -> None:
-    """`amax_to_clear` may be null. Clearing it here saves the caller a launch."""
+    """With an M of 0, only B is decoded."""
     a_job = Job(a.toint(), sfa.toint(), a_decoded.toint(), sizes.m, a_layout, a_decoded_strides)
     b_job = Job(b.toint(), sfb.toint(), b_decoded.toint(), sizes.n, b_layout, b_decoded_strides)
     tiles = count_tiles(sizes.m, sizes) + count_tiles(sizes.n, sizes)
@@ -78,9 +78,8 @@ def launch(
 @cute.kernel
 def kernel(config: Constexpr[DecodeConfig], a_job: Job, b_job: Job, amax_word: Int64, sizes: Sizes) -> None:
     cute.arch.griddepcontrol_launch_dependents()
+    amax.clear(amax_word)
     tile = cute.arch.block_idx()[0]
-    is_first = (tile == 0) & (cute.arch.thread_idx()[0] == 0)
-    memory.store("global", amax_word, [Uint32(0)], 4, when=is_first & (amax_word != 0))
     # A goes last, as the GEMM starts with a band of A against all of B.
     b_tiles = count_tiles(sizes.n, sizes)
     if tile < b_tiles:
@@ -161,12 +160,8 @@ def decode_square(
     target = memory.line_address(job.decoded, job.decoded_strides, square.row, square.batch)
     target += Int64(square.k * BF16_BYTES)
     for index in range(SQUARE):
-        if element == E2M1:
-            pairs = convert.e2m1_to_bf16x2(words[index])
-        else:
-            pairs = [
-                pair for half in (0, 1) for pair in convert.fp8_to_bf16x2(words[2 * index + half], element)
-            ]
+        count = element.bits // 4
+        pairs = convert.to_bf16x2([words[count * index + word] for word in range(count)], element)
         scale = convert.scale_to_bf16x2(scales[index], blocking.scale)
         scaled = [convert.multiply_bf16x2(pair, scale) for pair in pairs]
         address = target + index * job.decoded_strides.line

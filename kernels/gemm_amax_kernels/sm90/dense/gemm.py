@@ -1,4 +1,4 @@
-"""C = A·Bᵀ and its amax, for K-major bfloat16 operands.
+"""C = A·Bᵀ and its amax, for K-major operands of bfloat16, or of e4m3 with a scale for each row.
 
     loader (one thread)  ──full──▶  ring of A and B tiles  ──▶  2 math warpgroups, 64 rows each
                          ◀─empty──                              wgmma, then amax, round, TMA store
@@ -10,19 +10,19 @@ until all of a stage's bytes have landed. While they store one tile, the loader 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import BFloat16, Constexpr, Float32, GridConstant, Int32, Int64
-from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+from cutlass import Constexpr, Float32, GridConstant, Int32, Int64
 
-from gemm_amax_kernels.common import amax, barriers, memory, scheduler, staging, tma
-from gemm_amax_kernels.common.arguments import Schedule, Sizes, Strides
-from gemm_amax_kernels.common.barriers import Ring
+from gemm_amax_kernels.common import amax, barriers, scheduler, staging, tma
+from gemm_amax_kernels.common.arguments import Affine, Schedule, Sizes, Strides
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.sm90 import epilogue
-from gemm_amax_kernels.sm90.config import BF16_BYTES, GemmConfig
+from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.sm90.dense import epilogue, multiply
+from gemm_amax_kernels.sm90.dense.config import GemmConfig
+from gemm_amax_kernels.sm90.dense.epilogue import Factors
+from gemm_amax_kernels.sm90.dense.multiply import operand_ring
 
-WGMMA_M, WGMMA_K = 64, 16
 # The loader's warpgroup gives its registers to the two that hold accumulators.
 LOADER_REGISTERS, MATH_REGISTERS = 40, 232
 
@@ -32,8 +32,11 @@ def launch(
     config: Constexpr[GemmConfig],
     a: cute.Pointer,
     b: cute.Pointer,
+    a_row_scales: cute.Pointer,
+    b_row_scales: cute.Pointer,
     c: cute.Pointer,
     amax_word: cute.Pointer,
+    terms: Affine,
     sizes: Sizes,
     a_strides: Strides,
     b_strides: Strides,
@@ -43,10 +46,11 @@ def launch(
 ) -> None:
     # CTAs that need the same tile each fetch a slice of it, for all of them.
     a_slice, b_slice = config.tile_m // schedule.cluster_n, config.tile_n // schedule.cluster_m
-    a_map = tma.describe(a.toint(), (sizes.k * BF16_BYTES, sizes.m, sizes.l), a_strides, a_slice)
-    b_map = tma.describe(b.toint(), (sizes.k * BF16_BYTES, sizes.n, sizes.l), b_strides, b_slice)
+    a_map = tma.describe(a.toint(), (k_bytes(config, sizes), sizes.m, sizes.l), a_strides, a_slice)
+    b_map = tma.describe(b.toint(), (k_bytes(config, sizes), sizes.n, sizes.l), b_strides, b_slice)
     c_map = epilogue.boxes(config).describe(c.toint(), sizes, c_strides)
-    kernel(config, a_map, b_map, c_map, amax_word.toint(), sizes, schedule).launch(
+    factors = Factors(terms, a_row_scales.toint(), b_row_scales.toint())
+    kernel(config, a_map, b_map, c_map, amax_word.toint(), factors, sizes, schedule).launch(
         **scheduler.launch_shape(schedule),
         block=(32 * config.math_warps + 128, 1, 1),
         smem=config.shared_bytes,
@@ -63,6 +67,7 @@ def kernel(
     b_map: GridConstant[TensorMap],
     c_map: GridConstant[TensorMap],
     amax_word: Int64,
+    factors: Factors,
     sizes: Sizes,
     schedule: Schedule,
 ) -> None:
@@ -72,12 +77,12 @@ def kernel(
         operand_ring(config).init(1, config.math_warps * schedule.cluster_m * schedule.cluster_n)
         cute.arch.mbarrier_init_fence()
     barriers.sync_cluster()
-    # All of the above overlaps the end of the kernel that decodes the operands.
+    # All of the above overlaps the end of the kernel that prepares the operands.
     cute.arch.griddepcontrol_wait()
 
     if warp < config.math_warps:
         cute.arch.setmaxregister_increase(MATH_REGISTERS)
-        compute_tiles(config, c_map, amax_word, sizes, schedule, warp)
+        compute_tiles(config, c_map, amax_word, factors, sizes, schedule, warp)
     else:
         cute.arch.setmaxregister_decrease(LOADER_REGISTERS)
         if warp == config.math_warps:
@@ -87,8 +92,8 @@ def kernel(
     barriers.sync_cluster()
 
 
-def operand_ring(config: GemmConfig) -> Ring:
-    return Ring(memory.shared_base() + config.barrier_offset, config.stages)
+def k_bytes(config: GemmConfig, sizes: Sizes) -> Int32:
+    return sizes.k * (config.operand.bits // 8)
 
 
 @cute.jit
@@ -101,10 +106,9 @@ def load_tiles(
     turn = Int32(0)
     for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
         tile = scheduler.find_tile(schedule, seat, patch, config.tile_m, config.tile_n)
-        for k_byte in cutlass.range(0, sizes.k * BF16_BYTES, LINE_BYTES, unroll=1):
+        for k_byte in cutlass.range(0, k_bytes(config, sizes), LINE_BYTES, unroll=1):
             ring = operand_ring(config)
-            a_smem = memory.shared_base() + ring.stage(turn) * config.stage_bytes
-            b_smem = a_smem + config.a_bytes
+            a_smem, b_smem = multiply.stage(config, turn)
             a_at = (k_byte, tile.row + a_slice, tile.batch)
             b_at = (k_byte, tile.column + b_slice, tile.batch)
             ring.wait_empty(turn)
@@ -119,62 +123,27 @@ def compute_tiles(
     config: Constexpr[GemmConfig],
     c_map: TensorMap,
     amax_word: Int64,
+    factors: Factors,
     sizes: Sizes,
     schedule: Schedule,
     warp: Int32,
 ) -> None:
     seat = scheduler.find_seat(schedule)
-    steps = ceil_div(sizes.k, config.tile_k)
-    acc = cute.make_rmem_tensor(make_mma(config).partition_shape_C((WGMMA_M, config.tile_n)), Float32)
+    steps, ctas = ceil_div(k_bytes(config, sizes), LINE_BYTES), schedule.cluster_m * schedule.cluster_n
+    acc = wgmma.accumulators(config.tile_n)
     largest = Float32(0)
     turn = Int32(0)
     for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
         tile = scheduler.find_tile(schedule, seat, patch, config.tile_m, config.tile_n)
-        for step in cutlass.range(steps, unroll=1):
-            operand_ring(config).wait_full(turn)
-            multiply_stage(config, acc, turn, warp, accumulate=step > 0)
-            # One stage stays in flight, so the tensor cores never idle. The one before it is done.
-            warpgroup.wait_group(1)
-            release_stage(config, schedule, turn - 1, when=step > 0)
-            turn += 1
-        warpgroup.wait_group(0)
-        release_stage(config, schedule, turn - 1, when=True)
+        fetched = epilogue.fetch_factors(config, factors, sizes, tile, warp)
+        if cutlass.const_expr(config.operand.bits == 8):
+            multiply.promote(config, acc, turn, steps, warp >> 2, ctas)
+            epilogue.apply_factors(config, acc, fetched)
+        else:
+            multiply.accumulate(config, acc, turn, steps, warp >> 2, ctas)
+            if factors.terms.active:
+                epilogue.apply_factors(config, acc, fetched)
         largest = epilogue.store_tile(config, acc, c_map, sizes, tile, warp, largest)
+        turn += steps
     amax.publish(largest, amax_word)
     staging.drain()
-
-
-def make_mma(config: GemmConfig) -> cute.TiledMma:
-    shape, major = (WGMMA_M, config.tile_n, WGMMA_K), OperandMajorMode.K
-    return cute.make_tiled_mma(
-        warpgroup.MmaF16BF16Op(BFloat16, Float32, shape, warpgroup.OperandSource.SMEM, major, major)
-    )
-
-
-def operand_tile(address: Int32, rows: int, tile_k: int) -> cute.Tensor:
-    """A tile as TMA left it: one swizzled line for each row."""
-    pointer = cute.make_ptr(BFloat16, address, cutlass.AddressSpace.smem, assumed_align=memory.SWIZZLE_BYTES)
-    pointer = cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3))
-    return cute.make_tensor(pointer, cute.make_layout((rows, tile_k), stride=(tile_k, 1)))
-
-
-def multiply_stage(
-    config: GemmConfig, acc: cute.Tensor, turn: Int32, warp: Int32, accumulate: cutlass.Boolean
-) -> None:
-    stage = memory.shared_base() + operand_ring(config).stage(turn) * config.stage_bytes
-    a_smem = operand_tile(stage + (warp >> 2) * WGMMA_M * LINE_BYTES, WGMMA_M, config.tile_k)
-    b_smem = operand_tile(stage + config.a_bytes, config.tile_n, config.tile_k)
-    mma = make_mma(config)
-    a_descriptors = mma.make_fragment_A(mma.get_slice(0).partition_A(a_smem))
-    b_descriptors = mma.make_fragment_B(mma.get_slice(0).partition_B(b_smem))
-    warpgroup.fence()
-    for k in range(config.tile_k // WGMMA_K):
-        mma.set(warpgroup.Field.ACCUMULATE, accumulate if k == 0 else True)
-        cute.gemm(mma, acc, a_descriptors[None, None, k], b_descriptors[None, None, k], acc)
-    warpgroup.commit_group()
-
-
-def release_stage(config: GemmConfig, schedule: Schedule, turn: Int32, when: cutlass.Boolean) -> None:
-    """Lane i tells the loader of CTA i."""
-    lane, ctas = cute.arch.lane_idx(), schedule.cluster_m * schedule.cluster_n
-    barriers.arrive_in_cta(operand_ring(config).empty(turn), lane & (ctas - 1), when=(lane < ctas) & when)

@@ -1,0 +1,84 @@
+"""Quantizing in plain PyTorch, along the last axis, with plain scales. The kernels give the same bits."""
+
+import torch
+from torch.nn.functional import pad
+
+from gemm_amax import _formats
+from gemm_amax_kernels.common.formats import (
+    E2M1,
+    E4M3,
+    E8M0,
+    K_GRANULE,
+    SMALLEST_E4M3_SCALE,
+    SMALLEST_GLOBAL_SCALE,
+    Format,
+    Number,
+    Rounding,
+    ceil_div,
+)
+
+_MANTISSA_BITS = 23
+
+
+def _divide(values: torch.Tensor, divisor: float) -> torch.Tensor:
+    """On a GPU, torch would multiply by the inverse of a Python number, which rounds twice."""
+    return values / values.new_full((), divisor)
+
+
+def _as_bytes(values: torch.Tensor, number: Number) -> torch.Tensor:
+    """A NaN's sign is left to chance on a CPU, and is always + on a GPU."""
+    return _formats.narrow(values.masked_fill(values.isnan(), torch.nan), number).view(torch.uint8)
+
+
+def _power_of_two(
+    largest: torch.Tensor, element: Number, rounding: Rounding
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale bytes, and the factors that the values are multiplied by."""
+    quotient = _divide(largest, element.largest)
+    if rounding == Rounding.UP:
+        exponent = (quotient.view(torch.int32) + (2**_MANTISSA_BITS - 1)) >> _MANTISSA_BITS
+        exponent = exponent.masked_fill(quotient <= 2.0**-127, 0)
+    elif rounding == Rounding.DOWN:
+        exponent = quotient.view(torch.int32) >> _MANTISSA_BITS
+    else:
+        exponent = (largest.view(torch.int32) >> _MANTISSA_BITS) - element.top_exponent
+    codes = exponent.clamp(0, 254).to(torch.uint8).masked_fill(largest.isnan(), 255)
+    return codes, 1 / _formats.widen(codes, E8M0, torch.float32)
+
+
+def global_scale(amax: torch.Tensor) -> torch.Tensor:
+    return _divide(amax.reshape(()), E4M3.largest * E2M1.largest).clamp(min=SMALLEST_GLOBAL_SCALE)
+
+
+def _two_level(largest: torch.Tensor, whole: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = _as_bytes((_divide(largest, E2M1.largest) / whole).clamp(min=SMALLEST_E4M3_SCALE), E4M3)
+    return codes, (1 / whole) / _formats.widen(codes, E4M3, torch.float32)
+
+
+def quantize(
+    values: torch.Tensor, format: Format, rounding: Rounding, whole: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Element bytes, padded with zeros to a multiple of `K_GRANULE` elements, and scale bytes."""
+    k, size = values.shape[-1], format.blocking.size
+    count = ceil_div(k, size)
+    blocks = pad(values.float(), (0, count * size - k)).unflatten(-1, (count, size))
+    largest = blocks.abs().amax(-1)
+    if whole is None:
+        codes, factors = _power_of_two(largest, format.element, rounding)
+    else:
+        codes, factors = _two_level(largest, whole)
+    scaled = (blocks * factors[..., None]).flatten(-2)[..., :k]
+    return _as_bytes(pad(scaled, (0, -k % K_GRANULE)), format.element).contiguous(), codes
+
+
+def dequantize(
+    elements: torch.Tensor,
+    codes: torch.Tensor,
+    whole: torch.Tensor | None,
+    format: Format,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    values = _formats.widen(elements, format.element, torch.float32)
+    scales = _formats.widen(codes, format.blocking.scale, torch.float32)
+    values = values * scales.repeat_interleave(format.blocking.size, dim=-1)[..., : values.shape[-1]]
+    return (values if whole is None else values * whole).to(dtype)

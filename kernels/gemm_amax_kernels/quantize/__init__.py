@@ -1,0 +1,1 @@
+"""Conversions between plain and block-scaled tensors. The same code serves every architecture."""

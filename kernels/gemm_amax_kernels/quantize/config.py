@@ -1,0 +1,46 @@
+"""What is fixed when a quantizer is compiled, and what it learns at run time."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from gemm_amax_kernels.common.arguments import Strides
+from gemm_amax_kernels.common.formats import Format, Number
+
+
+class Source(NamedTuple):
+    """A batch of matrices, whose `rows` are counted over all of them."""
+
+    rows: int
+    k: int
+    rows_per_batch: int
+    strides: Strides
+
+
+@dataclass(frozen=True)
+class QuantizeConfig:
+    """A transposed source is contiguous along its rows rather than along K."""
+
+    format: Format
+    source: Number
+    transposed: bool
+    native_fp4: bool
+
+    module: ClassVar[str] = "gemm_amax_kernels.quantize.quantize"
+    thread_rows: ClassVar[int] = 4
+    thread_k: ClassVar[int] = 16
+
+    @property
+    def name(self) -> str:
+        return f"quantize_{self.source.name}{'_transposed' * self.transposed}_to_{self.format.name}"
+
+
+@dataclass(frozen=True)
+class DequantizeConfig:
+    format: Format
+    output: Number
+
+    module: ClassVar[str] = "gemm_amax_kernels.quantize.dequantize"
+
+    @property
+    def name(self) -> str:
+        return f"dequantize_{self.format.name}_to_{self.output.name}"

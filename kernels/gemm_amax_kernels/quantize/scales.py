@@ -1,0 +1,53 @@
+"""From a block's largest magnitude to its scale byte, and the factor that its values are multiplied by."""
+
+import cutlass
+from cutlass import Float32, Int32, Uint32
+
+from gemm_amax_kernels.common import convert, ptx
+from gemm_amax_kernels.common.formats import (
+    E2M1,
+    E4M3,
+    SMALLEST_E4M3_SCALE,
+    SMALLEST_GLOBAL_SCALE,
+    Number,
+    Rounding,
+)
+
+_MANTISSA_BITS = 23
+_LARGEST_BYTE, _NAN_BYTE = 254, 255
+_SMALLEST_E8M0 = 0x00400000  # 2^-127, a subnormal float32
+
+
+def _divide(value: Float32, divisor: Float32 | float) -> Float32:
+    """Correctly rounded, as on the CPU."""
+    return ptx.compute(Float32, "div.rn.f32 $0, $1, $2;", Float32(value), Float32(divisor))
+
+
+def _at_least(value: Float32, floor: float) -> Float32:
+    return ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", value, Float32(floor))
+
+
+def power_of_two(largest: Float32, element: Number, rounding: Int32) -> tuple[Uint32, Float32]:
+    """An E8M0 byte is a float32's exponent field, so each rounding is a step on those bits."""
+    quotient = _divide(largest, element.largest).bitcast(Int32)
+    up = (quotient + ((1 << _MANTISSA_BITS) - 1)) >> _MANTISSA_BITS
+    up = cutlass.select_(quotient > _SMALLEST_E8M0, up, Int32(0))
+    floor = cutlass.max((largest.bitcast(Int32) >> _MANTISSA_BITS) - element.top_exponent, 0)
+    byte = cutlass.select_(rounding == Rounding.FLOOR.value, floor, quotient >> _MANTISSA_BITS)
+    byte = cutlass.min(cutlass.select_(rounding == Rounding.UP.value, up, byte), _LARGEST_BYTE)
+    inverse = cutlass.max((_LARGEST_BYTE - byte) << _MANTISSA_BITS, _SMALLEST_E8M0).bitcast(Float32)
+    is_number = largest == largest
+    return Uint32(cutlass.select_(is_number, byte, Int32(_NAN_BYTE))), cutlass.select_(
+        is_number, inverse, largest
+    )
+
+
+def global_scale(amax: Float32) -> Float32:
+    return _at_least(_divide(amax, E4M3.largest * E2M1.largest), SMALLEST_GLOBAL_SCALE)
+
+
+def two_level(largest: Float32, whole: Float32) -> tuple[Uint32, Float32]:
+    """NVFP4's block scale, under the global scale `whole`."""
+    wanted = _at_least(_divide(_divide(largest, E2M1.largest), whole), SMALLEST_E4M3_SCALE)
+    (pair,) = convert.narrow([wanted, wanted], E4M3)
+    return pair & 0xFF, _divide(_divide(Float32(1), whole), convert.widen([pair], E4M3)[0])

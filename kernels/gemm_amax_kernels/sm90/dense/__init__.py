@@ -1,0 +1,1 @@
+"""Large products: one launch rewrites the operands for the tensor cores, and a second multiplies them."""

@@ -1,0 +1,128 @@
+"""What is fixed when the streaming kernels are compiled, and the shared-memory plan that follows from it."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from gemm_amax_kernels.common.arguments import Strides
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, Blocking, Number
+
+TILE_WEIGHTS = 128  # rows of B, so columns of C
+TILE_TOKENS = (16, 32, 64, 128)
+STEP_K = 128
+MATH_WARPS = 8
+MAX_SPLITS = 8  # the largest cluster that every Hopper GPU can run
+# Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
+SUMS_PITCH = 4 * (TILE_WEIGHTS + 4)
+_SM_SHARED_BYTES, _SYSTEM_BYTES_PER_CTA, _BARRIER_BYTES = 228 * 1024, 1024, 512
+
+
+class Work(NamedTuple):
+    """Run-time arguments. A token takes `parts` rows of the token matrix, whose products are added."""
+
+    splits: int
+    parts: int
+    group: int  # of `GroupedWeights`
+    output: int  # an index into `formats.OUTPUTS`
+    token_strides: Strides
+    weight_strides: Strides
+    c_strides: Strides
+
+
+@dataclass(frozen=True)
+class ScaledWeights:
+    """K-major and block-scaled."""
+
+    blocking: Blocking
+    element: Number
+
+    @property
+    def name(self) -> str:
+        return f"{self.blocking.name}_{self.element.name}"
+
+    @property
+    def line_bytes(self) -> int:
+        return STEP_K * self.element.bits // 8
+
+    @property
+    def scale_bytes(self) -> int:
+        return STEP_K // self.blocking.size // ATOM_BLOCKS * ATOM_BYTES
+
+
+@dataclass(frozen=True)
+class GroupedWeights:
+    """N-major fp8, with a float32 scale for each group of consecutive bytes. DeepSpeed's has its own code."""
+
+    is_e4m3fn: bool
+
+    line_bytes: ClassVar[int] = TILE_WEIGHTS
+    scale_bytes: ClassVar[int] = 0
+
+    @property
+    def name(self) -> str:
+        return "grouped_e4m3" if self.is_e4m3fn else "grouped_deepspeed"
+
+
+@dataclass(frozen=True)
+class TokensConfig:
+    """`source` is how A is stored. `weight_bits` decides the order of K."""
+
+    source: Blocking | Number
+    weight_bits: int
+
+    module: ClassVar[str] = "gemm_amax_kernels.sm90.streaming.tokens"
+
+    @property
+    def name(self) -> str:
+        return f"tokens_{self.source.name}_for_fp{self.weight_bits}"
+
+
+@dataclass(frozen=True)
+class StreamConfig:
+    """Shared memory holds, in order: the stages' tokens, their weights, their scales, and the barriers.
+
+    At the end, the CTA's sums take the place of the stages.
+    """
+
+    weights: ScaledWeights | GroupedWeights
+    tile_tokens: int
+    operand: Number = BF16
+
+    module: ClassVar[str] = "gemm_amax_kernels.sm90.streaming.gemm"
+
+    @property
+    def name(self) -> str:
+        return f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """Narrow MMAs are too short to hide the decoding. More warps do that."""
+        return 2 if self.tile_tokens <= 64 else 1
+
+    @property
+    def token_bytes(self) -> int:
+        return self.tile_tokens * STEP_K * 2
+
+    @property
+    def weight_bytes(self) -> int:
+        return TILE_WEIGHTS * self.weights.line_bytes
+
+    @property
+    def stages(self) -> int:
+        room = _SM_SHARED_BYTES // self.ctas_per_sm - _SYSTEM_BYTES_PER_CTA - _BARRIER_BYTES
+        return room // (self.token_bytes + self.weight_bytes + self.weights.scale_bytes)
+
+    @property
+    def weight_offset(self) -> int:
+        return self.stages * self.token_bytes
+
+    @property
+    def scale_offset(self) -> int:
+        return self.weight_offset + self.stages * self.weight_bytes
+
+    @property
+    def barrier_offset(self) -> int:
+        return self.scale_offset + self.stages * self.weights.scale_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barrier_offset + _BARRIER_BYTES

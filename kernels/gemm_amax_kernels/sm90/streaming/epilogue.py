@@ -1,0 +1,106 @@
+"""Add up the splits of K, and write C and amax.
+
+Every CTA leaves its sums in its shared memory, a line for each token. The warps of the cluster then share
+the tokens out, and each reads its token's line from all CTAs in the order of their ranks. So the result
+does not depend on timing, and needs no memory that must be cleared.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+
+from gemm_amax_kernels.common import affine, amax, barriers, convert, memory
+from gemm_amax_kernels.common.arguments import Affine, Sizes
+from gemm_amax_kernels.common.formats import F32, OUTPUTS, Number
+from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.sm90.streaming.config import (
+    MATH_WARPS,
+    MAX_SPLITS,
+    SUMS_PITCH,
+    TILE_WEIGHTS,
+    StreamConfig,
+    Work,
+)
+from gemm_amax_kernels.sm90.streaming.layout import Place
+
+LANE_COLUMNS = TILE_WEIGHTS // 32
+_MATH_BARRIER = 1
+
+
+def leave_sums(acc: cute.Tensor, rows: tuple[Int32, Int32]) -> None:
+    """This overwrites the stages, so every math warp must be done with them."""
+    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * MATH_WARPS)
+    first = memory.shared_base() + wgmma.first_of_thread()[1] * SUMS_PITCH
+    for index in range(cute.size(acc)):
+        lower, token = wgmma.offset(index)
+        memory.store(
+            "shared", first + 4 * rows[lower // 8] + token * SUMS_PITCH, [acc[index].bitcast(Uint32)], 4
+        )
+
+
+def first_column(place: Place) -> Int32:
+    return place.weight_row + LANE_COLUMNS * cute.arch.lane_idx()
+
+
+def fetch_terms(terms: Affine, sizes: Sizes, place: Place) -> list[affine.Terms]:
+    return [affine.fetch_terms(terms, first_column(place) + index, sizes.n) for index in range(LANE_COLUMNS)]
+
+
+def lines_of_warp(
+    config: StreamConfig, sizes: Sizes, work: Work, place: Place, warp: Int32
+) -> tuple[Int32, Int32]:
+    """The warp's first line of sums, and the end of those that belong to a token."""
+    first = (warp * work.splits + cute.arch.block_idx_in_cluster()) * work.parts
+    return first, cutlass.min(config.tile_tokens, sizes.m * work.parts - place.token_row)
+
+
+@cute.jit
+def store_tokens(
+    config: Constexpr[StreamConfig],
+    c: Int64,
+    terms: list[affine.Terms],
+    sizes: Sizes,
+    work: Work,
+    place: Place,
+    warp: Int32,
+) -> Float32:
+    """Returns the largest magnitude that the thread stored."""
+    column, largest = first_column(place), Float32(0)
+    first, end = lines_of_warp(config, sizes, work, place, warp)
+    for line in cutlass.range(first, end, MATH_WARPS * work.splits * work.parts, unroll=1):
+        sums = add_splits([Float32(0)] * LANE_COLUMNS, line, work.splits)
+        if work.parts == 2:
+            sums = add_splits(sums, line + 1, work.splits)
+        values = finish(sums, terms, sizes.n - column)
+        largest = amax.of([largest, *values])
+        token = (place.token_row + line) >> (work.parts - 1)
+        row = memory.line_address(c, work.c_strides, token, place.batch)
+        if column < sizes.n:
+            for index in cutlass.range_constexpr(len(OUTPUTS)):
+                if work.output == index:
+                    store(OUTPUTS[index], row, column, values)
+    return largest
+
+
+def add_splits(sums: list[Float32], line: Int32, splits: Int32) -> list[Float32]:
+    address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
+    loads = [
+        memory.load(
+            "shared::cluster", barriers.in_cta(address, cutlass.min(rank, splits - 1)), 16, when=rank < splits
+        )
+        for rank in range(MAX_SPLITS)
+    ]
+    for words in loads:
+        sums = [total + value for total, value in zip(sums, convert.widen(words, F32), strict=True)]
+    return sums
+
+
+def finish(sums: list[Float32], terms: list[affine.Terms], columns_left: Int32) -> list[Float32]:
+    """Columns past N become zero. If they are stored, it is into the padding of C's row."""
+    values = map(affine.apply, sums, terms)
+    return [cutlass.select_(index < columns_left, value, Float32(0)) for index, value in enumerate(values)]
+
+
+def store(output: Number, row: Int64, column: Int32, values: list[Float32]) -> None:
+    size = LANE_COLUMNS * output.bits // 8
+    memory.store("global", row + Int64((column >> 2) * size), convert.narrow(values, output), size)

@@ -1,0 +1,89 @@
+"""Hopper's warpgroup MMA: 64 rows × `n` columns, and 32 bytes of K to an instruction.
+
+A warp holds 16 rows of the result. Of every 8 columns, lane i has columns 2·(i % 4) and the next, in rows
+i // 4 and i // 4 + 8. They are four consecutive accumulators, the upper row's pair first.
+"""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32
+from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
+
+from gemm_amax_kernels.common.formats import BF16, E4M3, F16, Number
+from gemm_amax_kernels.common.memory import LINE_BYTES, SWIZZLE_BYTES
+
+ROWS, K_BYTES = 64, 32
+STEPS_PER_LINE = LINE_BYTES // K_BYTES
+_TYPES = {BF16: cutlass.BFloat16, F16: cutlass.Float16, E4M3: cutlass.Float8E4M3FN}
+
+
+def offset(index: int) -> tuple[int, int]:
+    """The row and column of an accumulator, relative to the thread's first."""
+    return 8 * (index // 2 % 2), 8 * (index // 4) + index % 2
+
+
+def first_of_thread() -> tuple[Int32, Int32]:
+    lane = cute.arch.lane_idx()
+    return lane >> 2, 2 * (lane & 3)
+
+
+def _mma(number: Number, n: int, a_source: Any = warpgroup.OperandSource.SMEM) -> cute.TiledMma:
+    kind = _TYPES[number]
+    shape = ((ROWS, n, K_BYTES * 8 // number.bits), a_source, OperandMajorMode.K, OperandMajorMode.K)
+    if number.bits == 8:
+        return cute.make_tiled_mma(warpgroup.MmaF8Op(kind, kind, Float32, *shape))
+    return cute.make_tiled_mma(warpgroup.MmaF16BF16Op(kind, Float32, *shape))
+
+
+def accumulators(n: int) -> cute.Tensor:
+    return cute.make_rmem_tensor(_mma(BF16, n).partition_shape_C((ROWS, n)), Float32)
+
+
+def _tile(number: Number, address: Int32, rows: int) -> cute.Tensor:
+    """A tile as TMA left it: one swizzled line for each row."""
+    k = LINE_BYTES * 8 // number.bits
+    pointer = cute.make_ptr(_TYPES[number], address, cutlass.AddressSpace.smem, assumed_align=SWIZZLE_BYTES)
+    pointer = cute.recast_ptr(pointer, cute.make_swizzle(3, 4, 3))
+    return cute.make_tensor(pointer, cute.make_layout((rows, k), stride=(k, 1)))
+
+
+def _b_descriptors(mma: cute.TiledMma, number: Number, address: Int32, n: int) -> cute.Tensor:
+    return mma.make_fragment_B(mma.get_slice(0).partition_B(_tile(number, address, n)))
+
+
+def multiply_shared(number: Number, acc: cute.Tensor, a: Int32, b: Int32, accumulate: Any) -> None:
+    """Start acc (+)= a·bᵀ over one line of K, as one group."""
+    n = 2 * cute.size(acc)
+    mma = _mma(number, n)
+    a_descriptors = mma.make_fragment_A(mma.get_slice(0).partition_A(_tile(number, a, ROWS)))
+    b_descriptors = _b_descriptors(mma, number, b, n)
+    warpgroup.fence()
+    for step in range(STEPS_PER_LINE):
+        mma.set(warpgroup.Field.ACCUMULATE, accumulate if step == 0 else True)
+        cute.gemm(mma, acc, a_descriptors[None, None, step], b_descriptors[None, None, step], acc)
+    warpgroup.commit_group()
+
+
+def multiply_registers(number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32) -> None:
+    """Start acc += a·bᵀ over one line of K, as one group, with a 16-bit `a` in registers.
+
+    `rows` are the thread's upper and lower row of `a`. Pair j of lane i is k = 8j + 2·(i % 4) and the next.
+    """
+    n = 2 * cute.size(acc)
+    mma = _mma(number, n, warpgroup.OperandSource.RMEM)
+    a = cute.make_rmem_tensor(mma.partition_shape_A((ROWS, LINE_BYTES // 2)), _TYPES[number])
+    words = cute.recast_tensor(a, Uint32)
+    for index in range(cute.size(words)):
+        words[index] = rows[index % 2][index // 2]
+    b_descriptors = _b_descriptors(mma, number, b, n)
+    mma.set(warpgroup.Field.ACCUMULATE, True)
+    warpgroup.fence()
+    for step in range(STEPS_PER_LINE):
+        cute.gemm(mma, acc, a[None, None, step], b_descriptors[None, None, step], acc)
+    warpgroup.commit_group()
+
+
+def wait(groups_in_flight: int) -> None:
+    warpgroup.wait_group(groups_in_flight)
