@@ -123,7 +123,9 @@ def multiply(warp: Warp, op: Op) -> None:
         b_raw = np.concatenate([cta.shared.data[b_offsets] for cta in ctas])
         for cta in ctas:
             left = _scaled(cta.shared.data[a_offsets], mma.a, mma, cta, a_scales)
-            product = left @ _scaled(b_raw, mma.b, mma, cta, b_scales).T
+            right = _scaled(b_raw, mma.b, mma, cta, b_scales).T.copy()
+            # Eight rows at a time is too little for BLAS to start threads, which cost more than they save.
+            product = (left.reshape(-1, 8, len(right)) @ right).reshape(TENSOR_LANES, mma.n)
             sums = cta.tensor.data[:, d : d + mma.n].view(np.float32)
             if keep:
                 product += sums
