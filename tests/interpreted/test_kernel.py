@@ -118,7 +118,9 @@ def test_four_tiles_on_a_cta_wrap_both_rings(format, tile, cluster, blackwell):
 
 @pytest.mark.parametrize("tile", [param(tile, quick=tile == (256, 256)) for tile in TILES])
 def test_one_tile_wraps_the_stage_ring(tile, blackwell):
-    assert check(blackwell, Case(100, 120, 1792), tile).most_phases >= 3
+    trace = check(blackwell, Case(100, 120, 1792), tile)
+    config = blackwell.configs[-1]
+    assert trace.most_phases == math.ceil(1792 / config.tile_k / config.stages) >= 2
 
 
 @pytest.mark.slow
