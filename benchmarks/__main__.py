@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         suite = SUITES[name]
         rows = []
         for case in suite.cases(device):
-            print(f"{name}: {case.name}", file=sys.stderr, flush=True)
+            print(f"{name}: {case.name}" + (f", M = {case.m}" if case.m else ""), file=sys.stderr, flush=True)
             rows += run_case(case, suite)
         print(report.write(suite, rows, environment, arguments.out), flush=True)
         refused += sum(row.status == "refused" for row in rows)

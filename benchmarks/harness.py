@@ -3,7 +3,7 @@
 import statistics
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -35,6 +35,8 @@ class Absent:
 class Case:
     name: str
     contenders: Sequence[Contender | Absent]
+    m: int | None = None
+    """Set in a sweep, whose cases of one name differ in M alone. Its first contender is the one reported."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Row:
     """The interquartile range over the median."""
     speedup: Mapping[str, float] = field(default_factory=dict)
     """Each baseline's median over this one: above 1 is faster."""
+    m: int | None = None
 
 
 def run_case(case: Case, suite: Suite) -> list[Row]:
@@ -87,7 +90,7 @@ def run_case(case: Case, suite: Suite) -> list[Row]:
             spread=(upper - lower) / median,
             speedup={base: medians[base] / median for base in suite.baselines if base in medians},
         )
-    return [rows[contender.name] for contender in case.contenders]
+    return [replace(rows[contender.name], m=case.m) for contender in case.contenders]
 
 
 def _find_fault(contender: Contender) -> str | None:

@@ -1,6 +1,6 @@
 """Normally distributed matrices, quantized with no help from the code under test."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -48,6 +48,25 @@ class Operand:
     @property
     def flat_scales(self) -> torch.Tensor:
         return self.scale_bytes.flatten().view(self.format.scale_dtype)
+
+    @property
+    def plain_scale_bytes(self) -> torch.Tensor:
+        """(rows, K/block)."""
+        rows, k = self.values.shape
+        padded = self.scale_bytes[0].permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)
+        return padded[:rows, : k // self.format.block].contiguous()
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.element_bytes.nbytes + self.scale_bytes.nbytes
+
+    def first_rows(self, rows: int) -> "Operand":
+        atoms = self.scale_bytes[:, : (rows + 127) // 128]
+        return Operand(self.format, self.element_bytes[:rows], atoms, self.values[:rows])
+
+    def clone(self) -> "Operand":
+        """The stored bytes, at other addresses."""
+        return replace(self, element_bytes=self.element_bytes.clone(), scale_bytes=self.scale_bytes.clone())
 
 
 def operator_inputs(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:

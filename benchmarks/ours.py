@@ -7,6 +7,18 @@ from benchmarks.harness import Contender
 from benchmarks.operands import Operand, operator_inputs
 from benchmarks.oracle import Product
 
+GEMM = "gemm"
+FAST = 'gemm(precision="fast")'
+
+
+def as_tensor(x: Operand) -> gemm_amax.BlockScaledTensor:
+    return gemm_amax.BlockScaledTensor.from_plain(x.element_bytes, x.plain_scale_bytes, x.format.name.lower())
+
+
+def fast(a: Operand, b: Operand, product: Product) -> Contender:
+    left, right = as_tensor(a), as_tensor(b)
+    return Contender(FAST, lambda: gemm_amax.gemm(left, right, precision="fast"), product.check_c_and_amax)
+
 
 def wrapper(a: Operand, b: Operand, product: Product) -> Contender:
     inputs, block = operator_inputs(a, b), a.format.block

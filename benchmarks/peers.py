@@ -10,6 +10,7 @@ from benchmarks.oracle import Product
 CUBLAS_BF16 = "cuBLAS bfloat16"
 COMPOSED = "composed"
 SCALED_MM = "torch._scaled_mm"
+PER_TENSOR_FP8 = "cuBLASLt FP8, per tensor"
 CUBLASLT = "cuBLASLt block-scaled"
 CUDNN_FRONTEND = "cudnn-frontend"
 
@@ -34,12 +35,12 @@ def composed(a: Operand, b: Operand, product: Product) -> Contender | Absent:
     return Contender(COMPOSED, run, product.check_c_and_amax)
 
 
-def per_tensor_fp8(a: Operand, b: Operand) -> Contender:
+def per_tensor_fp8(a: Operand, b: Operand, name: str = SCALED_MM) -> Contender:
     """The fp8 elements with one scale for each tensor, in place of their block scales. No amax."""
     left, right = a.elements, b.elements.T
     one = torch.ones((), device=left.device)
     return Contender(
-        SCALED_MM,
+        name,
         lambda: torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16),
         Product(a.elements.float(), b.elements.float()).check_c,
     )
@@ -70,7 +71,7 @@ def cublaslt_block_scaled(a: Operand, b: Operand, product: Product) -> Contender
 def cudnn_frontend(a: Operand, b: Operand, product: Product) -> Contender | Absent:
     """Blackwell only. Its wrapper has no heuristic, and runs with its default tile and cluster."""
     try:
-        from cudnn import gemm_amax_wrapper_sm100  # type: ignore[import-not-found, unused-ignore]
+        from cudnn import gemm_amax_wrapper_sm100
     except ImportError as error:
         return Absent(CUDNN_FRONTEND, str(error))
     inputs = operator_inputs(a, b)

@@ -8,12 +8,23 @@ import platform
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from benchmarks import sweeps
 from benchmarks.harness import Row, Suite
 
-PACKAGES = ("gemm-amax", "nvidia-cutlass-dsl", "apache-tvm-ffi", "triton", "nvidia-cudnn-frontend", "torchao")
+PACKAGES = (
+    "gemm-amax",
+    "nvidia-cutlass-dsl",
+    "apache-tvm-ffi",
+    "triton",
+    "nvidia-cudnn-frontend",
+    "torchao",
+    "humming-kernels",
+    "deepspeed",
+)
 LEGEND = (
     "Spread is the interquartile range over the median. "
     "\"vs\" is that contender's median over the row's: above 1, the row is faster."
@@ -55,8 +66,11 @@ def write(suite: Suite, rows: Sequence[Row], environment: Environment, folder: P
     return text
 
 
-def _markdown(suite: Suite, rows: Sequence[Row], environment: Environment) -> str:
-    baselines = [name for name in suite.baselines if any(name in row.speedup for row in rows)]
+def _format_table(table: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
+
+
+def _full_table(rows: Sequence[Row], baselines: Sequence[str]) -> list[list[str]]:
     table = [
         ["Case", "Contender", "Median, µs", "Spread", *(f"vs {name}" for name in baselines)],
         ["---", "---", *["--:"] * (2 + len(baselines))],
@@ -65,7 +79,15 @@ def _markdown(suite: Suite, rows: Sequence[Row], environment: Environment) -> st
         times = [f"{row.median_us:.1f}", f"{row.spread:.1%}"] if row.status == "timed" else [row.status, ""]
         ratios = [f"{row.speedup[name]:.2f}×" if name in row.speedup else "" for name in baselines]
         table.append([row.case, row.contender, *times, *ratios])
+    return table
 
+
+def _markdown(suite: Suite, rows: Sequence[Row], environment: Environment) -> str:
+    baselines = [name for name in suite.baselines if any(name in row.speedup for row in rows)]
+    if sweeps.is_sweep(rows):
+        body = [*map(_format_table, sweeps.tables(rows, baselines)), sweeps.legend(rows)]
+    else:
+        body = [_format_table(_full_table(rows, baselines)), LEGEND]
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items() if version)
     notes = dict.fromkeys(
         f"- {row.contender}, {row.status}: {' '.join(row.reason.split())}" for row in rows if row.reason
@@ -73,8 +95,7 @@ def _markdown(suite: Suite, rows: Sequence[Row], environment: Environment) -> st
     paragraphs = [
         f"## {suite.title}",
         f"`python -m benchmarks {suite.name}` on {environment.card}, {environment.date} ({versions})",
-        "\n".join(f"| {' | '.join(cells)} |" for cells in table),
-        LEGEND,
+        *body,
         "\n".join(notes),
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
@@ -87,12 +108,19 @@ def _plot(suite: Suite, rows: Sequence[Row], environment: Environment, path: Pat
         print(f"{path.name} was not drawn: the plot needs matplotlib", file=sys.stderr)
         return
 
+    figure = Figure(layout="constrained")
+    (sweeps.draw if sweeps.is_sweep(rows) else _draw_bars)(figure, suite, rows)
+    figure.suptitle(f"{suite.title}\n{environment.card}", wrap=True)
+    figure.savefig(path, dpi=150)
+
+
+def _draw_bars(figure: Any, suite: Suite, rows: Sequence[Row]) -> None:
     baseline = suite.baselines[0]
     shown = [row for row in rows if baseline in row.speedup]
     cases = list(dict.fromkeys(row.case for row in shown))
     contenders = list(dict.fromkeys(row.contender for row in shown))
 
-    figure = Figure(figsize=(8, 2 + 0.22 * len(shown)), layout="constrained")
+    figure.set_size_inches(8, 2 + 0.22 * len(shown))
     axes = figure.subplots()
     for place, contender in enumerate(contenders):
         own = [row for row in shown if row.contender == contender]
@@ -104,7 +132,5 @@ def _plot(suite: Suite, rows: Sequence[Row], environment: Environment, path: Pat
     axes.invert_yaxis()
     axes.margins(x=0.15, y=0.02)
     axes.set_xlabel(f"Speed relative to {baseline} (longer is faster)")
-    axes.set_title(f"{suite.title}\n{environment.card}")
     if shown:
         figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=150)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -13,6 +14,21 @@ DEVICE_CALLS_PER_TURN = 5
 HOST_CALLS_PER_TURN = 50  # Few enough that the launch queue never fills and blocks the host.
 HOST_ROTATIONS = 20
 HEAD_START_CYCLES = (2**20, 2**22, 2**24, 2**26, 2**28)  # From about 0.5 ms to 150 ms.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A call that does the work of `count`."""
+
+    run: Call
+    count: int
+
+    def __call__(self) -> object:
+        return self.run()
+
+
+def l2_bytes() -> int:
+    return torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
 
 
 def turns(names: Sequence[str], rotations: int) -> Iterator[str]:
@@ -28,22 +44,33 @@ def turns(names: Sequence[str], rotations: int) -> Iterator[str]:
 
 def device_time(calls: Mapping[str, Call]) -> dict[str, list[float]]:
     """GPU time of single calls, each starting with a cold L2 cache."""
-    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    evictor = torch.empty(4 * l2_bytes, dtype=torch.uint8, device="cuda")
+    evictor = torch.empty(4 * l2_bytes(), dtype=torch.uint8, device="cuda")
     for name in turns(list(calls), rotations=2):  # Brings the card up to its working clocks.
-        _enqueue_between_events(name, calls[name], evictor)
+        _enqueue_between_events(name, calls[name], evictor.zero_)
 
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in calls}
     for name in turns(list(calls), ROTATIONS):
         for _ in range(DEVICE_CALLS_PER_TURN):
-            events[name].append(_enqueue_between_events(name, calls[name], evictor))
+            events[name].append(_enqueue_between_events(name, calls[name], evictor.zero_))
     torch.cuda.synchronize()
     return {name: [1e3 * start.elapsed_time(end) for start, end in pairs] for name, pairs in events.items()}
 
 
-def _enqueue_between_events(
-    name: str, call: Call, evictor: torch.Tensor
-) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+def batch_time(calls: Mapping[str, Call], rotations: int = ROTATIONS) -> dict[str, list[float]]:
+    """GPU time for one of a batch's calls. Each sample follows an untimed run of the same batch."""
+    events = [
+        (name, *_enqueue_between_events(name, calls[name], calls[name]))
+        for name in turns(list(calls), rotations)
+    ]
+    torch.cuda.synchronize()
+    counts = {name: call.count if isinstance(call, Batch) else 1 for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for name, start, end in events:
+        samples[name].append(1e3 * start.elapsed_time(end) / counts[name])
+    return samples
+
+
+def _enqueue_between_events(name: str, call: Call, before: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     """Events around `call` that enclose no host time.
 
     That holds if the GPU has yet to reach the first event when the second is queued. If it has, the
@@ -53,7 +80,7 @@ def _enqueue_between_events(
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         if cycles:
             torch.cuda._sleep(cycles)
-        evictor.zero_()
+        before()
         start.record()
         call()
         end.record()

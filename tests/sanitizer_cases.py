@@ -9,9 +9,11 @@ import itertools
 import torch
 
 from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, quantize
+from gemm_amax.fp8_gemm import matmul_fp8
 from tests import quantized
 from tests.cases import Case, assert_identical, copy_to
 from tests.oracle import E2M1, E4M3, E5M2
+from tests.test_fp8_gemm import check_exact, exact_arguments
 
 CASES = [
     Case(261, 276, 208, 2),
@@ -56,6 +58,15 @@ FAST_CASES = [
     (1030, 1029, 550, ("mxfp8", "mxfp8"), (), torch.float32),
     (1025, 1032, 544, ("mxfp4", "mxfp4"), (), torch.bfloat16),
 ]
+# M, N, K, the group size, and the types of the input and the weight.
+FP8_CASES = [
+    (1, 144, 4130, 16, torch.bfloat16, torch.uint8),  # K is split
+    (17, 272, 1190, 80, torch.float16, torch.uint8),  # groups straddle rows
+    (33, 16, 75, 48, torch.bfloat16, E4M3),  # groups span several rows
+    (70, 400, 129, 400, torch.float16, E4M3),
+    (261, 144, 136, 128, torch.bfloat16, torch.uint8),
+    (5, 48, 1, 48, torch.bfloat16, torch.uint8),
+]
 
 
 def run_operators():
@@ -94,11 +105,19 @@ def run_gemms(cases, precision, check):
         check((c.cpu(), amax.cpu()), quantized.product(a, b, bias, alpha), dtype)
 
 
+def run_fp8_products():
+    for m, n, k, group, dtype, code in FP8_CASES:
+        print("matmul_fp8", m, n, k, group, dtype, code, flush=True)
+        tensors = exact_arguments(m, n, k, group, "cpu", dtype, code)
+        check_exact(matmul_fp8(*(tensor.cuda() for tensor in tensors), group).cpu(), *tensors, group)
+
+
 def main():
     run_operators()
     run_quantizers()
     run_gemms(GEMM_CASES, "exact", quantized.check_result)
     run_gemms(FAST_CASES, "fast", functools.partial(quantized.check_within, quantized.FAST_BOUND))
+    run_fp8_products()
     print("all results right")
 
 

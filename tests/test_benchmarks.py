@@ -2,16 +2,19 @@
 
 import dataclasses
 import json
+import sys
 from collections import Counter
 
 import pytest
 import torch
 
-from benchmarks import report, timing
+import gemm_amax
+from benchmarks import graphs, ours, peers, report, timing
 from benchmarks.__main__ import main
 from benchmarks.harness import Absent, Case, Contender, Suite, run_case
 from benchmarks.oracle import Product
-from benchmarks.suites import SUITES, gemm
+from benchmarks.suites import SUITES, decode, fp8, gemm, llama, quantize
+from gemm_amax.fp8_gemm import matmul_fp8
 
 CPU = torch.device("cpu")
 
@@ -80,14 +83,99 @@ def test_every_contender_takes_every_place_equally_often():
     assert places == {(name, place): 2 for name in "abc" for place in range(3)}
 
 
-@pytest.mark.parametrize("name", SUITES)
-def test_suites_pass_their_own_checks(name, monkeypatch):
+def uncompiled_composed(a, b, product):
+    def run():
+        c = a.values @ b.values.T
+        return c, c.abs().max()
+
+    return Contender(peers.COMPOSED, run, product.check_c_and_amax)
+
+
+@pytest.fixture
+def run_small(monkeypatch):
+    """Runs a suite at small sizes, without the peers that need a GPU."""
     monkeypatch.setattr(gemm, "SIZES", [(160, 96, 192)])
-    monkeypatch.setattr(gemm.peers, "composed", lambda *_: Absent("composed", "Triton needs a GPU"))
-    suite = dataclasses.replace(SUITES[name], timer=fake_timer)
-    rows = [row for case in suite.cases(CPU) for row in run_case(case, suite)]
-    assert [row for row in rows if row.status == "refused"] == []
-    assert any(row.contender == "gemm_amax_wrapper" and row.speedup for row in rows)
+    monkeypatch.setattr(llama, "SHAPES", [(96, 192), (160, 64)])
+    for module, rows in ((decode, "N"), (fp8, "N"), (quantize, "ROWS")):
+        monkeypatch.setattr(module, rows, 128)
+        monkeypatch.setattr(module, "K", 192)
+    monkeypatch.setattr(fp8, "MS", (1, 16))
+    monkeypatch.setattr(llama, "MS", (1, 2, 130))
+    monkeypatch.setattr(quantize, "WITH_TORCHAO", ())
+    monkeypatch.setattr(peers, "composed", uncompiled_composed)
+    for package in ("humming", "humming.layer", "deepspeed"):
+        monkeypatch.setitem(sys.modules, package, None)
+
+    def run(name):
+        suite = dataclasses.replace(SUITES[name], timer=fake_timer)
+        return [row for case in suite.cases(CPU) for row in run_case(case, suite)]
+
+    return run
+
+
+TIMED_AND_ABSENT = {
+    "gemm": (
+        {"gemm_amax_wrapper", ours.FAST, peers.CUBLAS_BF16, peers.COMPOSED, peers.PER_TENSOR_FP8},
+        set(),
+    ),
+    "decode": ({"gemm", peers.CUBLAS_BF16, "memory floor"}, {"humming-kernels"}),
+    "llama": ({"gemm", peers.CUBLAS_BF16, peers.COMPOSED}, set()),
+    "fp8": ({"matmul_fp8", peers.CUBLAS_BF16}, {"DeepSpeed"}),
+    "host": (
+        {"GemmAmax.execute", "GemmAmax.execute, dlpack=False", "gemm_amax_wrapper", peers.SCALED_MM},
+        set(),
+    ),
+    "quantize": ({"quantize", "copy"}, set()),
+}
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_suites_pass_their_own_checks(name, run_small):
+    timed, absent = TIMED_AND_ABSENT[name]
+    expected = {(each, "timed") for each in timed} | {(each, "absent") for each in absent}
+    assert {(row.contender, row.status) for row in run_small(name)} == expected
+
+
+@pytest.mark.parametrize("name", ["decode", "llama"])
+def test_a_wrong_gemm_is_refused(name, run_small, monkeypatch):
+    honest = gemm_amax.gemm
+    monkeypatch.setattr(gemm_amax, "gemm", lambda a, b: honest(a, b, alpha=1.02))
+    assert {row.status for row in run_small(name) if row.contender == "gemm"} == {"refused"}
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, "timed"), (1.02, "refused")])
+def test_deepspeed_must_agree_in_every_element(factor, status, run_small, monkeypatch):
+    def stand_in(*arguments):
+        c = matmul_fp8(*arguments)
+        c[0, c[0].abs().argsort()[64]] *= factor  # Too little for the check of a row's norm to notice.
+        return c
+
+    monkeypatch.setattr(fp8, "load_deepspeed", lambda: stand_in)
+    rows = [row for row in run_small("fp8") if row.contender == "DeepSpeed"]
+    assert {(row.status, "from matmul_fp8" in row.reason) for row in rows} == {(status, status == "refused")}
+
+
+def test_a_sweep_is_reported_with_a_column_for_each_m(tmp_path):
+    wrong = contender("ours", lambda c, amax: (c * 2, amax))
+    cases = [
+        Case("shape", [first, contender("peer")], m) for m, first in ((1, contender("ours")), (8, wrong))
+    ]
+    rows = [row for case in cases for row in run_case(case, SUITE)]
+    text = report.write(SUITE, rows, report.Environment("Some card", "2000-01-01", {}), tmp_path)
+    assert "| ours, µs; M = | 1 | 8 |\n| --- | --: | --: |\n| shape | 10.0 | refused |" in text
+    assert "| vs peer; M = | 1 | 8 |\n| --- | --: | --: |\n| shape | 2.00 |  |" in text
+    assert [row["m"] for row in json.loads((tmp_path / "toy.json").read_text())["rows"]] == [1, 1, 8, 8]
+    assert (tmp_path / "toy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_replay_goes_through_every_weight(device):
+    uses = [torch.zeros((), device=device) for _ in range(3)]
+    batch = graphs.replay(lambda count: count.add_(1), uses, torch.device(device), laps=2)
+    batch()
+    for count in uses:
+        count.zero_()
+    assert batch() is uses[-1]
+    assert (batch.count, [count.item() for count in uses]) == (6, [2, 2, 2])
 
 
 def test_without_a_gpu_the_command_says_so(monkeypatch):

@@ -1,5 +1,5 @@
 """One module for each suite. To add one, define its `SUITE` and list it here."""
 
-from benchmarks.suites import gemm, host, quantize
+from benchmarks.suites import decode, fp8, gemm, host, llama, quantize
 
-SUITES = {suite.name: suite for suite in (gemm.SUITE, host.SUITE, quantize.SUITE)}
+SUITES = {module.SUITE.name: module.SUITE for module in (gemm, decode, llama, fp8, host, quantize)}

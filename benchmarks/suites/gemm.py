@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import ours, peers
 from benchmarks.harness import Case, Suite
-from benchmarks.operands import FORMATS, random_operand
+from benchmarks.operands import FORMATS, MXFP4, MXFP8, random_operand
 from benchmarks.oracle import Product
 from benchmarks.timing import device_time
 
@@ -22,7 +22,12 @@ def cases(device: torch.device) -> Iterator[Case]:
     for (m, n, k), format in itertools.product(SIZES, FORMATS):
         a, b = random_operand(m, k, format, device), random_operand(n, k, format, device)
         product = Product(a.values, b.values)
-        yield Case(f"{format.name} {m}×{n}×{k}", [entry(a, b, product) for entry in entries])
+        contenders = [entry(a, b, product) for entry in entries]
+        if format in (MXFP8, MXFP4):
+            contenders.insert(1, ours.fast(a, b, product))
+        if format == MXFP8:
+            contenders.append(peers.per_tensor_fp8(a, b, peers.PER_TENSOR_FP8))
+        yield Case(f"{format.name} {m}×{n}×{k}", contenders)
 
 
 SUITE = Suite(
