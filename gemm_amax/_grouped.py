@@ -51,13 +51,17 @@ def _plan(
 ) -> Callable[[Sequence[Any], int], None]:
     _validation.check_limits(sizes)
     number, weights = _formats.OUTPUTS[dtype], GroupedWeights(is_e4m3fn)
-    _, tile, splits = costs.streaming(weights, sizes, device)
+    choice = costs.streaming(weights, sizes, device)
     lines = (ceil_div(2 * sizes.k, ALIGNMENT) * ALIGNMENT, sizes.n, 2 * sizes.n)
     work = Work(
-        splits, 1, group, OUTPUTS.index(number), *(Strides(Bytes(line), Bytes(line)) for line in lines)
+        choice.splits,
+        1,
+        group,
+        OUTPUTS.index(number),
+        *(Strides(Bytes(line), Bytes(line)) for line in lines),
     )
     kernels = {each: cache.load(StreamConfig(weights, each, number), device.arch) for each in TILE_TOKENS}
-    return kernels[tile].bind(DLPACK_HAS_NARROW_FLOATS, sizes, work)
+    return kernels[choice.tile_tokens].bind(DLPACK_HAS_NARROW_FLOATS, sizes, work)
 
 
 def multiply(inp: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, group: int) -> torch.Tensor:

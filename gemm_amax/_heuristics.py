@@ -1,5 +1,7 @@
 """Which tile and cluster shape a product gets, and the schedule that follows. Plain Python."""
 
+import itertools
+
 from gemm_amax._problem import Tiling
 from gemm_amax_kernels.common.arguments import Schedule, Sizes
 from gemm_amax_kernels.common.formats import ceil_div
@@ -40,10 +42,13 @@ def choose_sm90(sizes: Sizes, request: Tiling, sm_count: int) -> tuple[Shape, Sh
     clusters = [(2, 1), (1, 2), (1, 1)]
     if hint := request.cluster:
         clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))]
-    return min(
-        ((tile, cluster) for tile in tiles for cluster in clusters),
-        key=lambda choice: _sm90_time(sizes, *choice, sm_count),
-    )
+
+    def cost(choice: tuple[Shape, Shape]) -> tuple[float, int]:
+        """Between equals, the one with fewer tiles outside C: TMA is slow to fill those with zeros."""
+        patches = schedule(sizes, *choice, sm_count).patches
+        return _sm90_time(sizes, *choice, sm_count), patches * choice[1][0] * choice[1][1]
+
+    return min(itertools.product(tiles, clusters), key=cost)
 
 
 def choose_sm100(sizes: Sizes, request: Tiling) -> tuple[Shape, Shape]:

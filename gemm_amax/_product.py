@@ -129,7 +129,7 @@ def _by_dequantizing(
     sums = torch.bmm(high, weights, out_dtype=torch.float32)
     if a.dtype != torch.bfloat16:  # a float16 is the sum of two bfloat16
         low = (tokens.float() - high).nan_to_num(0.0).bfloat16()
-        sums += torch.bmm(low, weights, out_dtype=torch.float32)
+        sums = torch.where(sums.isinf(), sums, sums + torch.bmm(low, weights, out_dtype=torch.float32))
     result = (terms.apply(sums) if terms else sums).reshape(*a.shape[:-1], n)
     amax = result.abs().max() if result.numel() else result.new_zeros(())
     return _formats.narrow(result, _formats.OUTPUTS[out_dtype]), amax

@@ -22,7 +22,7 @@ from api_base.tensors import DLPACK_HAS_NARROW_FLOATS, aligned
 from gemm_amax import _backends, _formats, _reference_quantize, _scales
 from gemm_amax_kernels.common.arguments import Bytes, Strides
 from gemm_amax_kernels.common.formats import E8M0, FORMATS, K_GRANULE, WIDE, Format, Rounding, ceil_div
-from gemm_amax_kernels.quantize.config import DequantizeConfig, QuantizeConfig, Source
+from gemm_amax_kernels.quantize.config import DequantizeConfig, QuantizeConfig, ScaleRule, Source
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 _CACHED_LAUNCHES = 1024
@@ -117,7 +117,8 @@ def _quantizer(
     device: Device, format: Format, rounding: Rounding, dtype: torch.dtype, source: Source, transposed: bool
 ) -> Callable[[Sequence[Any], int], None]:
     config = QuantizeConfig(format, _formats.OUTPUTS[dtype], transposed, _has_fp4_conversion(device.arch))
-    return cache.load(config, device.arch).bind(DLPACK_HAS_NARROW_FLOATS, source, rounding.value)
+    rule = ScaleRule(rounding.offset(format.element), rounding.infinity_byte(format.element))
+    return cache.load(config, device.arch).bind(DLPACK_HAS_NARROW_FLOATS, source, rule)
 
 
 def dequantize(

@@ -34,15 +34,9 @@ def _power_of_two(
     largest: torch.Tensor, element: Number, rounding: Rounding
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale bytes, and the factors that the values are multiplied by."""
-    quotient = _divide(largest, element.largest)
-    if rounding == Rounding.UP:
-        exponent = (quotient.view(torch.int32) + (2**_MANTISSA_BITS - 1)) >> _MANTISSA_BITS
-        exponent = exponent.masked_fill(quotient <= 2.0**-127, 0)
-    elif rounding == Rounding.DOWN:
-        exponent = quotient.view(torch.int32) >> _MANTISSA_BITS
-    else:
-        exponent = (largest.view(torch.int32) >> _MANTISSA_BITS) - element.top_exponent
-    codes = exponent.clamp(0, 254).to(torch.uint8).masked_fill(largest.isnan(), 255)
+    exponent = ((largest.view(torch.int32) + rounding.offset(element)) >> _MANTISSA_BITS).clamp(min=0)
+    exponent = exponent.masked_fill(largest.isinf(), rounding.infinity_byte(element))
+    codes = exponent.masked_fill(largest.isnan(), 255).to(torch.uint8)
     return codes, 1 / _formats.widen(codes, E8M0, torch.float32)
 
 

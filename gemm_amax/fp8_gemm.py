@@ -53,4 +53,6 @@ def quantize_weight(weight: torch.Tensor, group_size: int) -> tuple[torch.Tensor
     groups = weight.detach().float().reshape(_count_groups("group_size", group_size, weight), group_size)
     scale = groups.abs().amax(1, keepdim=True) / groups.new_full((), _grouped.LARGEST)
     # The code has no zero, but a group of zeros gets a scale of zero.
-    return _grouped.encode(groups / scale.masked_fill(scale == 0, 1)).view(weight.shape), scale.flatten()
+    return _grouped.encode((groups / scale.masked_fill(scale == 0, 1)).copysign(groups)).view(
+        weight.shape
+    ), scale.flatten()

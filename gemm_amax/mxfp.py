@@ -45,7 +45,8 @@ def _downcast(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     check_tensor("src_tensor", source, WIDE_DTYPES)
     checks.one_of("out_quant_type", dtype, _FORMAT_NAMES)
-    checks.one_of("DEQUANT_SCALE_ROUNDING_MODE", mode, list(DequantScaleRoundingMode))
+    is_mode = isinstance(mode, DequantScaleRoundingMode)
+    checks.require(is_mode, "DEQUANT_SCALE_ROUNDING_MODE", "a DequantScaleRoundingMode", mode)
     _check_axis(axis, source)
     format, values = FORMATS[_FORMAT_NAMES[dtype]], source.detach().transpose(axis, -1)
     k, per_item = values.shape[-1], _formats.per_item(format.element)

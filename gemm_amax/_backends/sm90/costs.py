@@ -44,9 +44,9 @@ def streaming(weights: ScaledWeights | GroupedWeights, sizes: Sizes, device: Dev
     steps = ceil_div(sizes.k, STEP_K)
 
     def option(tile: int, splits: int) -> Streaming:
-        per_sm = StreamConfig(weights, tile).ctas_per_sm
+        per_sm = 1
         ctas = ceil_div(sizes.m, tile) * ceil_div(sizes.n, TILE_WEIGHTS) * sizes.l * splits
-        step = {16: 0.6, 32: 0.65, 64: 0.8, 128: 0.75}[tile]
+        step = {8: 0.55, 16: 0.6, 32: 0.65, 64: 0.8, 128: 0.75}[tile]
         return Streaming(
             4 + ceil_div(ctas, per_sm * device.sm_count) * (3 + ceil_div(steps, splits) * step), tile, splits
         )

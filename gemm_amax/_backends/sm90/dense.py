@@ -68,7 +68,7 @@ def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fres
         a_decoded = workspace.allocate(workspace_bytes, stream)
         try:
             b_decoded = a_decoded + a_bytes
-            decode((a, b, sfa, sfb, a_decoded, b_decoded, amax if fresh_amax else None), stream)
+            decode((a, b, sfa, sfb, a_decoded, b_decoded, amax, int(fresh_amax)), stream)
             gemm(
                 (a_decoded if a_bytes else a, b_decoded, None, None, c, amax, _terms.as_argument(terms)),
                 stream,

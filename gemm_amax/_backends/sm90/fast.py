@@ -55,7 +55,7 @@ def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fres
         start = workspace.allocate(workspace_bytes, stream)
         try:
             folded = [start + offset for offset in offsets]
-            fold((a, b, sfa, sfb, *folded, amax if fresh_amax else None), stream)
+            fold((a, b, sfa, sfb, *folded, amax, int(fresh_amax)), stream)
             gemm((*folded, c, amax, _terms.as_argument(terms)), stream)
         finally:
             workspace.free(start)

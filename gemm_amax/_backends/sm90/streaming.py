@@ -79,20 +79,27 @@ def estimate(problem: Problem, device: Device) -> float:
 
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:
     sizes, parts, line = problem.sizes, _parts(problem), _token_line(problem)
-    _, tile, splits = _choose(problem, device)
+    choice = _choose(problem, device)
     token_strides = Strides(line, Bytes(sizes.m * parts * line))
+    strides = token_strides, problem.b.strides, problem.c_strides
     work = Work(
-        splits, parts, 0, OUTPUTS.index(problem.output), token_strides, problem.b.strides, problem.c_strides
+        choice.splits,
+        parts,
+        0,
+        OUTPUTS.index(problem.output),
+        *strides,
     )
     make_tokens = cache.load(_tokens(problem), device.arch).bind(dlpack, sizes, problem.a)
-    gemm = cache.load(StreamConfig(_weights(problem), tile), device.arch).bind(dlpack, sizes, work)
+    gemm = cache.load(StreamConfig(_weights(problem), choice.tile_tokens), device.arch).bind(
+        dlpack, sizes, work
+    )
     workspace_bytes = sizes.l * token_strides.batch
 
     def launch(tensors: Sequence[Any], stream: int, terms: Terms | None = None) -> None:
         a, b, sfa, sfb, c, amax = tensors
         tokens = workspace.allocate(workspace_bytes, stream)
         try:
-            make_tokens((a, sfa, tokens, amax if fresh_amax else None), stream)
+            make_tokens((a, sfa, tokens, amax, int(fresh_amax)), stream)
             gemm((tokens, b, sfb, c, amax, _terms.as_argument(terms)), stream)
         finally:
             workspace.free(tokens)

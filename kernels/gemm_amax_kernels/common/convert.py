@@ -119,19 +119,11 @@ def multiply_bf16x2(left: Uint32, right: Uint32) -> Uint32:
     return ptx.compute(Uint32, "mul.rn.bf16x2 $0, $1, $2;", left, Uint32(right))
 
 
-def scales_to_bf16x2(codes: Uint32, number: Number, count: int) -> list[Uint32]:
-    """One or two scales, each in both halves of a word."""
-    if number != E8M0:
-        bits = [value.bitcast(Uint32) for value in widen([codes], E4M3)[:count]]
-        return [permute(word, word, 0x3232) for word in bits]
-    return [_e8m0_to_bf16x2(code) for code in ([codes] if count == 1 else [codes & 0xFF, codes >> 8])]
-
-
 def scale_to_bf16x2(code: Uint32, number: Number) -> Uint32:
-    return scales_to_bf16x2(code, number, 1)[0]
-
-
-def _e8m0_to_bf16x2(code: Uint32) -> Uint32:
+    """One scale, in both halves of a word."""
+    if number != E8M0:
+        bits = widen([code], E4M3)[0].bitcast(Uint32)
+        return permute(bits, bits, 0x3232)
     # The byte is bfloat16's exponent field. At both ends the top mantissa bit is set too: it turns
     # zero into 2^-127, and infinity into NaN.
     at_an_end = ((code + 1) & 0xFE) == 0

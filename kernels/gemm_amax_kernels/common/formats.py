@@ -78,6 +78,16 @@ class Rounding(enum.Enum):
     DOWN = 1  # ⌊log2(a / largest element)⌋
     FLOOR = 2  # ⌊log2 a⌋ − the element's top exponent: the OCP rule
 
+    def offset(self, element: Number) -> int:
+        """Add this to the float32 bits of a, and their exponent field is the scale's byte. No division."""
+        mantissa = round((element.largest / 2**element.top_exponent - 1) * 2**23)
+        carry = {"UP": 2**23 - 1 - mantissa, "DOWN": -mantissa, "FLOOR": 0}[self.name]
+        return carry - (element.top_exponent << 23)
+
+    def infinity_byte(self, element: Number) -> int:
+        """The scale of a block with an infinity. Either way that element dequantizes to one again."""
+        return 255 - element.top_exponent if self == Rounding.FLOOR else 254
+
 
 # NVFP4's scales are kept at least this large, so that the inverse of their product is finite.
 SMALLEST_E4M3_SCALE = 2.0**-6

@@ -32,13 +32,16 @@ def line_address(base: Int64, strides: Strides, line: Int32, batch: Int32) -> In
     return base + Int64(line) * strides.line + Int64(batch) * strides.batch
 
 
+def scale_offset(row: Int32, block: Int32) -> Int32:
+    """Where the scale of (row, block) lies in the atoms that hold that row."""
+    return (block >> 2) * ATOM_BYTES + (row & 31) * 16 + (row >> 5 & 3) * ATOM_BLOCKS + (block & 3)
+
+
 def scale_address(base: Int64, rows: Int32, blocks: Int32, row: Int32, block: Int32, batch: Int32) -> Int64:
-    """Where the scale of (row, block) lies in the blocked layout of a `rows` × `blocks` matrix."""
-    row, block = Uint32(row), Uint32(block)
-    atom_row = batch * ceil_div(rows, ATOM_ROWS) + Int32(row // ATOM_ROWS)
-    atom = Int64(atom_row) * Int64(ceil_div(blocks, ATOM_BLOCKS)) + Int64(block // ATOM_BLOCKS)
-    inside = row % 32 * 16 + row % ATOM_ROWS // 32 * ATOM_BLOCKS + block % ATOM_BLOCKS
-    return base + atom * ATOM_BYTES + Int64(inside)
+    """And where in the blocked layout of a batch of `rows` × `blocks` matrices."""
+    atom_row = batch * ceil_div(rows, ATOM_ROWS) + Int32(Uint32(row) // ATOM_ROWS)
+    atoms = Int64(atom_row) * Int64(ceil_div(blocks, ATOM_BLOCKS))
+    return base + atoms * ATOM_BYTES + Int64(Uint32(scale_offset(row, block)))
 
 
 def _access(size: int, first_operand: int) -> tuple[str, str]:
@@ -58,6 +61,12 @@ def load(space: str, address: Any, size: int, when: Any = None) -> list[Uint32]:
     zeros = " ".join(f"mov.b32 ${index}, 0;" for index in range(count))
     text = f"{{ .reg .pred wanted; setp.ne.b32 wanted, ${count + 1}, 0; {zeros} @wanted {text} }}"
     return ptx.fetch([Uint32] * count, text, address, Int32(when))
+
+
+def load_matrices(address: Int32, transposed: bool = False) -> list[Uint32]:
+    """Four 8 × 8 matrices of 16-bit values. Lane i gives the address of row i, and gets a pair of each."""
+    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    return ptx.fetch([Uint32] * 4, f"{name} {ptx.operands(0, 4)}, [$4];", address)
 
 
 def load_factor(address: Int64, index: Any = 0) -> Float32:

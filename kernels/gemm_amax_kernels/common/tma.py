@@ -26,9 +26,17 @@ _SWIZZLES = {64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 
 
 def describe(
-    address: Int64, extents: tuple, strides: Strides, box_lines: Any, box_bytes: int = LINE_BYTES
+    address: Int64,
+    extents: tuple,
+    strides: Strides,
+    box_lines: Any,
+    box_bytes: int = LINE_BYTES,
+    streamed: bool = False,
 ) -> TensorMap:
-    """A map whose boxes are `box_lines` swizzled lines. Extents and coordinates are (byte, line, batch)."""
+    """A map whose boxes are `box_lines` swizzled lines. Extents and coordinates are (byte, line, batch).
+
+    A `streamed` matrix is read once, along its lines, and L2 fetches ahead for it.
+    """
     return create_tensor_map_tiled(
         address,
         Uint8,
@@ -36,7 +44,7 @@ def describe(
         global_strides=[strides.line // CHUNK_BYTES, strides.batch // CHUNK_BYTES],
         box_dims=[box_bytes, box_lines, 1],
         swizzle=_SWIZZLES[box_bytes],
-        l2_promotion=TensorMapL2Promotion.l2_128b,
+        l2_promotion=TensorMapL2Promotion.l2_256b if streamed else TensorMapL2Promotion.l2_128b,
     )
 
 
@@ -62,6 +70,13 @@ def describe_scales(
 def prefetch(*maps: TensorMap) -> None:
     for tensor_map in maps:
         ptx.emit("prefetch.tensormap [$0];", tensor_map.get_ptr())
+
+
+def warm(source: TensorMap, at: tuple) -> None:
+    """Bring a box into L2. That is harmless even while another kernel is still writing it."""
+    ptx.emit(
+        "cp.async.bulk.prefetch.tensor.3d.L2.global [$0, {$1, $2, $3}];", source.get_ptr(), *map(Int32, at)
+    )
 
 
 def load(

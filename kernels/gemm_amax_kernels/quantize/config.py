@@ -16,6 +16,13 @@ class Source(NamedTuple):
     strides: Strides
 
 
+class ScaleRule(NamedTuple):
+    """A `Rounding`, for one type of element."""
+
+    offset: int
+    infinity_byte: int
+
+
 @dataclass(frozen=True)
 class QuantizeConfig:
     """A transposed source is contiguous along its rows rather than along K."""
@@ -28,6 +35,11 @@ class QuantizeConfig:
     module: ClassVar[str] = "gemm_amax_kernels.quantize.quantize"
     thread_rows: ClassVar[int] = 4
     thread_k: ClassVar[int] = 16
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """As many as leave a thread the registers for its values."""
+        return 2 if self.source.bits == 32 else 3 if self.transposed else 4
 
     @property
     def name(self) -> str:

@@ -2,9 +2,11 @@
 
 A CTA takes 128 rows × 128 values of K, which is whole atoms of scales, so it writes their padding too. A
 thread takes 4 rows × 16 values, and the 8 threads along K are neighbouring lanes. That shape reads and
-writes whole sectors whichever way the source is contiguous, so a transposed one needs no shared memory.
+writes whole sectors whichever way the source is contiguous, so elements never pass through shared memory.
+The scales do, because storing them byte by byte would cost as much as a tenth of the whole.
 """
 
+import operator
 from typing import NamedTuple
 
 import cutlass
@@ -12,14 +14,16 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import amax, convert, memory, scheduler
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_ROWS, E8M0, K_GRANULE, ceil_div
+from gemm_amax_kernels.common import amax, convert, memory, ptx, scheduler
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E8M0, K_GRANULE, ceil_div
 from gemm_amax_kernels.quantize import scales
-from gemm_amax_kernels.quantize.config import QuantizeConfig, Source
+from gemm_amax_kernels.quantize.config import QuantizeConfig, ScaleRule, Source
 
 TILE_K = 128
 LANES_ALONG_K = TILE_K // QuantizeConfig.thread_k
 THREADS = LANES_ALONG_K * ATOM_ROWS // QuantizeConfig.thread_rows
+
+Lines = list[list[Uint32]]  # a thread's words, as they lie in the source
 
 
 class Target(NamedTuple):
@@ -28,6 +32,10 @@ class Target(NamedTuple):
     elements: Int64
     scales: Int64
     global_scale: Int64
+
+
+def atoms_per_tile(config: QuantizeConfig) -> int:
+    return TILE_K // config.format.blocking.size // ATOM_BLOCKS
 
 
 @cute.jit
@@ -39,17 +47,18 @@ def launch(
     block_scales: cute.Pointer,
     global_scale: cute.Pointer,
     source: Source,
-    rounding: Int32,
+    rule: ScaleRule,
     stream: CUstream,
 ) -> None:
-    """`amax_word` and `global_scale` are NVFP4's, and `rounding` the other formats'."""
+    """`amax_word` and `global_scale` are NVFP4's, and `rule` the other formats'."""
     target = Target(elements.toint(), block_scales.toint(), global_scale.toint())
     tiles = ceil_div(source.rows, ATOM_ROWS) * ceil_div(source.k, TILE_K)
-    kernel(config, values.toint(), amax_word.toint(), target, source, rounding).launch(
+    kernel(config, values.toint(), amax_word.toint(), target, source, rule).launch(
         grid=(tiles, 1, 1),
         block=(THREADS, 1, 1),
-        min_blocks_per_mp=64 // config.source.bits,
-        preferred_smem_carveout=0,
+        min_blocks_per_mp=config.ctas_per_sm,
+        preferred_smem_carveout=10,
+        smem=ATOM_BYTES * atoms_per_tile(config),
         stream=stream,
     )
 
@@ -61,25 +70,23 @@ def kernel(
     amax_word: Int64,
     target: Target,
     source: Source,
-    rounding: Int32,
+    rule: ScaleRule,
 ) -> None:
     tile_row, tile_k = scheduler.divide(cute.arch.block_idx()[0], ceil_div(source.k, TILE_K))
     down, across = scheduler.divide(cute.arch.thread_idx()[0], LANES_ALONG_K)
     row = tile_row * ATOM_ROWS + down * config.thread_rows
     k = tile_k * TILE_K + across * config.thread_k
-    rows = (load_transposed if config.transposed else load_rows)(config, values, source, row, k)
+    lines = (load_transposed if config.transposed else load_rows)(config, values, source, row, k)
     whole = Float32(1)
     if cutlass.const_expr(config.format.blocking.scale != E8M0):
         whole = scales.global_scale(memory.load("global.nc", amax_word, 4)[0].bitcast(Float32))
         memory.store("global", target.global_scale, [whole.bitcast(Uint32)], 4, when=(row == 0) & (k == 0))
-    for index in cutlass.range_constexpr(config.thread_rows):
-        byte, words = quantize_values(config, rows[index], whole, rounding)
-        store_row(config, target, source, row + index, k, byte, words)
+    factors = choose_scales(config, lines, whole, rule, source, row, k)
+    store_scales(config, target, source, tile_row, tile_k)
+    store_elements(config, lines, factors, target, source, row, k)
 
 
-def load_rows(
-    config: QuantizeConfig, values: Int64, source: Source, row: Int32, k: Int32
-) -> list[list[Float32]]:
+def load_rows(config: QuantizeConfig, values: Int64, source: Source, row: Int32, k: Int32) -> Lines:
     """What lies outside the source reads as zero."""
     per_load = memory.CHUNK_BYTES * 8 // config.source.bits
     start = values + Int64(row) * source.strides.line + Int64(k) * (config.source.bits // 8)
@@ -91,66 +98,112 @@ def load_rows(
             address = start + index * source.strides.line + part * memory.CHUNK_BYTES
             words += memory.load("global.nc", address, memory.CHUNK_BYTES, when=inside)
         rows.append(words)
-    return [convert.widen(words, config.source) for words in rows]
+    return rows
 
 
-def load_transposed(
-    config: QuantizeConfig, values: Int64, source: Source, row: Int32, k: Int32
-) -> list[list[Float32]]:
+def load_transposed(config: QuantizeConfig, values: Int64, source: Source, row: Int32, k: Int32) -> Lines:
     """A thread's rows are all inside one matrix, or all outside the source."""
     width = config.source.bits // 8
     batch, row_in_batch = scheduler.divide(row, source.rows_per_batch)
     start = memory.line_address(values, source.strides, k, batch) + Int64(row_in_batch) * width
     lines_left = cutlass.select_(row < source.rows, source.k - k, Int32(0))
-    lines = [
+    return [
         memory.load(
-            "global.nc",
+            "global.nc.L2::256B",
             start + index * source.strides.line,
             config.thread_rows * width,
             when=index < lines_left,
         )
         for index in range(config.thread_k)
     ]
-    return [
-        list(column) for column in zip(*(convert.widen(words, config.source) for words in lines), strict=True)
-    ]
 
 
-def quantize_values(
-    config: QuantizeConfig, values: list[Float32], whole: Float32, rounding: Int32
-) -> tuple[Uint32, list[Uint32]]:
-    """The scale byte and the packed elements."""
-    blocking, element = config.format.blocking, config.format.element
-    largest = amax.of(values)
-    if blocking.size > config.thread_k:  # the neighbouring lane has the other half of the block
-        largest = amax.of([largest, cute.arch.shuffle_sync_bfly(largest, 1)])
-    if blocking.scale == E8M0:
-        byte, factor = scales.power_of_two(largest, element, rounding)
-    else:
-        byte, factor = scales.two_level(largest, whole)
-    scaled = [convert.multiply(value, factor) for value in values]
-    return byte, convert.narrow(scaled, element, config.native_fp4)
+def row_values(config: QuantizeConfig, lines: Lines, row: int) -> list[Float32]:
+    if not config.transposed:
+        return convert.widen(lines[row], config.source)
+    word, place = divmod(row, 32 // config.source.bits)
+    return [convert.widen([line[word]], config.source)[place] for line in lines]
 
 
-def store_row(
+def row_maxima(config: QuantizeConfig, lines: Lines) -> list[Float32]:
+    """16-bit values are compared as they are packed, two to an instruction."""
+    if config.source.bits == 32:
+        return [amax.of(row_values(config, lines, row)) for row in range(config.thread_rows)]
+    if config.transposed:
+        return [half for words in zip(*lines, strict=True) for half in amax.of_halves(words, config.source)]
+    return [amax.of(amax.of_halves(words, config.source)) for words in lines]
+
+
+def choose_scales(
     config: QuantizeConfig,
+    lines: Lines,
+    whole: Float32,
+    rule: ScaleRule,
+    source: Source,
+    row: Int32,
+    k: Int32,
+) -> list[Float32]:
+    """Leave each row's scale byte in shared memory, and return what its values are to be multiplied by."""
+    blocking, factors = config.format.blocking, []
+    block, offset = scheduler.divide(k & (TILE_K - 1), blocking.size)
+    first = memory.shared_base() + memory.scale_offset(row, block)
+    for index, largest in enumerate(row_maxima(config, lines)):
+        if blocking.size > config.thread_k:  # the neighbouring lane has the other half of the block
+            largest = amax.of([largest, cute.arch.shuffle_sync_bfly(largest, 1)])
+        is_mx = blocking.scale == E8M0
+        byte, factor = scales.power_of_two(largest, rule) if is_mx else scales.two_level(largest, whole)
+        byte = cutlass.select_((row + index < source.rows) & (k < source.k), byte, Uint32(0))
+        memory.store("shared", first + 16 * index, [byte], 1, when=offset == 0)
+        factors.append(factor)
+    return factors
+
+
+@cute.jit
+def store_scales(
+    config: Constexpr[QuantizeConfig], target: Target, source: Source, tile_row: Int32, tile_k: Int32
+) -> None:
+    """Only the first warp waits for the others."""
+    atoms = ceil_div(source.k, config.format.blocking.size * ATOM_BLOCKS)
+    first = tile_k * atoms_per_tile(config)
+    if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
+        cute.arch.barrier(barrier_id=0, number_of_threads=THREADS)
+        start = target.scales + (Int64(tile_row) * Int64(atoms) + Int64(first)) * ATOM_BYTES
+        for atom in cutlass.range_constexpr(atoms_per_tile(config)):
+            byte = atom * ATOM_BYTES + cute.arch.lane_idx() * memory.CHUNK_BYTES
+            words = memory.load("shared", memory.shared_base() + byte, memory.CHUNK_BYTES)
+            memory.store("global", start + Int64(byte), words, memory.CHUNK_BYTES, when=first + atom < atoms)
+    else:
+        cute.arch.barrier_arrive(barrier_id=0, number_of_threads=THREADS)
+
+
+def store_elements(
+    config: QuantizeConfig,
+    lines: Lines,
+    factors: list[Float32],
     target: Target,
     source: Source,
     row: Int32,
     k: Int32,
-    byte: Uint32,
-    words: list[Uint32],
 ) -> None:
-    blocking = config.format.blocking
-    inside = (row < source.rows) & (k < source.k)
-    stored_k = ceil_div(source.k, K_GRANULE) * K_GRANULE
-    address = target.elements + ((Int64(row) * Int64(stored_k) + Int64(k)) >> (8 // blocking.bits - 1))
-    words = [cutlass.select_(inside, word, Uint32(0)) for word in words]
-    memory.store("global", address, words, 4 * len(words), when=(row < source.rows) & (k < stored_k))
+    element = config.format.element
+    stored_k, to_bytes = ceil_div(source.k, K_GRANULE) * K_GRANULE, 8 // element.bits - 1
+    line = Int64(stored_k >> to_bytes)
+    first = target.elements + Int64(row) * line + Int64(k >> to_bytes)
+    # A NaN factor would turn the zeros past K into NaN.
+    kept = masks(source.k - k, element.bits, config.thread_k * element.bits // 32)
+    for index, factor in enumerate(factors):
+        scaled = [convert.multiply(value, factor) for value in row_values(config, lines, index)]
+        words = list(map(operator.and_, convert.narrow(scaled, element, config.native_fp4), kept))
+        memory.store(
+            "global",
+            first + index * line,
+            words,
+            4 * len(words),
+            when=(row + index < source.rows) & (k < stored_k),
+        )
 
-    blocks, (block, offset) = ceil_div(source.k, blocking.size), scheduler.divide(k, blocking.size)
-    address = memory.scale_address(target.scales, source.rows, blocks, row, block, Int32(0))
-    in_an_atom = block < ceil_div(blocks, ATOM_BLOCKS) * ATOM_BLOCKS
-    memory.store(
-        "global", address, [cutlass.select_(inside, byte, Uint32(0))], 1, when=in_an_atom & (offset == 0)
-    )
+
+def masks(count: Int32, bits: int, words: int) -> list[Uint32]:
+    """Ones over the first `count` packed values. PTX clamps a shift of 32 or more."""
+    kept = [cutlass.max(count * bits - 32 * word, 0) for word in range(words)]
+    return [~ptx.compute(Uint32, "shl.b32 $0, 0xffffffff, $1;", each) for each in kept]

@@ -1,5 +1,7 @@
 """From a block's largest magnitude to its scale byte, and the factor that its values are multiplied by."""
 
+import math
+
 import cutlass
 from cutlass import Float32, Int32, Uint32
 
@@ -9,9 +11,8 @@ from gemm_amax_kernels.common.formats import (
     E4M3,
     SMALLEST_E4M3_SCALE,
     SMALLEST_GLOBAL_SCALE,
-    Number,
-    Rounding,
 )
+from gemm_amax_kernels.quantize.config import ScaleRule
 
 _MANTISSA_BITS = 23
 _LARGEST_BYTE, _NAN_BYTE = 254, 255
@@ -27,14 +28,9 @@ def _at_least(value: Float32, floor: float) -> Float32:
     return ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", value, Float32(floor))
 
 
-def power_of_two(largest: Float32, element: Number, rounding: Int32) -> tuple[Uint32, Float32]:
-    """An E8M0 byte is a float32's exponent field, so each rounding is a step on those bits."""
-    quotient = _divide(largest, element.largest).bitcast(Int32)
-    up = (quotient + ((1 << _MANTISSA_BITS) - 1)) >> _MANTISSA_BITS
-    up = cutlass.select_(quotient > _SMALLEST_E8M0, up, Int32(0))
-    floor = cutlass.max((largest.bitcast(Int32) >> _MANTISSA_BITS) - element.top_exponent, 0)
-    byte = cutlass.select_(rounding == Rounding.FLOOR.value, floor, quotient >> _MANTISSA_BITS)
-    byte = cutlass.min(cutlass.select_(rounding == Rounding.UP.value, up, byte), _LARGEST_BYTE)
+def power_of_two(largest: Float32, rule: ScaleRule) -> tuple[Uint32, Float32]:
+    byte = cutlass.max((largest.bitcast(Int32) + rule.offset) >> _MANTISSA_BITS, 0)
+    byte = cutlass.select_(largest == math.inf, rule.infinity_byte, byte)
     inverse = cutlass.max((_LARGEST_BYTE - byte) << _MANTISSA_BITS, _SMALLEST_E8M0).bitcast(Float32)
     is_number = largest == largest
     return Uint32(cutlass.select_(is_number, byte, Int32(_NAN_BYTE))), cutlass.select_(

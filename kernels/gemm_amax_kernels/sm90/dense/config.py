@@ -52,6 +52,11 @@ class GemmConfig:
         return f"gemm_{self.operand.name}_{self.tile_m}x{self.tile_n}_{self.output.name}"
 
     @property
+    def stages_per_sum(self) -> int:
+        """How many stages the tensor cores take at a time. K is padded with zeros to whole such groups."""
+        return 2 if self.operand.bits == 8 else 1
+
+    @property
     def a_bytes(self) -> int:
         return self.tile_m * self.k_bytes
 

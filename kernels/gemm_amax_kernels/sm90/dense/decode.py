@@ -54,7 +54,8 @@ def launch(
     sfb: cute.Pointer,
     a_decoded: cute.Pointer,
     b_decoded: cute.Pointer,
-    amax_to_clear: cute.Pointer,
+    amax_word: cute.Pointer,
+    fresh_amax: Int32,
     sizes: Sizes,
     a_layout: Operand,
     b_layout: Operand,
@@ -66,7 +67,7 @@ def launch(
     a_job = Job(a.toint(), sfa.toint(), a_decoded.toint(), sizes.m, a_layout, a_decoded_strides)
     b_job = Job(b.toint(), sfb.toint(), b_decoded.toint(), sizes.n, b_layout, b_decoded_strides)
     tiles = count_tiles(sizes.m, sizes) + count_tiles(sizes.n, sizes)
-    kernel(config, a_job, b_job, amax_to_clear.toint(), sizes).launch(
+    kernel(config, a_job, b_job, amax_word.toint(), fresh_amax, sizes).launch(
         grid=(tiles, 1, 1),
         block=(THREADS, 1, 1),
         min_blocks_per_mp=4,
@@ -76,9 +77,11 @@ def launch(
 
 
 @cute.kernel
-def kernel(config: Constexpr[DecodeConfig], a_job: Job, b_job: Job, amax_word: Int64, sizes: Sizes) -> None:
+def kernel(
+    config: Constexpr[DecodeConfig], a_job: Job, b_job: Job, amax_word: Int64, fresh_amax: Int32, sizes: Sizes
+) -> None:
     cute.arch.griddepcontrol_launch_dependents()
-    amax.clear(amax_word)
+    amax.prepare(amax_word, fresh_amax)
     tile = cute.arch.block_idx()[0]
     # A goes last, as the GEMM starts with a band of A against all of B.
     b_tiles = count_tiles(sizes.n, sizes)

@@ -61,7 +61,8 @@ def launch(
     b_folded: cute.Pointer,
     a_row_scales: cute.Pointer,
     b_row_scales: cute.Pointer,
-    amax_to_clear: cute.Pointer,
+    amax_word: cute.Pointer,
+    fresh_amax: Int32,
     sizes: Sizes,
     a_layout: Operand,
     b_layout: Operand,
@@ -70,7 +71,7 @@ def launch(
     """K is a multiple of 32, and scale padding is zero."""
     a_job = Job(a.toint(), sfa.toint(), a_folded.toint(), a_row_scales.toint(), sizes.m, a_layout)
     b_job = Job(b.toint(), sfb.toint(), b_folded.toint(), b_row_scales.toint(), sizes.n, b_layout)
-    kernel(config, a_job, b_job, amax_to_clear.toint(), sizes).launch(
+    kernel(config, a_job, b_job, amax_word.toint(), fresh_amax, sizes).launch(
         grid=(count_tiles(sizes.m, sizes) + count_tiles(sizes.n, sizes), 1, 1),
         block=(32 * WARPS, 1, 1),
         min_blocks_per_mp=4,
@@ -80,9 +81,11 @@ def launch(
 
 
 @cute.kernel
-def kernel(config: Constexpr[FoldConfig], a_job: Job, b_job: Job, amax_word: Int64, sizes: Sizes) -> None:
+def kernel(
+    config: Constexpr[FoldConfig], a_job: Job, b_job: Job, amax_word: Int64, fresh_amax: Int32, sizes: Sizes
+) -> None:
     cute.arch.griddepcontrol_launch_dependents()
-    amax.clear(amax_word)
+    amax.prepare(amax_word, fresh_amax)
     tile, b_tiles = cute.arch.block_idx()[0], count_tiles(sizes.n, sizes)
     if tile < b_tiles:
         fold_tile(config.blocking, b_job, sizes.k, tile)
@@ -118,7 +121,7 @@ def load_runs(blocking: Blocking, elements: Int64, scales: Int64, first_k: Int32
     """Each run's words and scale byte."""
     size, (block, _) = RUN * blocking.bits // 8, scheduler.divide(first_k, blocking.size)
     elements += Int64((first_k >> 4) * size)
-    scales += Int64((block >> 2) * ATOM_BYTES + (block & 3))
+    scales += Int64(memory.scale_offset(Int32(0), block))
     atoms_per_run = WARP_K // blocking.size // ATOM_BLOCKS
     runs = []
     for run in range(RUNS):

@@ -96,6 +96,10 @@ def k_bytes(config: GemmConfig, sizes: Sizes) -> Int32:
     return sizes.k * (config.operand.bits // 8)
 
 
+def count_steps(config: GemmConfig, sizes: Sizes) -> Int32:
+    return ceil_div(k_bytes(config, sizes), config.stages_per_sum * LINE_BYTES) * config.stages_per_sum
+
+
 @cute.jit
 def load_tiles(
     config: Constexpr[GemmConfig], a_map: TensorMap, b_map: TensorMap, sizes: Sizes, schedule: Schedule
@@ -106,7 +110,7 @@ def load_tiles(
     turn = Int32(0)
     for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
         tile = scheduler.find_tile(schedule, seat, patch, config.tile_m, config.tile_n)
-        for k_byte in cutlass.range(0, k_bytes(config, sizes), LINE_BYTES, unroll=1):
+        for k_byte in cutlass.range(0, count_steps(config, sizes) * LINE_BYTES, LINE_BYTES, unroll=1):
             ring = operand_ring(config)
             a_smem, b_smem = multiply.stage(config, turn)
             a_at = (k_byte, tile.row + a_slice, tile.batch)
@@ -129,7 +133,7 @@ def compute_tiles(
     warp: Int32,
 ) -> None:
     seat = scheduler.find_seat(schedule)
-    steps, ctas = ceil_div(k_bytes(config, sizes), LINE_BYTES), schedule.cluster_m * schedule.cluster_n
+    steps, ctas = count_steps(config, sizes), schedule.cluster_m * schedule.cluster_n
     acc = wgmma.accumulators(config.tile_n)
     largest = Float32(0)
     turn = Int32(0)
@@ -137,13 +141,13 @@ def compute_tiles(
         tile = scheduler.find_tile(schedule, seat, patch, config.tile_m, config.tile_n)
         fetched = epilogue.fetch_factors(config, factors, sizes, tile, warp)
         if cutlass.const_expr(config.operand.bits == 8):
-            multiply.promote(config, acc, turn, steps, warp >> 2, ctas)
+            multiply.promote(config, acc, turn, steps, warp, ctas)
             epilogue.apply_factors(config, acc, fetched)
         else:
-            multiply.accumulate(config, acc, turn, steps, warp >> 2, ctas)
+            multiply.accumulate(config, acc, turn, steps, warp, ctas)
             if factors.terms.active:
                 epilogue.apply_factors(config, acc, fetched)
         largest = epilogue.store_tile(config, acc, c_map, sizes, tile, warp, largest)
         turn += steps
-    amax.publish(largest, amax_word)
+    amax.publish_prepared(largest, amax_word)
     staging.drain()

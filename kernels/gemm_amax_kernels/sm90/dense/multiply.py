@@ -31,10 +31,10 @@ def _release(config: GemmConfig, turn: Int32, ctas: Int32, when: Boolean | bool 
 
 
 def _start(
-    config: GemmConfig, acc: cute.Tensor, turn: Int32, group: Int32, column: int, accumulate: Boolean | bool
+    config: GemmConfig, acc: cute.Tensor, turn: Int32, warp: Int32, column: int, accumulate: Boolean | bool
 ) -> None:
     a, b = stage(config, turn)
-    a += group * wgmma.ROWS * LINE_BYTES
+    a += (warp >> 2) * wgmma.ROWS * LINE_BYTES
     wgmma.multiply_shared(config.operand, acc, a, b + column * LINE_BYTES, accumulate)
 
 
@@ -44,13 +44,13 @@ def accumulate(
     acc: cute.Tensor,
     first_turn: Int32,
     steps: Int32,
-    group: Int32,
+    warp: Int32,
     ctas: Int32,
 ) -> None:
     """The 16-bit tensor cores sum in float32 themselves."""
     for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
         operand_ring(config).wait_full(turn)
-        _start(config, acc, turn, group, 0, accumulate=turn > first_turn)
+        _start(config, acc, turn, warp, 0, accumulate=turn > first_turn)
         # One stage stays in flight, so the tensor cores never idle. The one before it is done.
         wgmma.wait(1)
         _release(config, turn - 1, ctas, when=turn > first_turn)
@@ -64,23 +64,34 @@ def promote(
     acc: cute.Tensor,
     first_turn: Int32,
     steps: Int32,
-    group: Int32,
+    warp: Int32,
     ctas: Int32,
 ) -> None:
-    """The FP8 tensor cores keep only about 14 bits of a sum, so each stage's is added up in float32 here.
+    """The FP8 tensor cores keep only about 14 bits of a sum, so short sums are added up in float32 here.
 
-    While one warpgroup adds, the other has the tensor cores.
+    While one warpgroup adds, the other has the tensor cores. One stage's MMAs would be too short to cover that.
     """
     partial = wgmma.accumulators(PROMOTED_COLUMNS)
     acc.fill(0.0)
-    for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
-        operand_ring(config).wait_full(turn)
+    for turn in cutlass.range(first_turn, first_turn + steps, config.stages_per_sum, unroll=1):
         for column in cutlass.range_constexpr(0, config.tile_n, PROMOTED_COLUMNS):
-            _start(config, partial, turn, group, column, accumulate=False)
-            wgmma.wait(0)
-            if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
-                _release(config, turn, ctas)
+            _sum_stages(config, partial, turn, column, warp, ctas)
             _add(acc, column // 2, partial)
+
+
+def _sum_stages(
+    config: GemmConfig, partial: cute.Tensor, turn: Int32, column: int, warp: Int32, ctas: Int32
+) -> None:
+    """The first columns wait for the stages, and the last release them."""
+    count = config.stages_per_sum
+    for later in range(count):
+        if column == 0:
+            operand_ring(config).wait_full(turn + later)
+        _start(config, partial, turn + later, warp, column, accumulate=later > 0)
+    for later in range(count):
+        wgmma.wait(count - 1 - later)
+        if column + PROMOTED_COLUMNS == config.tile_n:
+            _release(config, turn + later, ctas)
 
 
 def _add(acc: cute.Tensor, start: int, partial: cute.Tensor) -> None:

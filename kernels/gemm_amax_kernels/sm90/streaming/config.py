@@ -4,16 +4,17 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Strides
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, Blocking, Number
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E4M3, Blocking, Number
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
-TILE_TOKENS = (16, 32, 64, 128)
+TILE_TOKENS = (8, 16, 32, 64, 128)
 STEP_K = 128
-MATH_WARPS = 8
+TEAM_WARPS = 8  # 16 rows of the tile each
 MAX_SPLITS = 8  # the largest cluster that every Hopper GPU can run
 # Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
 SUMS_PITCH = 4 * (TILE_WEIGHTS + 4)
-_SM_SHARED_BYTES, _SYSTEM_BYTES_PER_CTA, _BARRIER_BYTES = 228 * 1024, 1024, 512
+# Less than a CTA could have, so that a few CTAs of the tokens kernel fit on the same SM.
+_SHARED_BYTES, _BARRIER_BYTES = 224 * 1024, 512
 
 
 class Work(NamedTuple):
@@ -44,6 +45,11 @@ class ScaledWeights:
         return STEP_K * self.element.bits // 8
 
     @property
+    def gain(self) -> int:
+        """The sums are this many powers of two too small, which spares NVFP4 a multiplication."""
+        return 7 if self.blocking.scale == E4M3 else 0
+
+    @property
     def scale_bytes(self) -> int:
         return STEP_K // self.blocking.size // ATOM_BLOCKS * ATOM_BYTES
 
@@ -56,6 +62,7 @@ class GroupedWeights:
 
     line_bytes: ClassVar[int] = TILE_WEIGHTS
     scale_bytes: ClassVar[int] = 0
+    gain: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
@@ -94,9 +101,13 @@ class StreamConfig:
         return f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
 
     @property
-    def ctas_per_sm(self) -> int:
-        """Narrow MMAs are too short to hide the decoding. More warps do that."""
+    def teams(self) -> int:
+        """Teams take the steps in turn. Unless the MMAs are wide, one team cannot keep the SM issuing."""
         return 2 if self.tile_tokens <= 64 else 1
+
+    @property
+    def math_warps(self) -> int:
+        return self.teams * TEAM_WARPS
 
     @property
     def token_bytes(self) -> int:
@@ -108,8 +119,9 @@ class StreamConfig:
 
     @property
     def stages(self) -> int:
-        room = _SM_SHARED_BYTES // self.ctas_per_sm - _SYSTEM_BYTES_PER_CTA - _BARRIER_BYTES
-        return room // (self.token_bytes + self.weight_bytes + self.weights.scale_bytes)
+        """A multiple of `teams`, so that every lap of a stage goes to the same team."""
+        stage_bytes = self.token_bytes + self.weight_bytes + self.weights.scale_bytes
+        return (_SHARED_BYTES - _BARRIER_BYTES) // stage_bytes // self.teams * self.teams
 
     @property
     def weight_offset(self) -> int:

@@ -1,9 +1,12 @@
 """Add up the splits of K, and write C and amax.
 
-Every CTA leaves its sums in its shared memory, a line for each token. The warps of the cluster then share
+Every team leaves its sums in shared memory, a line for each token. The warps of the cluster then share
 the tokens out, and each reads its token's line from all CTAs in the order of their ranks. So the result
 does not depend on timing, and needs no memory that must be cleared.
 """
+
+import itertools
+import math
 
 import cutlass
 import cutlass.cute as cute
@@ -14,7 +17,6 @@ from gemm_amax_kernels.common.arguments import Affine, Sizes
 from gemm_amax_kernels.common.formats import F32, OUTPUTS, Number
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.streaming.config import (
-    MATH_WARPS,
     MAX_SPLITS,
     SUMS_PITCH,
     TILE_WEIGHTS,
@@ -27,14 +29,17 @@ LANE_COLUMNS = TILE_WEIGHTS // 32
 _MATH_BARRIER = 1
 
 
-def leave_sums(acc: cute.Tensor, rows: tuple[Int32, Int32]) -> None:
+def leave_sums(config: StreamConfig, acc: cute.Tensor, team: Int32, rows: tuple[Int32, Int32]) -> None:
     """This overwrites the stages, so every math warp must be done with them."""
-    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * MATH_WARPS)
-    first = memory.shared_base() + wgmma.first_of_thread()[1] * SUMS_PITCH
+    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
+    first = memory.shared_base() + (team * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
     for index in range(cute.size(acc)):
         lower, token = wgmma.offset(index)
         memory.store(
-            "shared", first + 4 * rows[lower // 8] + token * SUMS_PITCH, [acc[index].bitcast(Uint32)], 4
+            "shared",
+            first + 4 * rows[lower // 8] + token * SUMS_PITCH,
+            [(acc[index] * 2.0**config.weights.gain).bitcast(Uint32)],
+            4,
         )
 
 
@@ -67,10 +72,10 @@ def store_tokens(
     """Returns the largest magnitude that the thread stored."""
     column, largest = first_column(place), Float32(0)
     first, end = lines_of_warp(config, sizes, work, place, warp)
-    for line in cutlass.range(first, end, MATH_WARPS * work.splits * work.parts, unroll=1):
-        sums = add_splits([Float32(0)] * LANE_COLUMNS, line, work.splits)
+    for line in cutlass.range(first, end, config.math_warps * work.splits * work.parts, unroll=1):
+        sums = add_splits(config, line, work.splits)
         if work.parts == 2:
-            sums = add_splits(sums, line + 1, work.splits)
+            sums = add_parts(sums, add_splits(config, line + 1, work.splits))
         values = finish(sums, terms, sizes.n - column)
         largest = amax.of([largest, *values])
         token = (place.token_row + line) >> (work.parts - 1)
@@ -82,15 +87,22 @@ def store_tokens(
     return largest
 
 
-def add_splits(sums: list[Float32], line: Int32, splits: Int32) -> list[Float32]:
-    address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
-    loads = [
-        memory.load(
-            "shared::cluster", barriers.in_cta(address, cutlass.min(rank, splits - 1)), 16, when=rank < splits
-        )
-        for rank in range(MAX_SPLITS)
+def add_parts(highs: list[Float32], lows: list[Float32]) -> list[Float32]:
+    """Beside an infinite high part, the low part may be a NaN from one of its zeros."""
+    return [
+        cutlass.select_(amax.of([high]) == math.inf, high, high + low)
+        for high, low in zip(highs, lows, strict=True)
     ]
-    for words in loads:
+
+
+def add_splits(config: StreamConfig, line: Int32, splits: Int32) -> list[Float32]:
+    sums = [Float32(0)] * LANE_COLUMNS
+    address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
+    for rank, team in itertools.product(range(MAX_SPLITS), range(config.teams)):
+        source = (
+            barriers.in_cta(address, cutlass.min(rank, splits - 1)) + team * config.tile_tokens * SUMS_PITCH
+        )
+        words = memory.load("shared::cluster", source, 4 * LANE_COLUMNS, when=rank < splits)
         sums = [total + value for total, value in zip(sums, convert.widen(words, F32), strict=True)]
     return sums
 

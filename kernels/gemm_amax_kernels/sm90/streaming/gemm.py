@@ -1,11 +1,10 @@
 """Cᵀ = B·Aᵀ with B decoded in registers, since only wgmma's first operand can come from there.
 
-    weight loader ──┐ full                                              cluster of `splits` CTAs along K
-    token loader  ──┴─────▶ ring of stages ──▶ 2 math warpgroups ──▶ sums in shared memory ──▶ C, amax
-                  ◀─empty──                    decode, wgmma
+    loader ──full──▶ ring of stages ──▶ teams of 8 warps ──▶ sums in shared memory ──▶ C, amax
+           ◀─empty──                    decode, multiply     of the cluster's CTAs
 
-A CTA has one tile, and one split of K. The weight loader starts at once. The token loader first waits
-for the launch before this one, which makes the tokens, so that launch hides behind the filling of the ring.
+A cluster has one tile, and each of its CTAs one split of K. The kernel starts while the one before it
+still runs, and spends that time bringing its first weights into L2.
 """
 
 from types import ModuleType
@@ -15,17 +14,17 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import amax, barriers, tma
+from gemm_amax_kernels.common import amax, barriers, scheduler, tma
 from gemm_amax_kernels.common.arguments import Affine, Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.streaming import epilogue, grouped_weights, layout, scaled_weights
-from gemm_amax_kernels.sm90.streaming.config import MATH_WARPS, STEP_K, ScaledWeights, StreamConfig, Work
+from gemm_amax_kernels.sm90.streaming import epilogue, grouped_weights, layout, scaled_weights, warp_mma
+from gemm_amax_kernels.sm90.streaming.config import STEP_K, TEAM_WARPS, ScaledWeights, StreamConfig, Work
 from gemm_amax_kernels.sm90.streaming.layout import Place
 
-WEIGHT_WARP, TOKEN_WARP = MATH_WARPS, MATH_WARPS + 1
+WARM_STEPS = 2  # more would hold up the loads behind them
 LINES_PER_STEP = 2 * STEP_K // LINE_BYTES
 
 
@@ -36,6 +35,10 @@ def is_scaled(config: StreamConfig) -> bool:
 
 def decoder(config: StreamConfig) -> ModuleType:
     return scaled_weights if is_scaled(config) else grouped_weights
+
+
+def multiplier(config: StreamConfig) -> ModuleType:
+    return warp_mma if config.tile_tokens <= 16 else wgmma
 
 
 @cute.jit
@@ -63,12 +66,11 @@ def launch(
     ).launch(
         grid=(token_tiles * weight_tiles * sizes.l * work.splits, 1, 1),
         cluster=(work.splits, 1, 1),
-        block=(32 * (TOKEN_WARP + 1), 1, 1),
+        block=(32 * (config.math_warps + 1), 1, 1),
         smem=config.shared_bytes,
-        min_blocks_per_mp=config.ctas_per_sm,
-        preferred_smem_carveout=100,
+        min_blocks_per_mp=1,
         stream=stream,
-        use_pdl=is_scaled(config),
+        use_pdl=True,
     )
 
 
@@ -88,20 +90,17 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map)
-        layout.ring(config).init(2, MATH_WARPS)
+        layout.ring(config).init(1, TEAM_WARPS)
         cute.arch.mbarrier_init_fence()
     place = layout.find_place(config, sizes, work)
     cute.arch.sync_threads()
     cute.arch.griddepcontrol_launch_dependents()
 
-    if warp < MATH_WARPS:
+    if warp < config.math_warps:
         compute_tile(config, scales, c, amax_word, terms, sizes, work, place, warp)
     else:
         with cute.arch.elect_one():
-            if warp == WEIGHT_WARP:
-                load_weights(config, weight_map, scale_map, place)
-            else:
-                load_tokens(config, token_map, place)
+            load_tile(config, token_map, weight_map, scale_map, place)
         cute.arch.sync_warp()
         barriers.sync_cluster()
         cute.arch.cluster_arrive_relaxed()
@@ -110,32 +109,39 @@ def kernel(
 
 
 @cute.jit
-def load_weights(
-    config: Constexpr[StreamConfig], weight_map: TensorMap, scale_map: TensorMap, place: Place
+def load_tile(
+    config: Constexpr[StreamConfig],
+    token_map: TensorMap,
+    weight_map: TensorMap,
+    scale_map: TensorMap,
+    place: Place,
 ) -> None:
-    for turn in cutlass.range(place.steps, unroll=1):
-        layout.ring(config).wait_empty(turn)
-        full, stage = layout.ring(config).full(turn), layout.stage(config, turn)
-        barriers.arrive_expecting(full, config.weight_bytes + config.weights.scale_bytes)
-        decoder(config).load(
-            config.weights, (weight_map, scale_map), place, place.first_step + turn, stage, full
-        )
-
-
-@cute.jit
-def load_tokens(config: Constexpr[StreamConfig], token_map: TensorMap, place: Place) -> None:
+    for turn in cutlass.range(cutlass.min(WARM_STEPS, place.steps), unroll=1):
+        warm_stage(config, (weight_map, scale_map), place, turn)
     cute.arch.griddepcontrol_wait()
     for turn in cutlass.range(place.steps, unroll=1):
         layout.ring(config).wait_empty(turn)
-        full = layout.ring(config).full(turn)
-        barriers.arrive_expecting(full, config.token_bytes)
-        for line in cutlass.range_constexpr(LINES_PER_STEP):
-            at = (
-                ((place.first_step + turn) * LINES_PER_STEP + line) * LINE_BYTES,
-                place.token_row,
-                place.batch,
-            )
-            tma.load(token_map, at, token_line(config, turn, line), full)
+        load_stage(config, token_map, (weight_map, scale_map), place, turn)
+
+
+def warm_stage(config: StreamConfig, weight_maps: tuple, place: Place, turn: Int32) -> None:
+    for source, at in zip(
+        weight_maps, decoder(config).boxes(config.weights, place, place.first_step + turn), strict=False
+    ):
+        tma.warm(source, at)
+
+
+def load_stage(
+    config: StreamConfig, token_map: TensorMap, weight_maps: tuple, place: Place, turn: Int32
+) -> None:
+    step, stage, full = place.first_step + turn, layout.stage(config, turn), layout.ring(config).full(turn)
+    barriers.arrive_expecting(full, config.token_bytes + config.weight_bytes + config.weights.scale_bytes)
+    boxes = decoder(config).boxes(config.weights, place, step)
+    for source, at, target in zip(weight_maps, boxes, (stage.weights, stage.scales), strict=False):
+        tma.load(source, at, target, full)
+    for line in range(LINES_PER_STEP):
+        at = ((step * LINES_PER_STEP + line) * LINE_BYTES, place.token_row, place.batch)
+        tma.load(token_map, at, token_line(config, turn, line), full)
 
 
 def token_line(config: StreamConfig, turn: Int32, line: int) -> Int32:
@@ -154,35 +160,39 @@ def compute_tile(
     place: Place,
     warp: Int32,
 ) -> None:
+    cute.arch.griddepcontrol_wait()
     column_terms = epilogue.fetch_terms(terms, sizes, place)
     acc = wgmma.accumulators(config.tile_tokens)
     acc.fill(0.0)
-    fetched = decoder(config).fetch_ahead(scales, sizes, work, place, place.first_step, warp)
-    for turn in cutlass.range(place.steps, unroll=1):
+    team, member = scheduler.divide(warp, TEAM_WARPS)
+    fetched = decoder(config).fetch_ahead(scales, sizes, work, place, place.first_step + team, member)
+    for turn in cutlass.range(team, place.steps, config.teams, unroll=1):
         step = place.first_step + turn
-        upcoming = decoder(config).fetch_ahead(scales, sizes, work, place, step + 1, warp)
-        multiply_step(config, acc, fetched, turn, sizes.k - step * STEP_K, warp)
+        upcoming = decoder(config).fetch_ahead(scales, sizes, work, place, step + config.teams, member)
+        multiply_step(config, acc, fetched, turn, sizes.k - step * STEP_K, member)
         fetched = upcoming
+    multiplier(config).wait(0)
 
-    epilogue.leave_sums(acc, decoder(config).thread_rows(warp))
+    epilogue.leave_sums(config, acc, team, decoder(config).thread_rows(member))
     barriers.sync_cluster()
     largest = epilogue.store_tokens(config, c, column_terms, sizes, work, place, warp)
     cute.arch.cluster_arrive_relaxed()
     first, end = epilogue.lines_of_warp(config, sizes, work, place, warp)
     if (amax_word != 0) & (first < end):
-        amax.publish(largest, amax_word)
+        amax.publish_prepared(largest, amax_word)
 
 
 def multiply_step(
     config: StreamConfig, acc: cute.Tensor, fetched: list[Uint32], turn: Int32, k_left: Int32, warp: Int32
 ) -> None:
-    """The second line's weights are decoded while the first line's MMAs run."""
+    """Each line of K is decoded while the MMAs of the one before it run."""
     ring = layout.ring(config)
     ring.wait_full(turn)
-    rows = decoder(config).decode(config, layout.stage(config, turn), fetched, k_left, warp)
-    pairs = len(rows[0]) // LINES_PER_STEP
+    loaded = decoder(config).read(config, layout.stage(config, turn), fetched, k_left, warp)
     for line in range(LINES_PER_STEP):
-        part = [row[line * pairs : (line + 1) * pairs] for row in rows]
-        wgmma.multiply_registers(config.operand, acc, part, token_line(config, turn, line))
-    wgmma.wait(0)
-    barriers.arrive(ring.empty(turn), when=cute.arch.lane_idx() == 0)
+        rows = decoder(config).decode(config, loaded, line)
+        multiplier(config).multiply_registers(config.operand, acc, rows, token_line(config, turn, line))
+        multiplier(config).wait(1)
+        if line == 0:  # so the last MMAs of the team's previous stage are done
+            previous = turn - config.teams
+            barriers.arrive(ring.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))

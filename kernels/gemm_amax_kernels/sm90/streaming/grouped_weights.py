@@ -10,7 +10,7 @@ from typing import Any
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import convert, memory, ptx, tma
+from gemm_amax_kernels.common import convert, memory, tma
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import BF16, E4M3
 from gemm_amax_kernels.common.tma import TensorMap
@@ -30,10 +30,8 @@ def describe(
     return weights, weights
 
 
-def load(
-    kind: Any, maps: tuple[TensorMap, TensorMap], place: Place, step: Int32, stage: Stage, full: Int32
-) -> None:
-    tma.load(maps[0], (place.weight_row, step * STEP_K, place.batch), stage.weights, full)
+def boxes(kind: Any, place: Place, step: Int32) -> list[tuple]:
+    return [(place.weight_row, step * STEP_K, place.batch)]
 
 
 def thread_rows(warp: Int32) -> tuple[Int32, Int32]:
@@ -55,16 +53,21 @@ def fetch_ahead(
     return words
 
 
-def decode(
-    config: Any, stage: Stage, fetched: list[Uint32], k_left: Int32, warp: Int32
-) -> list[list[Uint32]]:
-    """Both rows of one step, scaled in float32 and rounded to 16-bit pairs."""
+def read(config: Any, stage: Stage, fetched: list[Uint32], k_left: Int32, warp: Int32) -> list[tuple]:
+    """For each 32 values of k, the thread's four words and the lane's scale."""
+    first = stage.weights + memory.swizzled(cute.arch.lane_idx(), warp * WARP_WEIGHTS)
+    return [
+        (memory.load_matrices(first + part * 32 * memory.LINE_BYTES, transposed=True), scales)
+        for part, scales in enumerate(fetched)
+    ]
+
+
+def decode(config: Any, parts: list[tuple], half: int) -> list[list[Uint32]]:
+    """The first or the second half of a step for both rows, scaled in float32 and rounded to 16-bit pairs."""
     rows: list[list[Uint32]] = [[], []]
     first_k = wgmma.first_of_thread()[1]
-    for part, scales in enumerate(fetched):
-        address = stage.weights + memory.swizzled(32 * part + cute.arch.lane_idx(), warp * WARP_WEIGHTS)
-        text = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {ptx.operands(0, 4)}, [$4];"
-        for index, word in enumerate(ptx.fetch([Uint32] * 4, text, address)):
+    for words, scales in parts[2 * half : 2 * half + 2]:
+        for index, word in enumerate(words):
             values = convert.widen([word], E4M3) if config.weights.is_e4m3fn else _widen_deepspeed(word)
             lanes = (8 * index + first_k, 8 * index + first_k + 1)
             factors = [cute.arch.shuffle_sync(scales.bitcast(Float32), lane) for lane in lanes]

@@ -14,10 +14,9 @@ from gemm_amax_kernels.common.arguments import Operand, Sizes
 from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, E5M2, F16, Blocking, Number, ceil_div
 from gemm_amax_kernels.sm90.streaming.config import STEP_K, TokensConfig
 
-THREADS = 128
-RUN = 8  # a thread takes the same run of 8 values from each lane's 32
-LANE_K = STEP_K // 4
-THREADS_PER_STEP = LANE_K // RUN
+THREADS = 256
+RUN = 8  # values to a thread
+RUNS_PER_STEP = STEP_K // RUN
 
 
 @cute.jit
@@ -26,15 +25,22 @@ def launch(
     a: cute.Pointer,
     sfa: cute.Pointer,
     tokens: cute.Pointer,
-    amax_to_clear: cute.Pointer,
+    amax_word: cute.Pointer,
+    fresh_amax: Int32,
     sizes: Sizes,
     layout: Operand,
     stream: CUstream,
 ) -> None:
     """A is K-major, and K a multiple of 8."""
-    threads = Int64(sizes.l * sizes.m) * Int64(ceil_div(sizes.k, STEP_K) * THREADS_PER_STEP)
-    kernel(config, a.toint(), sfa.toint(), tokens.toint(), amax_to_clear.toint(), sizes, layout).launch(
-        grid=(Int32(ceil_div(threads, THREADS)), 1, 1), block=(THREADS, 1, 1), stream=stream, use_pdl=True
+    threads = Int64(sizes.l * sizes.m) * Int64(ceil_div(sizes.k, STEP_K) * RUNS_PER_STEP)
+    kernel(
+        config, a.toint(), sfa.toint(), tokens.toint(), amax_word.toint(), fresh_amax, sizes, layout
+    ).launch(
+        grid=(Int32(ceil_div(threads, THREADS)), 1, 1),
+        block=(THREADS, 1, 1),
+        preferred_smem_carveout=100,
+        stream=stream,
+        use_pdl=True,
     )
 
 
@@ -45,49 +51,49 @@ def kernel(
     sfa: Int64,
     tokens: Int64,
     amax_word: Int64,
+    fresh_amax: Int32,
     sizes: Sizes,
     layout: Operand,
 ) -> None:
-    # In this order: the GEMM reads B as soon as it starts, and the kernel before us may be writing it.
-    cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
-    amax.clear(amax_word)
-    steps = ceil_div(sizes.k, STEP_K)
-    rest, run = scheduler.divide(
-        cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0], THREADS_PER_STEP
-    )
-    flat_row, step = scheduler.divide(rest, steps)
+    cute.arch.griddepcontrol_wait()
+    amax.prepare(amax_word, fresh_amax)
+    runs = ceil_div(sizes.k, STEP_K) * RUNS_PER_STEP
+    flat_row, run = scheduler.divide(cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0], runs)
     batch, row = scheduler.divide(flat_row, sizes.m)
-    if batch < sizes.l:
-        runs = load_runs(config.source, a, sfa, sizes, layout, row, step * STEP_K + run * RUN, batch)
-        store_runs(config, runs, tokens, flat_row, step, steps, run)
+    exists = batch < sizes.l
+    parts = load_run(
+        config.source, a, sfa, sizes, layout, row, run * RUN, batch, when=exists & (run * RUN < sizes.k)
+    )
+    # Run w of the decoding lane t holds its pairs 4w to 4w + 3. Transposed, this thread has pair 4w + t of all.
+    chunk = (run & -RUNS_PER_STEP) + 4 * (run & 3) + (run >> 2 & 3)
+    for part in cutlass.range_constexpr(len(parts)):
+        words = transpose_lanes(
+            four_apart(parts[part]) if cutlass.const_expr(config.weight_bits == 4) else parts[part]
+        )
+        index = Int64(flat_row * len(parts) + part) * Int64(runs) + Int64(chunk)
+        memory.store("global", tokens + index * memory.CHUNK_BYTES, words, memory.CHUNK_BYTES, when=exists)
 
 
-def load_runs(
+def load_run(
     source: Blocking | Number,
     a: Int64,
     sfa: Int64,
     sizes: Sizes,
     layout: Operand,
     row: Int32,
-    first_k: Int32,
+    k: Int32,
     batch: Int32,
-) -> list[list[list[Uint32]]]:
-    """For each of the token's rows, for each lane, four pairs of neighbouring values."""
-    line = memory.line_address(a, layout.strides, row, batch)
-    runs = []
-    for lane in range(4):
-        k = first_k + lane * LANE_K
-        words = memory.load("global", line + Int64((k >> 3) * source.bits), source.bits, when=k < sizes.k)
-        if isinstance(source, Blocking):
-            address = memory.scale_address(
-                sfa, sizes.m, ceil_div(sizes.k, source.size), row, k // source.size, batch
-            )
-            (code,) = memory.load("global", address, 1, when=k < sizes.k)
-            scale = convert.scale_to_bf16x2(code, source.scale)
-            words = [convert.multiply_bf16x2(pair, scale) for pair in widen_elements(source, words, layout)]
-        runs.append(split_float16(words) if source == F16 else [words])
-    return [list(part) for part in zip(*runs, strict=True)]
+    when: cutlass.Boolean,
+) -> list[list[Uint32]]:
+    """For each of the token's rows, four pairs of neighbouring values."""
+    address = memory.line_address(a, layout.strides, row, batch) + Int64((k >> 3) * source.bits)
+    words = memory.load("global", address, source.bits, when)
+    if not isinstance(source, Blocking):
+        return split_float16(words) if source == F16 else [words]
+    address = memory.scale_address(sfa, sizes.m, ceil_div(sizes.k, source.size), row, k // source.size, batch)
+    scale = convert.scale_to_bf16x2(memory.load("global", address, 1, when)[0], source.scale)
+    return [[convert.multiply_bf16x2(pair, scale) for pair in widen_elements(source, words, layout)]]
 
 
 def widen_elements(blocking: Blocking, words: list[Uint32], layout: Operand) -> list[Uint32]:
@@ -108,21 +114,17 @@ def split_float16(words: list[Uint32]) -> list[list[Uint32]]:
     return [convert.narrow(highs, BF16), convert.narrow(lows, BF16)]
 
 
-def store_runs(
-    config: TokensConfig,
-    parts: list[list[list[Uint32]]],
-    tokens: Int64,
-    row: Int32,
-    step: Int32,
-    steps: Int32,
-    run: Int32,
-) -> None:
-    for part, lanes in enumerate(parts):
-        if config.weight_bits == 4:
-            lanes = [four_apart(pairs) for pairs in lanes]
-        start = tokens + (Int64(row * len(parts) + part) * Int64(steps) + Int64(step)) * (2 * STEP_K)
-        for pair, words in enumerate(zip(*lanes, strict=True)):
-            memory.store("global", start + Int64(64 * run) + 16 * pair, list(words), memory.CHUNK_BYTES)
+def transpose_lanes(words: list[Uint32]) -> list[Uint32]:
+    """A 4 × 4 matrix whose rows are in lanes 4 apart, by swapping blocks of one and then of two."""
+    words = list(words)
+    for size in (1, 2):
+        is_second = (cute.arch.lane_idx() & 4 * size) != 0
+        for first in (index for index in range(4) if not index & size):
+            given = cutlass.select_(is_second, words[first], words[first + size])
+            taken = cute.arch.shuffle_sync_bfly(given, 4 * size)
+            words[first] = cutlass.select_(is_second, taken, words[first])
+            words[first + size] = cutlass.select_(is_second, words[first + size], taken)
+    return words
 
 
 def four_apart(pairs: list[Uint32]) -> list[Uint32]:
