@@ -1,0 +1,99 @@
+"""The layer."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gemm_amax._tensor import WIDE_DTYPES, check_device, check_tensor
+from gemm_amax.float8 import _fsdp
+from gemm_amax.float8._config import Cast, Float8LinearConfig, check_type, products
+from gemm_amax.float8._products import LinearFunction
+
+
+class Float8Linear(nn.Linear):
+    """An `nn.Linear` whose products are in 8 bits. Its parameters and their gradients keep their dtype."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        config: Float8LinearConfig | None = None,
+    ) -> None:
+        config = Float8LinearConfig() if config is None else config
+        check_type("config", config, Float8LinearConfig)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.config = config
+        self._adopt(self.weight)
+
+    @classmethod
+    def from_float(cls, mod: nn.Linear, config: Float8LinearConfig | None = None) -> "Float8Linear":
+        """A layer that shares `mod`'s parameters."""
+        check_type("mod", mod, nn.Linear)
+        if (
+            any(mod.children())
+            or not isinstance(mod.weight, nn.Parameter)
+            or nn.parameter.is_lazy(mod.weight)
+        ):
+            raise ValueError("expected a Linear with an initialized weight parameter and no child modules")
+        layer = cls(mod.in_features, mod.out_features, bias=False, device="meta", config=config)
+        layer._adopt(mod.weight)
+        layer.bias = mod.bias
+        return layer.train(mod.training)
+
+    def _adopt(self, weight: Tensor) -> None:
+        if self.config.enable_fsdp_float8_all_gather and not _fsdp.is_wrapped(weight):
+            if type(weight) is not nn.Parameter:
+                raise ValueError(
+                    "enable_fsdp_float8_all_gather: expected a plain weight (convert before fully_shard), "
+                    f"got a {type(weight).__name__}"
+                )
+            weight = nn.Parameter(_fsdp.wrap(weight), weight.requires_grad)
+        elif not self.config.enable_fsdp_float8_all_gather and isinstance(weight, _fsdp.ShardedWeight):
+            weight = nn.Parameter(weight.plain, weight.requires_grad)
+        self.weight = weight  # type: ignore[assignment]
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        check_tensor("input", input, WIDE_DTYPES)
+        check_device("input", input, weight.device)
+        if input.shape[-1] != self.in_features:
+            raise ValueError(f"input: expected {self.in_features} features, got shape {tuple(input.shape)}")
+        if not input.is_meta and torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+
+        leading = input.shape[:-1]
+        x = input.reshape(math.prod(leading), self.in_features)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        data, scale = None, None
+        if isinstance(weight, _fsdp.GatheredWeight):
+            data, scale = weight.elements, weight.scale
+        y = LinearFunction.apply(x, weight, bias, data, scale, self.config)
+        return y.view(*leading, self.out_features)
+
+    def extra_repr(self) -> str:
+        casts = (f"{each.name}={_describe(each.a)} × {_describe(each.b)}" for each in products(self.config))
+        return ", ".join((super().extra_repr(), *casts))
+
+    # Checkpoints hold ordinary tensors, whether or not the weight is gathered in 8 bits.
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and _fsdp.is_wrapped(self.weight):
+            destination[prefix + "weight"] = _fsdp.map_local(_fsdp.unwrap, destination[prefix + "weight"])
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any, **named: Any
+    ) -> None:
+        key, replaces = prefix + "weight", metadata.get("assign_to_params_buffers")
+        if replaces and isinstance(state.get(key), Tensor) and _fsdp.is_wrapped(self.weight):
+            state = {**state, key: _fsdp.map_local(_fsdp.wrap, state[key])}
+        super()._load_from_state_dict(state, prefix, metadata, *others, **named)
+
+
+def _describe(cast: Cast) -> str:
+    return "uncast" if cast.kind == "disabled" else f"{cast.kind} {str(cast.dtype).rpartition('_')[2]}"

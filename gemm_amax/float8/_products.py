@@ -1,0 +1,99 @@
+"""A linear layer's three products, each with its operands cast along the dimension that it contracts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm_amax import mxfp
+from gemm_amax._gemm import gemm
+from gemm_amax._tensor import quantize
+from gemm_amax.float8 import _scaled
+from gemm_amax.float8._config import MX_FORMATS, Float8LinearConfig, Product, products
+from gemm_amax.float8._scaled import Scaled
+
+
+def _has_tensor_cores(tensor: Tensor) -> bool:
+    return tensor.device.type != "cpu"
+
+
+def _float32_mm(a: Tensor, b: Tensor) -> Tensor:
+    if a.is_meta:
+        return a.mm(b.t())
+    with torch.autocast(a.device.type, enabled=False):
+        return a.mm(b.t())
+
+
+def _round_to_mx(values: Tensor, dtype: torch.dtype) -> Tensor:
+    elements, scales = mxfp.downcast_to_mxfp_torch(values, dtype, 1)
+    return mxfp.upcast_from_mxfp_torch(elements, scales, torch.float32, 1)
+
+
+def multiply(
+    product: Product, a: Tensor, a_dim: int, b: Tensor | Scaled, b_dim: int, bias: Tensor | None = None
+) -> Tensor:
+    """Contract `a_dim` of one matrix with `b_dim` of another, into `a`'s dtype. `b` may be cast already."""
+    left = a if a_dim == 1 else a.t()
+    right = b.data if isinstance(b, Scaled) else b
+    right = right if b_dim == 1 else right.t()
+    if left.numel() == 0 or right.numel() == 0:
+        c = a.new_zeros((left.shape[0], right.shape[0]))
+    elif product.a.kind == "disabled":
+        c = left.mm(right.t().to(a.dtype))
+    elif product.a.kind != "blockwise":
+        operands = _scaled.cast_along(a, a_dim, product.a), _scaled.cast_along(b, b_dim, product.b)
+        if _has_tensor_cores(a) and not product.emulate:
+            c = _scaled.scaled_mm(*operands, product, a.dtype)
+        else:
+            c = _float32_mm(_scaled.decode(operands[0]), _scaled.decode(operands[1])).to(a.dtype)
+    elif product.emulate:
+        c = _float32_mm(_round_to_mx(left, product.a.dtype), _round_to_mx(right, product.b.dtype))
+        return (c if bias is None else c + bias).to(a.dtype)
+    else:
+        blocks = quantize(left, MX_FORMATS[product.a.dtype]), quantize(right, MX_FORMATS[product.b.dtype])
+        return gemm(*blocks, bias=bias, out_dtype=a.dtype, precision="fast" if product.fast else "exact")[0]
+    return c if bias is None else c + bias
+
+
+def _weight_operand(weight: Tensor, scale: Tensor | None) -> Tensor | Scaled:
+    return weight if scale is None else Scaled(weight, scale)
+
+
+class LinearFunction(torch.autograd.Function):
+    """`x @ weight.T + bias` for a matrix `x`. Backward casts again from the tensors that forward was given.
+
+    `data` and `scale` stand in for a weight that arrived in 8 bits, which then only receives the gradient.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        data: Tensor | None,
+        scale: Tensor | None,
+        config: Float8LinearConfig,
+    ) -> Tensor:
+        weight = weight if data is None else data
+        for_input, for_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(x if for_weight else None, weight if for_input else None, scale)
+        ctx.config = config
+        return multiply(products(config)[0], x, 1, _weight_operand(weight, scale), 1, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            raise NotImplementedError(
+                "Float8Linear has no second derivative, so it refuses create_graph=True"
+            )
+        x, weight, scale = ctx.saved_tensors
+        _, for_input, for_weight = products(ctx.config)
+        return (
+            None if weight is None else multiply(for_input, grad, 1, _weight_operand(weight, scale), 0),
+            None if x is None else multiply(for_weight, grad, 0, x, 0),
+            grad.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+            None,
+        )
