@@ -14,6 +14,7 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
 from gemm_amax import float8
 from gemm_amax.float8 import Float8GemmConfig, Float8Linear, _products
+from tests.calls import ROOT, python
 
 TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 RECIPES = (*TORCHAO_RECIPES, "mxfp8")
@@ -46,7 +47,7 @@ def step(layer, x, grad, call=None):
     """The output, then the gradients of the input and of each parameter."""
     layer.zero_grad()
     x = x.clone().requires_grad_()
-    y = (call or layer)(x)
+    y = layer(x) if call is None else call(x)
     y.backward(grad.to(y.dtype))
     return [y.detach(), x.grad, *(parameter.grad for parameter in layer.parameters())]
 
@@ -210,7 +211,8 @@ def test_compiles_as_one_graph(recipe, device):
     [
         ("tensorwise", {"enable_fsdp_float8_all_gather": True}),
         ("rowwise", {"pad_inner_dim": True}),
-        ("mxfp8", {"emulate": True}),
+        ("mxfp8", {}),
+        pytest.param("mxfp8", {"emulate": True}, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.usefixtures("as_on_a_gpu")
@@ -223,6 +225,31 @@ def test_compiles_with_checkpointing_and_changing_sizes(recipe, changes):
     )
     for rows in (48, 21 if "pad_inner_dim" in changes else 32):
         assert_same(step(layer, x[:rows], grad[:rows], call), step(layer, x[:rows], grad[:rows]))
+
+
+def test_a_compiled_layer_is_not_reused_for_another_config():
+    torch.compiler.reset()
+    linear, x, grad = problem()
+    for layer in (convert(linear, "tensorwise", round_scales_to_power_of_2=each) for each in (False, True)):
+        compiled = torch.compile(layer, fullgraph=True, backend="eager")
+        assert_same(step(layer, x, grad, compiled), step(layer, x, grad))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("recipe", TORCHAO_RECIPES)
+def test_compiled_it_saves_no_more_than_torchao(recipe):
+    torch.compiler.reset()
+    linear, x, _ = problem(dtype=torch.bfloat16, leading=(64,))
+
+    def saved(library):
+        sizes = []
+        layer = torch.compile(convert(linear, recipe, library), fullgraph=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.nbytes), print):
+            layer(x.requires_grad_())
+        return sum(sizes)
+
+    assert 0 < saved(float8) <= saved(torchao.float8)
 
 
 @pytest.mark.slow
@@ -291,7 +318,18 @@ def test_bad_inputs(x, message):
         Float8Linear(16, 16)(x)
 
 
+def test_the_output_is_no_view():
+    """FSDP2's hooks on a view are lost when it is changed in place."""
+    assert not Float8Linear(16, 16)(torch.randn(2, 8, 16))._is_view()
+
+
 def test_second_derivatives_are_refused():
     x = torch.randn(16, 16, requires_grad=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         torch.autograd.grad(Float8Linear(16, 16)(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.slow
+def test_a_transformer_follows_its_bfloat16_loss_curve():
+    _, *results = python(ROOT / "examples" / "train_float8.py", "--steps", 200).splitlines()
+    assert [line.partition(":")[0] for line in results if line.endswith("ok")] == ["bfloat16", *RECIPES]

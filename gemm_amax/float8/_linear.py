@@ -56,7 +56,7 @@ class Float8Linear(nn.Linear):
             weight = nn.Parameter(_fsdp.wrap(weight), weight.requires_grad)
         elif not self.config.enable_fsdp_float8_all_gather and isinstance(weight, _fsdp.ShardedWeight):
             weight = nn.Parameter(weight.plain, weight.requires_grad)
-        self.weight = weight  # type: ignore[assignment]
+        self.weight = weight
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
@@ -74,7 +74,8 @@ class Float8Linear(nn.Linear):
         if isinstance(weight, _fsdp.GatheredWeight):
             data, scale = weight.elements, weight.scale
         y = LinearFunction.apply(x, weight, bias, data, scale, self.config)
-        return y.view(*leading, self.out_features)
+        # As in matmul, the result is no view to autograd: changing a view in place drops FSDP2's hooks on it.
+        return torch.ops.aten._unsafe_view.default(y, [*leading, self.out_features])
 
     def extra_repr(self) -> str:
         casts = (f"{each.name}={_describe(each.a)} × {_describe(each.b)}" for each in products(self.config))
@@ -87,12 +88,17 @@ class Float8Linear(nn.Linear):
             destination[prefix + "weight"] = _fsdp.map_local(_fsdp.unwrap, destination[prefix + "weight"])
 
     def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any, **named: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        *rest: Any,
+        **named: Any,
     ) -> None:
-        key, replaces = prefix + "weight", metadata.get("assign_to_params_buffers")
-        if replaces and isinstance(state.get(key), Tensor) and _fsdp.is_wrapped(self.weight):
-            state = {**state, key: _fsdp.map_local(_fsdp.wrap, state[key])}
-        super()._load_from_state_dict(state, prefix, metadata, *others, **named)
+        key, replaces = prefix + "weight", local_metadata.get("assign_to_params_buffers")
+        if replaces and isinstance(state_dict.get(key), Tensor) and _fsdp.is_wrapped(self.weight):
+            state_dict = {**state_dict, key: _fsdp.map_local(_fsdp.wrap, state_dict[key])}
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
 
 
 def _describe(cast: Cast) -> str:

@@ -19,13 +19,22 @@ class Scaled(NamedTuple):
     scale: Tensor
 
 
+def _clamp(values: Tensor, low: float, high: float | None = None) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return values.clamp(low, high)
+    # Newer inductors lower clamp to min.NaN and max.NaN, beside which Triton miscompiles a transposed fp8
+    # store. A select gives the same values.
+    values = torch.where(values < low, low, values)
+    return values if high is None else torch.where(values > high, high, values)
+
+
 def cast_with_amax(values: Tensor, amax: Tensor, cast: Cast) -> Scaled:
     largest = torch.finfo(cast.dtype).max
     # In float32, eager and compiled divisions differ in the last bit.
-    scale = (largest / amax.double().clamp(min=_SMALLEST_AMAX)).float()
+    scale = (largest / _clamp(amax.double(), _SMALLEST_AMAX)).float()
     if cast.power_of_2:
         scale = scale.log2().floor().exp2()
-    return Scaled((values.float() * scale).clamp(-largest, largest).to(cast.dtype), scale)
+    return Scaled(_clamp(values.float() * scale, -largest, largest).to(cast.dtype), scale)
 
 
 def cast_along(values: Tensor | Scaled, dim: int, cast: Cast) -> Scaled:
