@@ -6,14 +6,32 @@ import pytest
 
 from tests.calls import ROOT, python
 
+LANGUAGE_MODEL = ROOT / "examples" / "language_model.py"
+OFFLINE = sorted(set((ROOT / "examples").glob("*.py")) - {LANGUAGE_MODEL})
 
-@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
-def test_example(script, device):
+
+def run(device, script, *arguments):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     search_path = os.pathsep.join(
         filter(None, [os.environ.get("PYTHONPATH"), str(ROOT), str(ROOT / "kernels")])
     )
-    heading, *results = python(script, PYTHONPATH=search_path, **hidden).splitlines()
+    heading, *results = python(script, *arguments, PYTHONPATH=search_path, **hidden).splitlines()
     assert f"on {device}" in heading
+    return results
+
+
+@pytest.mark.parametrize("script", OFFLINE, ids=lambda path: path.name)
+def test_example(script, device):
+    results = run(device, script)
     assert results
     assert all(line.endswith("ok") for line in results)
+
+
+def test_language_model():
+    """It downloads its model, and GPU hosts may have no network, so it runs on the CPU alone."""
+    results = run("cpu", LANGUAGE_MODEL, "--formats=mxfp8", "--weight-only", "--tokens=64", "--new-tokens=1")
+    dense, quantized = (line.strip("| ").split(" | ") for line in results[-2:])
+    assert dense[:3] == ["bfloat16", "bfloat16", "269.0"]
+    assert quantized[:3] == ["mxfp8", "bfloat16", "166.7"]
+    assert float(quantized[3]) == pytest.approx(float(dense[3]), rel=0.1)
+    assert dense[4] == quantized[4] == "The capital of France is Paris"

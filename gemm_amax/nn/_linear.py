@@ -1,0 +1,224 @@
+"""A linear layer that holds only its quantized weight."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from api_base import checks
+from api_base.tensors import ALIGNMENT
+from gemm_amax._gemm import gemm
+from gemm_amax._ops import is_traced
+from gemm_amax._tensor import WIDE_DTYPES, BlockScaledTensor, check_format, check_tensor, quantize
+from gemm_amax.nn import _stored
+from gemm_amax_kernels.common.formats import FORMATS
+
+
+def check_formats(format: str, activations: str | None) -> None:
+    blocking = check_format(format).blocking
+    partners = [name for name, other in FORMATS.items() if other.blocking == blocking]
+    checks.one_of(f"activations, for {format} weights", activations, (None, *partners))
+
+
+def _multiply(
+    x: Tensor, bias: Tensor | None, weight: BlockScaledTensor, activations: str | None, precision: str
+) -> Tensor:
+    a: BlockScaledTensor | Tensor
+    if activations is not None:
+        a = quantize(x, activations)
+    else:
+        a = x.bfloat16() if x.dtype == torch.float32 else x  # float16 could overflow
+    return gemm(a, weight, bias=bias, out_dtype=x.dtype, precision=precision)[0]
+
+
+class _WithGradient(torch.autograd.Function):
+    """The gradient of a dense layer with the dequantized weight. It passes straight through x's rounding."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: "BlockScaledLinear") -> Tensor:
+        ctx.save_for_backward(layer._elements, layer._scales, layer._global_scale_bits)
+        ctx.format, ctx.k = layer.format, layer.in_features
+        # Autograd forbids changing a view made here in place, as an activation function may.
+        return _multiply(x, bias, layer.weight, layer.activations, layer.precision).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            elements, scales, bits = ctx.saved_tensors
+            x_grad = grad @ _as_weight(elements, scales, bits, ctx.format, ctx.k).dequantize(grad.dtype)
+        if ctx.needs_input_grad[1]:
+            bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
+        return x_grad, bias_grad, None
+
+
+def _as_weight(
+    elements: Tensor, scales: Tensor, bits: Tensor | None, format: str, k: int
+) -> BlockScaledTensor:
+    return BlockScaledTensor(elements, scales, None if bits is None else bits.view(torch.float32), format, k)
+
+
+def _as_buffers(weight: BlockScaledTensor) -> dict[str, Tensor | None]:
+    """All are integers, which whatever casts a model's floating-point tensors passes over."""
+    elements, bits = weight._elements, None
+    if not is_traced(elements) and elements.data_ptr() % ALIGNMENT:
+        elements = elements.clone()  # once, where `gemm` would on every call
+    if _stored.has_global_scale(weight.format):
+        whole = weight.global_scale
+        bits = (elements.new_ones((), dtype=torch.float32) if whole is None else whole).view(torch.int32)
+    return {"_elements": elements, "_scales": weight._blocked_scales, "_global_scale_bits": bits}
+
+
+class BlockScaledLinear(torch.nn.Module):
+    """`x @ weight.T + bias`, for a frozen (out_features, in_features) weight whose memory the layer shares.
+
+    With `activations=None`, 16-bit inputs are multiplied as they are, and float32 is rounded to bfloat16.
+    With a format, inputs are quantized to it on each call. The output has the input's dtype, or autocast's.
+    `precision` is that of `gemm`. Gradients reach the input and the bias.
+    """
+
+    _elements: Tensor
+    _scales: Tensor
+    _global_scale_bits: Tensor | None
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        weight: BlockScaledTensor,
+        bias: Tensor | None = None,
+        *,
+        activations: str | None = None,
+        precision: str = "exact",
+    ) -> None:
+        super().__init__()
+        expected = "a BlockScaledTensor (`from_linear` takes an nn.Linear)"
+        checks.require(isinstance(weight, BlockScaledTensor), "weight", expected, type(weight).__name__)
+        checks.require(len(weight.shape) == 2, "weight", "2 dimensions", f"shape {tuple(weight.shape)}")
+        check_formats(weight.format, activations)
+        checks.one_of("precision", precision, ("exact", "fast"))
+        self.out_features, self.in_features = weight.shape
+        self.format, self.activations, self.precision = weight.format, activations, precision
+        if bias is not None:
+            self._check_bias("bias", bias)
+            checks.require(
+                bias.device == weight.device, "bias", f"the weight's device, {weight.device}", bias.device
+            )
+            if not isinstance(bias, torch.nn.Parameter):
+                bias = torch.nn.Parameter(bias.detach(), bias.requires_grad)
+        self.register_parameter("bias", bias)
+        for name, buffer in _as_buffers(weight).items():
+            self.register_buffer(name, buffer, persistent=False)
+
+    @classmethod
+    def from_linear(
+        cls, linear: torch.nn.Linear, format: str, *, activations: str | None = None, precision: str = "exact"
+    ) -> "BlockScaledLinear":
+        """Quantize the weight where it is, and share the bias. The meta device gives a skeleton to load."""
+        checks.require(isinstance(linear, torch.nn.Linear), "linear", "an nn.Linear", type(linear).__name__)
+        check_tensor("linear.weight", linear.weight, WIDE_DTYPES)
+        layer = cls(
+            quantize(linear.weight, format), linear.bias, activations=activations, precision=precision
+        )
+        return layer.train(linear.training)
+
+    @property
+    def weight(self) -> BlockScaledTensor:
+        """It shares the layer's memory."""
+        return _as_weight(
+            self._elements, self._scales, self._global_scale_bits, self.format, self.in_features
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_tensor("input", input, WIDE_DTYPES)
+        if input.shape[-1] != self.in_features:
+            raise ValueError(f"input: expected shape (..., {self.in_features}), got {tuple(input.shape)}")
+        device_type, bias = input.device.type, self.bias
+        if device_type != "meta" and torch.is_autocast_enabled(device_type):
+            input = input.to(torch.get_autocast_dtype(device_type))
+        if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
+            return _WithGradient.apply(input, bias, self)
+        return _multiply(input, bias, self.weight, self.activations, self.precision)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self.format}, activations={self.activations}"
+        )
+
+    def _check_bias(self, name: str, bias: Tensor) -> None:
+        check_tensor(name, bias, WIDE_DTYPES)
+        shape = (self.out_features,)
+        checks.require(bias.shape == shape, name, f"shape {shape}", tuple(bias.shape))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "BlockScaledLinear":
+        def sparing_integers(tensor: Tensor) -> Tensor:  # `Module.type` casts those too
+            result = fn(tensor)
+            return (
+                result
+                if tensor.is_floating_point() or result.dtype == tensor.dtype
+                else tensor.to(result.device)
+            )
+
+        return super()._apply(sparing_integers, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: part for key, part in _stored.write(self.weight).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Everything is checked before anything is written."""
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        names = [prefix + key for key in _stored.keys(self.format)]
+        missing = [name for name in names if name not in state_dict]
+        try:
+            self._check_state(state_dict, prefix, assign)
+            weight = None if missing else _stored.read(state_dict, prefix)
+        except ValueError as error:
+            error_msgs.append(str(error))
+            return
+        missing_keys += missing
+        if weight is not None:
+            self._take(weight, assign)
+        others = {name: value for name, value in state_dict.items() if name not in names}
+        if missing and missing != names and self.bias is not None and prefix + "bias" in others:
+            others[prefix + "bias"] = self.bias  # the old weight stays, so its bias does
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _check_state(self, state: Mapping[str, Any], prefix: str, assign: bool) -> None:
+        if prefix + "weight" in state:
+            raise ValueError(
+                f"{prefix}weight: expected a BlockScaledLinear's tensors. Load a dense weight before "
+                "`quantize_model`, and another library's quantized one with `load_quantized`"
+            )
+        if prefix + _stored.HEADER in state:
+            format, shape = _stored.read_header(state, prefix)
+            own = (self.out_features, self.in_features)
+            expected, got = f"{self.format} of shape {own}", f"{format} of shape {shape}"
+            checks.require((format, shape) == (self.format, own), prefix + _stored.HEADER, expected, got)
+            if self._elements.is_meta and not assign:
+                raise ValueError(f"{prefix}{_stored.ELEMENTS}: a layer on the meta device needs assign=True")
+        if self.bias is not None and prefix + "bias" in state:
+            self._check_bias(prefix + "bias", state[prefix + "bias"])
+
+    def _take(self, weight: BlockScaledTensor, assign: bool) -> None:
+        for name, buffer in _as_buffers(weight).items():
+            if assign:
+                setattr(self, name, buffer)
+            elif buffer is not None:
+                getattr(self, name).copy_(buffer)  # in place, so that captured graphs see it
+
+
+# Pickles name the class by its public path.
+BlockScaledLinear.__module__ = "gemm_amax.nn"

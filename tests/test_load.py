@@ -1,0 +1,203 @@
+"""`load_quantized` on files built from the oracle's bytes: conventions, shards and refusals."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from gemm_amax import to_blocked
+from gemm_amax.nn import BlockScaledLinear, load_quantized
+from tests import quantized
+from tests.quantized import normal, varied
+
+N, K = 24, 96
+E4M3 = torch.float8_e4m3fn
+NVFP4 = quantized.quantize(varied(N, K), "nvfp4")
+EXPERTS = quantized.quantize(varied(3, N, K), "mxfp4")
+INDEX = "model.safetensors.index.json"
+
+
+def modelopt(plain=NVFP4, layer="up"):
+    return {
+        f"{layer}.weight": plain.data,
+        f"{layer}.weight_scale": plain.scales.view(E4M3),
+        f"{layer}.weight_scale_2": torch.tensor(plain.global_scale),
+        f"{layer}.input_scale": torch.tensor(0.5),
+        f"{layer}.bias": normal(len(plain.data)),
+    }
+
+
+def compressed():
+    return {
+        "up.weight_packed": NVFP4.data,
+        "up.weight_scale": NVFP4.scales.view(E4M3),
+        "up.weight_global_scale": torch.tensor([4.0]),
+        "up.input_global_scale": torch.tensor([3.0]),
+    }
+
+
+def gpt_oss(stem="experts.down_proj_"):
+    return {stem + "blocks": EXPERTS.data.unflatten(-1, (-1, 16)), stem + "scales": EXPERTS.scales}
+
+
+def uint8(*shape):
+    return torch.ones(shape, dtype=torch.uint8)
+
+
+def save(tensors, folder, name="model.safetensors", **options):
+    kept = {key: tensor.clone() for key, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / name, **options)
+    return folder / name
+
+
+def save_shards(folder, index):
+    """Each tensor in a shard of its own."""
+    tensors = modelopt()
+    homes = {key: f"model-{i:05}-of-{len(tensors):05}.safetensors" for i, key in enumerate(tensors, 1)}
+    if index:
+        (folder / INDEX).write_text(json.dumps({"weight_map": homes}))
+    return [save({key: tensors[key]}, folder, name) for key, name in homes.items()]
+
+
+def test_modelopt_weights_run_in_a_layer(tmp_path, device):
+    others = {"norm.weight": normal(K), "attn.mask": uint8(4, 4), "layer_scales": normal(4)}
+    weights = load_quantized(str(save(modelopt() | others, tmp_path)))
+    assert list(weights) == ["up"]
+    NVFP4.check(weights["up"])
+    x = normal(3, K).to(device, torch.bfloat16)
+    actual, expected = (
+        BlockScaledLinear(weights["up"]).to(device)(x.float()),
+        quantized.product(x.cpu(), NVFP4),
+    )
+    assert (actual.cpu() - expected).norm() <= 5e-5 * expected.norm()
+
+
+def test_compressed_tensors_global_scale_divides(tmp_path):
+    expected = quantized.Plain("nvfp4", NVFP4.codes, NVFP4.scales, 0.25)
+    expected.check(load_quantized(save(compressed(), tmp_path))["up"])
+
+
+@pytest.mark.parametrize("stem", ["experts.down_proj_", "mlp.mlp1_weight."])
+def test_gpt_oss(stem, tmp_path):
+    weights = load_quantized(save(gpt_oss(stem) | {stem + "bias": normal(3, N)}, tmp_path))
+    EXPERTS.check(weights[stem[:-1]])
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_a_layer_across_shards(index, tmp_path):
+    save_shards(tmp_path, index)
+    (tmp_path / "._model.safetensors").write_bytes(b"resource fork")
+    NVFP4.check(load_quantized(tmp_path)["up"])
+
+
+def test_an_index_decides_which_files_count(tmp_path):
+    save_shards(tmp_path, index=True)
+    save(compressed(), tmp_path, "consolidated.safetensors")
+    for path in (tmp_path, tmp_path / INDEX):
+        NVFP4.check(load_quantized(path)["up"])
+    (tmp_path / INDEX).unlink()
+    with pytest.raises(ValueError, match=r"up\.weight_scale: found in both .*consolidated"):
+        load_quantized(tmp_path)
+
+
+def test_weights_outlive_their_file(tmp_path):
+    file = save(modelopt(), tmp_path)
+    weights = load_quantized(file)
+    file.write_bytes(bytes(file.stat().st_size))
+    NVFP4.check(weights["up"])
+
+
+FP8 = normal(N, K).to(E4M3)
+REFUSED = {
+    "no scales": (modelopt() | {"up.weight_scale": None}, "up.weight_scale: missing"),
+    "no global scale": (modelopt() | {"up.weight_scale_2": None}, "up.weight_scale_2: missing"),
+    "no elements": (modelopt() | {"up.weight": None}, "up.weight: missing"),
+    "only elements": ({"up.weight": NVFP4.data}, "up.weight_scale: missing"),
+    "no inverse scale": (compressed() | {"up.weight_global_scale": None}, "up.weight_global_scale: missing"),
+    "zero inverse scale": (compressed() | {"up.weight_global_scale": torch.zeros(1)}, "up.weight_global_"),
+    "NaN global scale": (modelopt() | {"up.weight_scale_2": torch.tensor(torch.nan)}, "up.weight_scale_2"),
+    "two global scales": (modelopt() | {"up.weight_scale_2": torch.ones(2)}, "up.weight_scale_2: expected"),
+    "two conventions": (compressed() | {"up.weight_scale_2": torch.ones(())}, "up.weight_scale_2: unknown"),
+    "blocks of 32": (modelopt() | {"up.weight_scale": FP8[:, :3]}, "up.weight_scale: expected shape (24, 6)"),
+    "e4m3 as bytes": (modelopt() | {"up.weight_scale": NVFP4.scales}, "up.weight_scale: expected shape"),
+    "MX with a global": (modelopt() | {"up.weight_scale": uint8(N, 3)}, "up.weight_scale_2: expected no"),
+    "swizzled": (modelopt() | {"up.weight_scale": to_blocked(NVFP4.scales.view(E4M3))}, "not swizzled"),
+    "AWQ": (modelopt() | {"up.pre_quant_scale": normal(K)}, "up.pre_quant_scale: unknown convention"),
+    "SVDQuant": (modelopt() | {"up.svdquant_lora_a": normal(2, K)}, "up.svdquant_lora_a: unknown"),
+    "reordered": (compressed() | {"up.weight_g_idx": torch.arange(K)}, "up.weight_g_idx: unknown"),
+    "int4": ({"up.weight": NVFP4.data, "up.weight_scale": normal(N, 6)}, "up.weight_scale: unknown"),
+    "per-channel fp8": ({"up.weight": FP8, "up.weight_scale": normal(N, 1)}, "up.weight_scale: unknown"),
+    "128×128 fp8": ({"up.weight": FP8, "up.weight_scale_inv": normal(1, 1)}, "up.weight_scale_inv: unknown"),
+    "GPTQ beside NVFP4": (modelopt() | {"down.qweight": uint8(4, 4).int()}, "down.qweight: unknown"),
+    "fused experts": (
+        modelopt() | {"moe.down_proj_weight_scale": FP8},
+        "moe.down_proj_weight_scale: unknown",
+    ),
+    "no expert scales": (gpt_oss() | {"experts.down_proj_scales": None}, "experts.down_proj_scales: missing"),
+    "no expert blocks": (gpt_oss() | {"experts.down_proj_blocks": None}, "experts.down_proj_blocks: missing"),
+    "flat blocks": (gpt_oss() | {"experts.down_proj_blocks": EXPERTS.data}, "down_proj_blocks: expected"),
+    "short scales": (gpt_oss() | {"experts.down_proj_scales": uint8(3, N, 2)}, "down_proj_scales: expected"),
+    "ours, no header": ({"up.weight_elements": NVFP4.data}, "up.weight_format: expected"),
+    "dense": ({"up.weight": normal(N, K)}, "model.safetensors: has no MXFP8"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refusals_name_the_tensor(case, tmp_path):
+    tensors, message = REFUSED[case]
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load_quantized(save(tensors, tmp_path))
+
+
+def test_settings_that_change_the_meaning_of_weights_are_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"model\.safetensors: was exported for ComfyUI"):
+        load_quantized(save(modelopt(), tmp_path, metadata={"_quantization_metadata": "{}"}))
+
+    def rotated_at(location):
+        transforms = {"config_groups": {"v": {"type": "hadamard", "apply": [{"location": location}]}}}
+        config = {"quantization_config": {"transform_config": transforms}}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return load_quantized(save(compressed(), tmp_path))
+
+    assert list(rotated_at("weight_input")) == ["up"]
+    with pytest.raises(ValueError, match=r"config\.json: its transform_config"):
+        rotated_at("input")
+
+
+@pytest.mark.parametrize("kept", [0, 5, 40, -1])
+def test_a_truncated_shard_is_named(kept, tmp_path):
+    shard = save_shards(tmp_path, index=True)[1]
+    shard.write_bytes(shard.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=f"{shard.name}: truncated"):
+        load_quantized(tmp_path)
+
+
+@pytest.mark.parametrize(("index", "message"), [(True, "00005-of-00005"), (False, "only 4 of the shards")])
+def test_a_missing_shard_is_named(index, message, tmp_path):
+    save_shards(tmp_path, index)[-1].unlink()
+    with pytest.raises(FileNotFoundError, match=message):
+        load_quantized(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"weight_map": {', f"{INDEX}: not valid JSON"),
+        ("[]", f"{INDEX}: expected a JSON object"),
+        ("{}", f"{INDEX}: expected a weight_map"),
+        ('{"weight_map": {"down.weight": "model.safetensors"}}', "expected the tensor down.weight"),
+    ],
+)
+def test_a_bad_index_is_named(text, message, tmp_path):
+    save(modelopt(), tmp_path)
+    (tmp_path / INDEX).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_quantized(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["", "absent"])
+def test_nothing_to_read(name, tmp_path):
+    with pytest.raises(FileNotFoundError, match=re.escape(str(tmp_path / name))):
+        load_quantized(tmp_path / name)

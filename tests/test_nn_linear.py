@@ -1,0 +1,179 @@
+"""`BlockScaledLinear` against the float64 oracle, and through all that happens to a module."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+from gemm_amax import BlockScaledTensor, quantize
+from gemm_amax.nn import BlockScaledLinear
+from tests import oracle, quantized
+from tests.quantized import ALL_FORMATS, FLOATS, assert_same_bits, label, normal, varied
+
+N, K = 40, 112
+EXACT_BOUND = 5e-5
+
+
+def make(format="nvfp4", device="cpu", n=N, k=K, seed=0, **options):
+    weight = quantize(varied(n, k, seed=seed).to(device), format)
+    return BlockScaledLinear(weight, normal(n, seed=seed + 2).to(device), **options)
+
+
+def tokens(device, *shape, dtype=torch.bfloat16, seed=7):
+    return normal(*(shape or (5, K)), seed=seed).to(device, dtype)
+
+
+def assert_rounds(actual, reference, dtype):
+    """`actual` is the rounding of something within the bound of `gemm`."""
+    assert (actual.dtype, actual.shape) == (dtype, reference.shape)
+    slack = EXACT_BOUND * reference.abs().max()
+    low, high = (oracle.round_to(reference + sign * slack, dtype) for sign in (-1, 1))
+    assert ((low <= actual.double()) & (actual.double() <= high)).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+@pytest.mark.parametrize("quantizes_input", [False, True])
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_output(format, quantizes_input, dtype, device):
+    linear = nn.Linear(K, N, device=device, dtype=dtype)
+    layer = BlockScaledLinear.from_linear(linear, format, activations=format if quantizes_input else None)
+    x = tokens(device, 2, 3, K, dtype=dtype)
+    rounded = x.bfloat16() if dtype == torch.float32 else x
+    a = quantized.quantize(x, format) if quantizes_input else rounded
+    reference = quantized.product(a, quantized.quantize(linear.weight.detach(), format), linear.bias.detach())
+    assert_rounds(layer(x).detach(), reference, dtype)
+    with torch.inference_mode():
+        assert_rounds(layer(x), reference, dtype)
+
+
+@pytest.mark.parametrize("shape", [(75,), (0, 75), (130, 75)], ids=label)
+def test_odd_sizes(shape, device):
+    layer, x = make("mxfp4", device, n=13, k=75), tokens(device, *shape)
+    assert layer(x).shape == (*shape[:-1], 13)
+    if x.numel():
+        assert_rounds(layer(x), quantized.product(x, layer.weight, layer.bias), torch.bfloat16)
+
+
+@pytest.mark.parametrize(("format", "nbytes"), [("mxfp8", 33792), ("mxfp4", 17408), ("nvfp4", 18436)])
+def test_it_holds_only_the_quantized_weight(format, nbytes):
+    layer = BlockScaledLinear.from_linear(nn.Linear(256, 128, bias=False), format)
+    layer(tokens("cpu", 2, 256))
+    assert sum(buffer.untyped_storage().nbytes() for buffer in layer.buffers()) == nbytes
+    assert not list(layer.parameters())
+    assert not any(isinstance(value, torch.Tensor | BlockScaledTensor) for value in vars(layer).values())
+
+
+CASTS = {
+    "half": nn.Module.half,
+    "float": nn.Module.float,
+    "to": lambda model: model.to("cpu", torch.bfloat16),
+    "type": lambda model: model.type(torch.float16),
+}
+
+
+@pytest.mark.parametrize("cast", CASTS)
+def test_casts_change_only_the_bias(cast, device):
+    model = nn.Sequential(make(device=device), nn.Linear(N, N, device=device))
+    CASTS[cast](model).to(device)
+    assert_same_bits(model[0].weight, make(device=device).weight)
+    assert model[0].bias.dtype == model[1].bias.dtype
+    assert model(tokens(device, dtype=model[1].bias.dtype)).isfinite().all()
+
+
+def pickled(layer):
+    torch.save(layer, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_copies_are_equal_and_independent(duplicate, device):
+    layer, x = make(activations="nvfp4").to(device), tokens(device)
+    twin, expected = duplicate(layer), layer(x)
+    layer.load_state_dict(make(seed=3).state_dict())
+    assert_same_bits(twin(x), expected)
+    assert not torch.equal(layer(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
+def test_autocast(dtype, device):
+    layer, x = make(device=device), tokens(device, dtype=torch.float32).requires_grad_()
+    with torch.autocast(device, dtype):
+        y = layer(x)
+    assert_same_bits(y, layer(x.to(dtype)))
+    y.sum().backward()
+    assert x.grad.dtype == torch.float32
+
+
+@pytest.mark.parametrize("shape", [(K,), (2, 3, K)], ids=label)
+@pytest.mark.parametrize("activations", [None, "nvfp4"])
+def test_gradients_are_those_of_the_dequantized_layer(activations, shape, device):
+    layer = make(device=device, activations=activations).requires_grad_()
+    x = tokens(device, *shape, dtype=torch.float32).requires_grad_()
+    grad = tokens(device, *shape[:-1], N, dtype=torch.float32, seed=1)
+    layer(x).mul_(2).backward(grad)
+    expected = 2 * grad.double() @ quantized.read(layer.weight).dequantize()
+    assert (x.grad - expected).norm() <= 1e-6 * expected.norm()
+    torch.testing.assert_close(layer.bias.grad, 2 * grad.reshape(-1, N).sum(0))
+
+
+@pytest.mark.parametrize(
+    ("backend", "format", "activations"), [("inductor", "nvfp4", None), ("aot_eager", "mxfp8", "mxfp8")]
+)
+def test_compiled_equals_eager(backend, format, activations, device):
+    layer = make(format, device, activations=activations)
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    for m in (5, 9):
+        assert_same_bits(compiled(tokens(device, m, K)), layer(tokens(device, m, K)))
+    torch.compiler.reset()
+
+
+def test_compiled_gradients_equal_eager(device):
+    layer, x = make(device=device).requires_grad_(), tokens(device).requires_grad_()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    actual, expected = (torch.autograd.grad(f(x).square().sum(), (x, layer.bias)) for f in (compiled, layer))
+    assert_same_bits(actual, expected)
+    torch.compiler.reset()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activations", [None, "nvfp4"])
+def test_a_cuda_graph_sees_new_inputs_and_newly_loaded_weights(activations):
+    layer, other = (make(device="cuda", seed=seed, activations=activations) for seed in (0, 3))
+    x, graph = tokens("cuda"), torch.cuda.CUDAGraph()
+    layer(x)
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    x.copy_(tokens("cuda", seed=8))
+    layer.load_state_dict(other.state_dict())
+    graph.replay()
+    assert_same_bits(y, other(x))
+
+
+def test_a_skeleton_gives_shapes():
+    layer = BlockScaledLinear.from_linear(nn.Linear(K, N, device="meta"), "nvfp4")
+    assert layer(torch.empty(3, K, device="meta")).shape == (3, N)
+
+
+WEIGHT = quantize(normal(N, K), "mxfp4")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: BlockScaledLinear(normal(N, K)), "weight: expected a BlockScaledTensor"),
+        (lambda: BlockScaledLinear(quantize(normal(2, N, K), "mxfp4")), "weight: expected 2 dimensions"),
+        (lambda: BlockScaledLinear(WEIGHT, normal(K)), r"bias: expected shape \(40,\)"),
+        (lambda: BlockScaledLinear(WEIGHT, normal(N).to("meta")), "bias: expected the weight's device"),
+        (lambda: BlockScaledLinear(WEIGHT, activations="nvfp4"), "activations, for mxfp4 weights"),
+        (lambda: BlockScaledLinear(WEIGHT, precision="rough"), "precision"),
+        (lambda: BlockScaledLinear.from_linear(nn.ReLU(), "mxfp4"), "linear: expected an nn.Linear"),
+        (lambda: BlockScaledLinear(WEIGHT)(normal(2, N)), r"input: expected shape \(..., 112\)"),
+        (lambda: BlockScaledLinear(WEIGHT)(normal(2, K).double()), "input: expected dtype"),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
