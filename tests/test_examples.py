@@ -27,8 +27,9 @@ def test_example(script, device):
     assert all(line.endswith("ok") for line in results)
 
 
-def test_language_model():
+def test_language_model(monkeypatch):
     """It downloads its model, and GPU hosts may have no network, so it runs on the CPU alone."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as in conftest.py
     results = run("cpu", LANGUAGE_MODEL, "--formats=mxfp8", "--weight-only", "--tokens=64", "--new-tokens=1")
     dense, quantized = (line.strip("| ").split(" | ") for line in results[-2:])
     assert dense[:3] == ["bfloat16", "bfloat16", "269.0"]

@@ -152,6 +152,14 @@ def test_a_cuda_graph_sees_new_inputs_and_newly_loaded_weights(activations):
     assert_same_bits(y, other(x))
 
 
+def test_a_layer_quantized_in_inference_mode_works_outside_it():
+    linear, x = nn.Linear(K, N), tokens("cpu").requires_grad_()
+    with torch.inference_mode():
+        layer = BlockScaledLinear.from_linear(linear, "nvfp4")
+    layer.load_state_dict(make().state_dict())
+    assert_same_bits(torch.autograd.grad(layer(x).sum(), x), torch.autograd.grad(make()(x).sum(), x))
+
+
 def test_a_skeleton_gives_shapes():
     layer = BlockScaledLinear.from_linear(nn.Linear(K, N, device="meta"), "nvfp4")
     assert layer(torch.empty(3, K, device="meta")).shape == (3, N)

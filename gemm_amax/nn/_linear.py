@@ -117,9 +117,9 @@ class BlockScaledLinear(torch.nn.Module):
         """Quantize the weight where it is, and share the bias. The meta device gives a skeleton to load."""
         checks.require(isinstance(linear, torch.nn.Linear), "linear", "an nn.Linear", type(linear).__name__)
         check_tensor("linear.weight", linear.weight, WIDE_DTYPES)
-        layer = cls(
-            quantize(linear.weight, format), linear.bias, activations=activations, precision=precision
-        )
+        with torch.inference_mode(False):  # or the layer would be unfit for gradients and for loading
+            weight = quantize(linear.weight, format)
+            layer = cls(weight, linear.bias, activations=activations, precision=precision)
         return layer.train(linear.training)
 
     @property
