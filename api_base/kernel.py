@@ -1,12 +1,12 @@
 """What the cache needs to know of a kernel, and what it hands back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 
-class KernelConfig(Protocol):
+class KernelConfig(Hashable, Protocol):
     """A frozen dataclass that holds a kernel's compile-time options."""
 
     @property

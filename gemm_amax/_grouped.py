@@ -1,22 +1,15 @@
 """The product of 16-bit activations and (K, N) fp8 weights that are scaled in groups, on any device."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
-
 import torch
 from torch.nn.functional import pad
 
-from api_base import cache, streams
-from api_base.device import CPU, Device
-from api_base.tensors import ALIGNMENT, DLPACK_HAS_NARROW_FLOATS, aligned
-from gemm_amax import _backends, _formats, _terms, _validation
-from gemm_amax._backends.sm90 import costs
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import OUTPUTS, ceil_div
-from gemm_amax_kernels.sm90.streaming.config import TILE_TOKENS, GroupedWeights, StreamConfig, Work
+from api_base import streams
+from api_base.device import CPU
+from api_base.tensors import ALIGNMENT, aligned
+from gemm_amax import _backends, _formats, _validation
+from gemm_amax._backends.sm90 import grouped
+from gemm_amax_kernels.common.arguments import Sizes
 
-_CACHED_PLANS = 1024
 MANTISSA_BITS = 3
 SMALLEST, LARGEST = 2.0**-7, 480.0  # of DeepSpeed's byte, whose codes 0 and 127 they are
 _SMALLEST_AS_FLOAT32 = (127 - 7) << MANTISSA_BITS  # its exponent and mantissa fields, less the last 20 bits
@@ -45,35 +38,17 @@ def _in_pytorch(inp: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, gr
     return torch.mm(inp, scaled, out_dtype=torch.float32).to(inp.dtype)
 
 
-@functools.lru_cache(_CACHED_PLANS)
-def _plan(
-    device: Device, sizes: Sizes, dtype: torch.dtype, is_e4m3fn: bool, group: int
-) -> Callable[[Sequence[Any], int], None]:
-    _validation.check_limits(sizes)
-    number, weights = _formats.OUTPUTS[dtype], GroupedWeights(is_e4m3fn)
-    choice = costs.streaming(weights, sizes, device)
-    lines = (ceil_div(2 * sizes.k, ALIGNMENT) * ALIGNMENT, sizes.n, 2 * sizes.n)
-    work = Work(
-        choice.splits,
-        1,
-        group,
-        OUTPUTS.index(number),
-        *(Strides(Bytes(line), Bytes(line)) for line in lines),
-    )
-    kernels = {each: cache.load(StreamConfig(weights, each, number), device.arch) for each in TILE_TOKENS}
-    return kernels[choice.tile_tokens].bind(DLPACK_HAS_NARROW_FLOATS, sizes, work)
-
-
 def multiply(inp: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, group: int) -> torch.Tensor:
     """(M, K) × (K, N). The kernel is Hopper's, and needs rows of the weight to be whole sixteens."""
     device = _backends.supported_device(inp.device, "matmul_fp8")
     (m, k), n = inp.shape, weight.shape[1]
-    if device.arch != "sm_90a" or n % ALIGNMENT or not (m and n and k) or k * n >= 2**36:
+    sizes = Sizes(m, n, k, 1)
+    _validation.check_limits(sizes)
+    if device.arch != "sm_90a" or not grouped.serves(sizes):
         return _in_pytorch(inp, weight, scale, group)
-    launch = _plan(device, Sizes(m, n, k, 1), inp.dtype, weight.dtype != torch.uint8, group)
+    launch = grouped.prepare(device, sizes, _formats.OUTPUTS[inp.dtype], weight.dtype != torch.uint8, group)
     if padding := -k % (ALIGNMENT // 2):
         inp = pad(inp, (0, padding))
     c = inp.new_empty((m, n))
-    buffers = (aligned(inp), aligned(weight), scale.contiguous(), c, None, _terms.as_argument(None))
-    streams.run_on(device, None, launch, buffers)
+    streams.run_on(device, None, launch, (aligned(inp), aligned(weight), scale.contiguous(), c))
     return c

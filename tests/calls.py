@@ -1,13 +1,24 @@
 """The library's public entries, applied to a `Problem`."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
-from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, gemm_amax_wrapper
+from gemm_amax import (
+    GemmAmax,
+    GemmAmaxSm90,
+    GemmAmaxSm100,
+    _product,
+    _quantizers,
+    _wrappers,
+    gemm_amax_wrapper,
+)
+from gemm_amax._backends.sm90 import costs, fast, grouped
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -39,6 +50,25 @@ def wrap(problem, wrapper=gemm_amax_wrapper, **options):
         sf_vec_size=problem.format.block,
         **options,
     )
+
+
+def forget_plans():
+    for remembered in (_wrappers._prepare, _product._plan, _quantizers._quantizer, grouped.prepare):
+        remembered.cache_clear()
+
+
+@contextlib.contextmanager
+def routes_of_large_products():
+    """On Hopper, send small products through the kernels that only large ones would get."""
+    with (
+        mock.patch.object(costs, "dense", return_value=0),
+        mock.patch.object(fast, "estimate", return_value=-1),
+    ):
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
 
 
 def python(*arguments, cwd=ROOT, launcher=(), **environment):

@@ -8,6 +8,8 @@ pytest.register_assert_rewrite("tests.cases")
 # The CPU cases are small. On a busy machine, threads that wait for each other make them several times slower.
 torch.set_num_threads(1)
 
+from tests.calls import routes_of_large_products  # noqa: E402
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -16,6 +18,18 @@ def pytest_runtest_setup(item):
         pytest.skip("the CuTe DSL exists only for Linux")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def pytest_collection_modifyitems(items):
+    def wanted(item):
+        device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        return device != "cuda_large" or item.get_closest_marker("every_route")
+
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in ("cuda", "cuda_large"))])
 def device(request):
-    return request.param
+    if request.param != "cuda_large":
+        yield request.param
+        return
+    with routes_of_large_products():
+        yield "cuda"

@@ -11,6 +11,7 @@ import torch
 from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, quantize
 from gemm_amax.fp8_gemm import matmul_fp8
 from tests import quantized
+from tests.calls import routes_of_large_products
 from tests.cases import Case, assert_identical, copy_to
 from tests.oracle import E2M1, E4M3, E5M2
 from tests.test_fp8_gemm import check_exact, exact_arguments
@@ -55,8 +56,8 @@ GEMM_CASES = [
     (5, 9, 0, ("mxfp8", "mxfp8"), (), torch.float32),
 ]
 FAST_CASES = [
-    (1030, 1029, 550, ("mxfp8", "mxfp8"), (), torch.float32),
-    (1025, 1032, 544, ("mxfp4", "mxfp4"), (), torch.bfloat16),
+    (261, 517, 1350, ("mxfp8", "mxfp8"), (), torch.float32),
+    (133, 264, 544, ("mxfp4", "mxfp4"), (2,), torch.bfloat16),
 ]
 # M, N, K, the group size, and the types of the input and the weight.
 FP8_CASES = [
@@ -116,8 +117,12 @@ def main():
     run_operators()
     run_quantizers()
     run_gemms(GEMM_CASES, "exact", quantized.check_result)
-    run_gemms(FAST_CASES, "fast", functools.partial(quantized.check_within, quantized.FAST_BOUND))
+    with routes_of_large_products():
+        run_gemms(GEMM_CASES[5:7], "exact", quantized.check_result)
+        run_gemms(FAST_CASES, "fast", functools.partial(quantized.check_within, quantized.FAST_BOUND))
     run_fp8_products()
+    with routes_of_large_products():
+        run_fp8_products()
     print("all results right")
 
 

@@ -24,6 +24,8 @@ from tests.cases import (
 )
 from tests.oracle import E2M1, E4M3
 
+pytestmark = pytest.mark.every_route
+
 
 def assert_refused(problem, pattern):
     with pytest.raises(ValueError, match=pattern):

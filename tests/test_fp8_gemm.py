@@ -11,6 +11,8 @@ from tests.cases import assert_identical, bits
 from tests.oracle import E4M3
 from tests.quantized import FLOATS, assert_same_bits, label, normal, to_float32, varied
 
+pytestmark = pytest.mark.every_route
+
 BF16, F16, U8 = torch.bfloat16, torch.float16, torch.uint8
 EXACT_BOUND = 5e-5  # on the error of the float32 sums, relative to the largest
 MAGNITUDES = [math.ldexp(1 + mantissa / 8, exponent - 7) for exponent in range(16) for mantissa in range(8)]

@@ -296,3 +296,15 @@ def test_two_layers(format, device):
     reference = product(quantized.quantize(x, format), quantized.quantize(w, format), bias)
     check_within(BOUND, (c, amax), reference.to(device), torch.bfloat16)
     quantized.quantize(c, format, amax=amax.item()).check(quantize(c, format, amax=amax))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_plain_a_the_way_blackwell_takes_it(monkeypatch, dtype, format, batch):
+    monkeypatch.setattr("gemm_amax._backends.sm90.TAKES_PLAIN_A", False)
+    a, b = exact_operands(37, 133, 210, (dtype, format), "cuda", batch)
+    a, bias = a * (1 + 2**-9), normal(133, device="cuda").float()
+    result = gemm(a, as_argument(b), bias=bias, alpha=0.3, out_dtype=torch.float32)
+    check_within(5e-5, result, product(a, b, bias, 0.3))

@@ -25,6 +25,8 @@ from tests.quantized import (
     product,
 )
 
+pytestmark = pytest.mark.every_route
+
 BOUNDS = {"exact": BOUND, "fast": FAST_BOUND}
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 

@@ -1,31 +1,33 @@
 """Tile choices and schedules, and which kernels they ask the cache for."""
 
+import itertools
 import random
 from unittest import mock
 
 import pytest
 import torch
 
-from api_base import cache, device
+from api_base import cache, device, streams
 from api_base.occupancy import resident_clusters
-from gemm_amax import GemmAmax, _heuristics, capabilities
-from gemm_amax._backends import BACKENDS
+from gemm_amax import GemmAmax, _heuristics, _product, capabilities, gemm, quantize
+from gemm_amax._build import ARCHS, all_kernels
 from gemm_amax._problem import Tiling
+from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax_kernels.common.arguments import Sizes
+from gemm_amax_kernels.common.formats import FORMATS
 from tests.calls import compiled
-from tests.cases import TILES_AND_CLUSTERS, Case, support_table
-
-GPU_ARCHS = [arch for arch in BACKENDS if arch != "cpu"]
+from tests.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
 
 
-@pytest.fixture(params=GPU_ARCHS)
+@pytest.fixture(params=ARCHS)
 def loaded(request, monkeypatch):
-    """The kernels that operators load when they take CPU tensors for a GPU's, and all that `build` makes."""
+    """The kernels that get loaded when CPU tensors are taken for a GPU's, and its architecture."""
     configs = set()
-    gpu = device.Device(request.param, "a stand-in", sm_count=132)
+    gpu = device.Device(request.param, f"a stand-in for {request.node.name}", sm_count=132)
     monkeypatch.setattr(device, "inspect", lambda where: gpu)
     monkeypatch.setattr(cache, "load", lambda config, arch: configs.add(config) or mock.Mock())
-    return configs, set(BACKENDS[request.param].all_kernels())
+    monkeypatch.setattr(streams, "run_on", lambda *arguments: None)
+    return configs, request.param
 
 
 def test_a_new_m_never_needs_another_kernel(loaded):
@@ -33,20 +35,53 @@ def test_a_new_m_never_needs_another_kernel(loaded):
     compiled(Case(m=1, n=4096, k=32).build("cpu"))
     first = set(configs)
     for m in [*range(2, 301), 1024, 4096]:
-        problem = Case(m=m, n=256 if m < 301 else 4096, k=32).build("cpu")
-        compiled(problem)
+        compiled(Case(m=m, n=256 if m < 301 else 4096, k=32).build("cpu"))
     assert configs == first
-    assert len(first) <= 4
+    assert len(first) <= 9
 
 
-def test_build_makes_exactly_the_kernels_that_operators_load(loaded):
-    configs, built = loaded
-    tilings = dict(TILES_AND_CLUSTERS)
+def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
+    configs, arch = loaded
     for case in support_table(m=16, n=32, k=32):
         problem = case.build("cpu")
-        for tile, cluster in tilings.items():
+        for tile, cluster in [(None, None), *dict(TILES_AND_CLUSTERS).items()]:
             compiled(problem, mma_tiler_mn=tile, cluster_shape_mn=cluster)
-    assert configs == built
+    for format, dtype in itertools.product(FORMATS, (torch.float32, torch.float16, torch.bfloat16)):
+        x = torch.ones(32, 32, dtype=dtype)
+        q = quantize(x, format)
+        quantize(x.T, format).dequantize(dtype)
+        for out_dtype in UNPACKED_OUTPUTS:
+            gemm(q, q, out_dtype=out_dtype, precision="fast")
+        if arch == "sm_90a" and dtype != torch.float32:
+            gemm(x, q)
+            for weight in (torch.uint8, torch.float8_e4m3fn):
+                matmul_fp8(x, x.to(weight), torch.ones(32), 32)
+    assert configs == set(all_kernels(arch))
+
+
+@pytest.mark.parametrize(
+    ("m", "precision", "kernel"),
+    [
+        (1, "exact", "stream_mxfp8_e4m3_bf16_8"),
+        (1, "fast", "stream_mxfp8_e4m3_bf16_8"),
+        (64, "exact", "stream_mxfp8_e4m3_bf16_64"),
+        (256, "exact", "stream_mxfp8_e4m3_bf16_128"),
+        (4096, "exact", "gemm_bf16_128x256_bf16"),
+        (4096, "fast", "gemm_e4m3_128x256_bf16"),
+    ],
+)
+def test_hopper_picks_the_route_by_size(monkeypatch, m, precision, kernel):
+    bound = []
+
+    def load(config, arch):
+        return mock.Mock(bind=lambda *settings: bound.append(config.name))
+
+    monkeypatch.setattr(cache, "load", load)
+    gpu = device.Device("sm_90a", "a stand-in", sm_count=132)
+    _product._plan.__wrapped__(
+        gpu, (m, 8192), "mxfp8", (8192, 8192), "mxfp8", torch.bfloat16, precision == "fast"
+    )
+    assert bound[-1] == kernel
 
 
 def test_a_schedule_covers_c_and_has_no_spare_patch():

@@ -7,6 +7,7 @@ import pytest
 from gemm_amax._backends import sm90, sm100
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
+from gemm_amax_kernels.sm90.streaming.config import SUMS_PITCH, StreamConfig
 from gemm_amax_kernels.sm100.config import GemmConfig
 
 CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures
@@ -28,6 +29,17 @@ def test_hopper_takes_all_the_stages_that_fit():
     for config in configs:
         assert config.shared_bytes <= CAPACITY < config.shared_bytes + config.stage_bytes
         assert config.barrier_offset + 16 * config.stages <= config.shared_bytes
+
+
+def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
+    configs = [config for config in sm90.all_kernels() if isinstance(config, StreamConfig)]
+    assert configs
+    for config in configs:
+        assert config.stages >= 4
+        assert config.stages % config.teams == 0
+        assert config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
+        assert config.teams * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
+        assert config.barrier_offset + 16 * config.stages <= config.shared_bytes <= CAPACITY
 
 
 def test_every_slice_that_tma_writes_is_aligned():

@@ -11,6 +11,7 @@ from tests.calls import compiled, run, wrap
 from tests.cases import FORMATS, MAIN_FORMATS, UNPACKED_OUTPUTS, Case, input_majors, outputs
 from tests.oracle import E2M1, E4M3, E5M2
 
+pytestmark = pytest.mark.every_route
 LAYOUTS = [
     (format, majors) for format in FORMATS for majors in input_majors(format) if majors in ("kk", "mn")
 ]

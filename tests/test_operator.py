@@ -21,6 +21,8 @@ from tests.cases import (
 )
 from tests.oracle import E2M1, E4M3
 
+pytestmark = pytest.mark.every_route
+
 
 @pytest.mark.parametrize("case", support_table(l=2), ids=str)
 def test_support_table(case, device):

@@ -4,7 +4,8 @@ import zlib
 import pytest
 
 from api_base import cache, device
-from gemm_amax import _wrappers
+from gemm_amax import _terms
+from tests.calls import forget_plans
 from tests.interpreted.harness import Blackwell
 
 
@@ -20,6 +21,7 @@ def blackwell(monkeypatch, seed):
     stand_in = Blackwell(seed)
     monkeypatch.setattr(device, "inspect", stand_in.inspect)
     monkeypatch.setattr(cache, "load", stand_in.load)
-    _wrappers._prepare.cache_clear()
+    monkeypatch.setattr(_terms, "as_argument", stand_in.noting_terms(_terms.as_argument))
+    forget_plans()
     yield stand_in
-    _wrappers._prepare.cache_clear()
+    forget_plans()

@@ -56,6 +56,16 @@ class Blackwell:
         self.relaxed = OUR_RELAXED_RULES
         self.edit = lambda ptx: ptx
         self.traces, self.configs, self.entries = [], [], []  # of each launch
+        self.terms = ()
+
+    def noting_terms(self, as_argument):
+        """Bias, alpha and global scales reach a kernel as addresses. It may read them too."""
+
+        def noted(terms):
+            self.terms = terms or ()
+            return as_argument(terms)
+
+        return noted
 
     def inspect(self, device):
         return Device(self.arch, "PTX interpreter", self.sm_count, index=None)
@@ -84,7 +94,12 @@ class _LazyKernel:
 
         def launch(buffers, stream):
             device.seed += 1
-            options = (device.edit(built.ptx), memory_of(buffers), device.seed, device.relaxed)
+            options = (
+                device.edit(built.ptx),
+                memory_of([*buffers, *device.terms]),
+                device.seed,
+                device.relaxed,
+            )
             with built.runtime.interpreting(*options) as traces:
                 bound(buffers, stream)
             device.traces += traces

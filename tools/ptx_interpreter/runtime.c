@@ -8,7 +8,7 @@
 
 enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_FOUND = 500 };
 enum { MAX_SHARED_OPT_IN = 97 };                                         /* a device attribute */
-enum { STATIC_SHARED = 1, MAX_DYNAMIC_SHARED = 8, LARGE_CLUSTERS = 14 }; /* kernel attributes */
+enum { STATIC_SHARED = 1, MAX_DYNAMIC_SHARED = 8, CARVEOUT = 9, LARGE_CLUSTERS = 14 }; /* of a kernel */
 enum { SHARED_BYTES = 227 * 1024 };
 
 struct kernel {
@@ -32,7 +32,7 @@ int cudaLibraryGetKernel(struct kernel **kernel, void *library, const char *name
 int cudaFuncSetAttribute(struct kernel *kernel, int attribute, int value) {
   if (attribute == MAX_DYNAMIC_SHARED && value <= SHARED_BYTES) kernel->shared_limit = value;
   else if (attribute == LARGE_CLUSTERS) kernel->large_clusters = value;
-  else return INVALID_VALUE;
+  else if (attribute != CARVEOUT || value < 0 || value > 100) return INVALID_VALUE;
   return SUCCESS;
 }
 

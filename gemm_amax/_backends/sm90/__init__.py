@@ -6,7 +6,7 @@ from api_base import cache
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from gemm_amax._backends.interface import Launch
-from gemm_amax._backends.sm90 import dense, fast, streaming
+from gemm_amax._backends.sm90 import dense, fast, grouped, streaming
 from gemm_amax._problem import Problem, Tiling
 
 NAME = "sm90"
@@ -15,7 +15,8 @@ TAKES_PLAIN_A = True
 
 
 def all_kernels() -> Sequence[KernelConfig]:
-    return [*dense.all_kernels(), *fast.all_kernels(), *streaming.all_kernels()]
+    routes = (dense, fast, streaming, grouped)
+    return list(dict.fromkeys(config for route in routes for config in route.all_kernels()))
 
 
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:

@@ -1,21 +1,26 @@
-"""How long each route takes, in microseconds. Only the order of the estimates matters."""
+"""How long each route takes, in microseconds. Only the order of the estimates matters.
+
+The constants are fitted to timings of every route, token tile and split on an H200, from CUDA graphs.
+"""
 
 from typing import NamedTuple
 
 from api_base.device import Device
+from api_base.occupancy import resident_clusters
 from gemm_amax import _heuristics
-from gemm_amax._problem import Problem, Tiling
+from gemm_amax._problem import Tiling
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.sm90.streaming.config import (
-    MAX_SPLITS,
-    STEP_K,
-    TILE_TOKENS,
-    TILE_WEIGHTS,
-    GroupedWeights,
-    ScaledWeights,
-    StreamConfig,
-)
+from gemm_amax_kernels.sm90.streaming.config import MAX_SPLITS, STEP_K, TILE_WEIGHTS
+
+_BYTES_PER_MICROSECOND = 4e6
+_LAUNCHES = 3.0
+# One 128×256 tile of the dense kernel: its epilogue, and each value of K by the operands' width in bytes.
+_DENSE_TILE, _DENSE_K = 2.0, {2: 0.0096, 1: 0.0057}
+# One CTA of the streaming kernel, by its token tile: its start and end, and each step of K.
+_STREAMING = {8: (1.0, 0.36), 16: (1.1, 0.39), 32: (1.6, 0.45), 64: (2.8, 0.54), 128: (3.4, 0.76)}
+_SPLIT = 0.1
+GROUPED_DECODING = 0.3  # added to each step
 
 
 class Streaming(NamedTuple):
@@ -24,33 +29,30 @@ class Streaming(NamedTuple):
     splits: int
 
 
-def dense(problem: Problem, sm_count: int) -> float:
-    m, n, k, l = problem.sizes
-    moved = l * (n + (0 if problem.plain_a else m)) * k * (2 + problem.blocking.bits / 8)
-    return 6 + moved / 4e6 + _heuristics.sm90_tile_times(problem.sizes, Tiling(), sm_count) * (2 + k * 0.0098)
+def dense(
+    sizes: Sizes, rows: int, stored_bits: int, operand_bytes: int, tiling: Tiling, sm_count: int
+) -> float:
+    """The pass that rewrites `rows` rows of each batch's operands, and then the GEMM."""
+    k = sizes.k
+    moved = sizes.l * rows * k * (operand_bytes + stored_bits / 8)
+    tiles = _heuristics.sm90_tile_times(sizes, tiling, sm_count)
+    return _LAUNCHES + moved / _BYTES_PER_MICROSECOND + tiles * (_DENSE_TILE + k * _DENSE_K[operand_bytes])
 
 
-def fast(problem: Problem, sm_count: int) -> float:
-    m, n, k, l = problem.sizes
-    moved = l * (m + n) * k * (1 + problem.blocking.bits / 8)
-    return (
-        6
-        + moved / 4e6
-        + _heuristics.sm90_tile_times(problem.sizes, Tiling((128, 256)), sm_count) * (2 + k * 0.0056)
-    )
-
-
-def streaming(weights: ScaledWeights | GroupedWeights, sizes: Sizes, device: Device) -> Streaming:
-    steps = ceil_div(sizes.k, STEP_K)
+def streaming(sizes: Sizes, device: Device, decoding: float = 0.0) -> Streaming:
+    """The best token tile and number of splits. `sizes.m` counts rows of the token matrix."""
+    m, n, k, l = sizes
+    steps = ceil_div(k, STEP_K)
+    launches = _LAUNCHES + 3 * l * m * k / _BYTES_PER_MICROSECOND
 
     def option(tile: int, splits: int) -> Streaming:
-        per_sm = 1
-        ctas = ceil_div(sizes.m, tile) * ceil_div(sizes.n, TILE_WEIGHTS) * sizes.l * splits
-        step = {8: 0.55, 16: 0.6, 32: 0.65, 64: 0.8, 128: 0.75}[tile]
+        tiles = ceil_div(m, tile) * ceil_div(n, TILE_WEIGHTS) * l
+        waves = ceil_div(tiles, resident_clusters(device, (splits, 1)))
+        ends, step = _STREAMING[tile]
         return Streaming(
-            4 + ceil_div(ctas, per_sm * device.sm_count) * (3 + ceil_div(steps, splits) * step), tile, splits
+            launches + waves * (ends + _SPLIT * splits + ceil_div(steps, splits) * (step + decoding)),
+            tile,
+            splits,
         )
 
-    return min(
-        option(tile, splits) for tile in TILE_TOKENS for splits in range(1, min(MAX_SPLITS, steps) + 1)
-    )
+    return min(option(tile, splits) for tile in _STREAMING for splits in range(1, min(MAX_SPLITS, steps) + 1))

@@ -13,7 +13,7 @@ from gemm_amax._backends.interface import Launch
 from gemm_amax._backends.sm90 import costs
 from gemm_amax._problem import Problem, Tiling
 from gemm_amax._terms import Terms
-from gemm_amax_kernels.common.arguments import Bytes, Strides
+from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, OUTPUTS, Number, ceil_div
 from gemm_amax_kernels.sm90.dense.config import BF16_BYTES, DecodeConfig, GemmConfig
 
@@ -35,21 +35,25 @@ def serves(problem: Problem) -> bool:
 
 
 def estimate(problem: Problem, device: Device) -> float:
-    return costs.dense(problem, device.sm_count)
+    rows = problem.sizes.n + (0 if problem.plain_a else problem.sizes.m)
+    return costs.dense(problem.sizes, rows, problem.blocking.bits, BF16_BYTES, Tiling(), device.sm_count)
 
 
 def bind_gemm(
-    problem: Problem,
+    sizes: Sizes,
     operand: Number,
-    strides: tuple[Strides, Strides],
+    output: Number,
+    strides: Sequence[Strides],
     tiling: Tiling,
     device: Device,
     dlpack: bool,
 ) -> Callable[[Sequence[Any], int], None]:
-    tile, cluster = _heuristics.choose_sm90(problem.sizes, tiling, device.sm_count)
-    schedule = _heuristics.schedule(problem.sizes, tile, cluster, resident_clusters(device, cluster))
-    kernel = cache.load(GemmConfig(problem.output, tile[1], operand), device.arch)
-    return kernel.bind(dlpack, problem.sizes, *strides, problem.c_strides, schedule)
+    """`strides` are those of A, B and C."""
+    tile, cluster = _heuristics.choose_sm90(sizes, tiling, device.sm_count)
+    schedule = _heuristics.schedule(sizes, tile, cluster, resident_clusters(device, cluster))
+    return cache.load(GemmConfig(output, tile[1], operand), device.arch).bind(
+        dlpack, sizes, *strides, schedule
+    )
 
 
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:
@@ -61,7 +65,9 @@ def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fres
     a_bytes, workspace_bytes = l * decoded_m * line, l * (decoded_m + n) * line
     decoder = cache.load(DecodeConfig(problem.blocking), device.arch)
     decode = decoder.bind(dlpack, problem.sizes._replace(m=decoded_m), problem.a, problem.b, *strides)
-    gemm = bind_gemm(problem, BF16, strides, tiling, device, dlpack)
+    gemm = bind_gemm(
+        problem.sizes, BF16, problem.output, (*strides, problem.c_strides), tiling, device, dlpack
+    )
 
     def launch(tensors: Sequence[Any], stream: int, terms: Terms | None = None) -> None:
         a, b, sfa, sfb, c, amax = tensors

@@ -36,19 +36,22 @@ def serves(problem: Problem) -> bool:
 
 
 def estimate(problem: Problem, device: Device) -> float:
-    return costs.fast(problem, device.sm_count)
+    sizes = problem.sizes
+    return costs.dense(sizes, sizes.m + sizes.n, problem.blocking.bits, 1, Tiling(_TILE), device.sm_count)
 
 
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:
     m, n, k, l = problem.sizes
-    strides = Strides(Bytes(k), Bytes(m * k)), Strides(Bytes(k), Bytes(n * k))
+    strides = Strides(Bytes(k), Bytes(m * k)), Strides(Bytes(k), Bytes(n * k)), problem.c_strides
     # A, B, the scales of A's rows, the scales of B's rows.
     offsets = [0, l * m * k, l * (m + n) * k, l * (m + n) * k + l * m * _ROW_SCALE_BYTES]
     workspace_bytes = l * (m + n) * (k + _ROW_SCALE_BYTES)
     fold = cache.load(FoldConfig(problem.blocking), device.arch).bind(
         dlpack, problem.sizes, problem.a, problem.b
     )
-    gemm = dense.bind_gemm(problem, E4M3, strides, Tiling(_TILE, tiling.cluster), device, dlpack)
+    gemm = dense.bind_gemm(
+        problem.sizes, E4M3, problem.output, strides, Tiling(_TILE, tiling.cluster), device, dlpack
+    )
 
     def launch(tensors: Sequence[Any], stream: int, terms: Terms | None = None) -> None:
         a, b, sfa, sfb, c, amax = tensors

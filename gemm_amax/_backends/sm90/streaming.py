@@ -16,7 +16,6 @@ from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, E2M1, E4M3, E5M2, 
 from gemm_amax_kernels.sm90.streaming.config import (
     STEP_K,
     TILE_TOKENS,
-    GroupedWeights,
     ScaledWeights,
     StreamConfig,
     TokensConfig,
@@ -31,13 +30,7 @@ def all_kernels() -> list[KernelConfig]:
     gemms = [
         StreamConfig(kind, tile) for kind in (*scaled, ScaledWeights(MXFP8, E5M2)) for tile in TILE_TOKENS
     ]
-    grouped = [
-        StreamConfig(GroupedWeights(is_e4m3fn), tile, number)
-        for is_e4m3fn in (False, True)
-        for number in (BF16, F16)
-        for tile in TILE_TOKENS
-    ]
-    return [*tokens, *gemms, *grouped]
+    return [*tokens, *gemms]
 
 
 def _weights(problem: Problem) -> ScaledWeights:
@@ -66,7 +59,7 @@ def serves(problem: Problem) -> bool:
 
 def _choose(problem: Problem, device: Device) -> costs.Streaming:
     rows = problem.sizes.m * _parts(problem)
-    return costs.streaming(_weights(problem), problem.sizes._replace(m=rows), device)
+    return costs.streaming(problem.sizes._replace(m=rows), device)
 
 
 def estimate(problem: Problem, device: Device) -> float:

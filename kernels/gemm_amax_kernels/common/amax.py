@@ -50,8 +50,9 @@ def _of_warp(largest: Float32) -> Int32:
 
 
 def publish_prepared(largest: Float32, amax: Int64) -> None:
-    """Merge a whole warp's values into an amax that `prepare` has seen. Nothing waits for the answer."""
-    ptx.emit("red.global.max.s32 [$0], $1;", amax, _of_warp(largest), when=cute.arch.lane_idx() == 0)
+    """Merge a whole warp's values into an amax that `prepare` has seen, unless its address is null."""
+    wanted = (cute.arch.lane_idx() == 0) & (amax != 0)
+    ptx.emit("red.global.max.s32 [$0], $1;", amax, _of_warp(largest), when=wanted)
 
 
 @cute.jit

@@ -39,7 +39,7 @@ class QuantizeConfig:
     @property
     def ctas_per_sm(self) -> int:
         """As many as leave a thread the registers for its values."""
-        return 2 if self.source.bits == 32 else 3 if self.transposed else 4
+        return 2 if self.source.bits == 32 else 4
 
     @property
     def name(self) -> str:

@@ -176,8 +176,9 @@ def store_scales(
         cute.arch.barrier_arrive(barrier_id=0, number_of_threads=THREADS)
 
 
+@cute.jit
 def store_elements(
-    config: QuantizeConfig,
+    config: Constexpr[QuantizeConfig],
     lines: Lines,
     factors: list[Float32],
     target: Target,
@@ -191,16 +192,17 @@ def store_elements(
     first = target.elements + Int64(row) * line + Int64(k >> to_bytes)
     # A NaN factor would turn the zeros past K into NaN.
     kept = masks(source.k - k, element.bits, config.thread_k * element.bits // 32)
-    for index, factor in enumerate(factors):
-        scaled = [convert.multiply(value, factor) for value in row_values(config, lines, index)]
-        words = list(map(operator.and_, convert.narrow(scaled, element, config.native_fp4), kept))
-        memory.store(
-            "global",
-            first + index * line,
-            words,
-            4 * len(words),
-            when=(row + index < source.rows) & (k < stored_k),
-        )
+    for index in cutlass.range_constexpr(config.thread_rows):
+        if (row + index < source.rows) & (k < stored_k):
+            words = encode(config, row_values(config, lines, index), factors[index], kept)
+            memory.store("global", first + index * line, words, 4 * len(words))
+
+
+def encode(
+    config: QuantizeConfig, values: list[Float32], factor: Float32, kept: list[Uint32]
+) -> list[Uint32]:
+    scaled = [convert.multiply(value, factor) for value in values]
+    return list(map(operator.and_, convert.narrow(scaled, config.format.element, config.native_fp4), kept))
 
 
 def masks(count: Int32, bits: int, words: int) -> list[Uint32]:

@@ -1,7 +1,8 @@
 """The issuer: one thread that turns full stages into MMAs, for its CTA or for its pair.
 
-It never waits for the tensor core. Copies and MMAs run in the order issued, and `commit` signals a barrier
-when all before it are done.
+It never waits for the tensor core: `commit` signals a barrier when all that it has issued is done. The ISA
+orders a copy of scales before the MMAs that follow. That the next stage's copy does not overtake those MMAs
+is not in the ISA, but NVIDIA's own kernels rely on it as this one does.
 """
 
 import cutlass

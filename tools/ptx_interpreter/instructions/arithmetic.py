@@ -134,6 +134,15 @@ def float_extreme(warp: Warp, op: Op) -> None:
     _floating(lambda *values: functools.reduce(pick, values), warp, op)
 
 
+@instruction(f"max(<nan>.NaN)?.xorsign.abs.{_FLOAT}", 3)
+def largest_magnitude(warp: Warp, op: Op) -> None:
+    def pick(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        magnitude = floats.maximum(np.abs(a), np.abs(b), bool(op.fields["nan"]))
+        return np.where(np.signbit(a) ^ np.signbit(b), -magnitude, magnitude)
+
+    _floating(pick, warp, op)
+
+
 @instruction(f"(<which>div|rem).{_INTEGER}", 3)
 def divide(warp: Warp, op: Op) -> None:
     a, b = (read_as(warp, source, op.fields["type"]) for source in op.operands[1:])

@@ -13,7 +13,7 @@ from tools.ptx_interpreter.parser import Address
 from tools.ptx_interpreter.warp import LANES, Op, Warp, lane_flags
 
 _SPACE = "(.(<space>global|param|shared|shared::cta|shared::cluster))?"
-_HINTS = "(.nc)?(.(ca|cg|cs|wb|wt))?(.L1::(no_allocate|evict_first|evict_last))?"
+_HINTS = "(.nc)?(.(ca|cg|cs|wb|wt))?(.L1::(no_allocate|evict_first|evict_last))?(.L2::(64|128|256)B)?"
 _DATA = "(.v(<count>2|4|8))?.(<type>[bus](8|16|32|64)|f32)"
 _ATOMIC = "(.relaxed)?(.gpu|.sys)?(.(<space>global))?.(<how>add|min|max|and|or|xor|exch).(<type>[bus](32|64))"
 

@@ -1,4 +1,4 @@
-"""C = A·Bᵀ and its amax, for K-major operands of bfloat16, or of e4m3 with a scale for each row.
+"""C = A·Bᵀ and its amax, for K-major operands of 16 bits, or of e4m3 with a scale for each row.
 
     loader (one thread)  ──full──▶  ring of A and B tiles  ──▶  2 math warpgroups, 64 rows each
                          ◀─empty──                              wgmma, then amax, round, TMA store

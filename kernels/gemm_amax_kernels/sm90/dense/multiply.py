@@ -69,7 +69,7 @@ def promote(
 ) -> None:
     """The FP8 tensor cores keep only about 14 bits of a sum, so short sums are added up in float32 here.
 
-    While one warpgroup adds, the other has the tensor cores. One stage's MMAs would be too short to cover that.
+    While one warpgroup adds, the other has the tensor cores. One stage would be too short to cover that.
     """
     partial = wgmma.accumulators(PROMOTED_COLUMNS)
     acc.fill(0.0)

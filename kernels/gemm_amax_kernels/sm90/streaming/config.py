@@ -61,7 +61,9 @@ class GroupedWeights:
     is_e4m3fn: bool
 
     line_bytes: ClassVar[int] = TILE_WEIGHTS
-    scale_bytes: ClassVar[int] = 0
+    # A stage has a scale for each k and each warp. The words to spare spread their copies over all banks.
+    scale_pitch: ClassVar[int] = 4 * (STEP_K + 4)
+    scale_bytes: ClassVar[int] = TEAM_WARPS * scale_pitch
     gain: ClassVar[int] = 0
 
     @property
@@ -103,7 +105,7 @@ class StreamConfig:
     @property
     def teams(self) -> int:
         """Teams take the steps in turn. Unless the MMAs are wide, one team cannot keep the SM issuing."""
-        return 2 if self.tile_tokens <= 64 else 1
+        return 2 if self.tile_tokens <= 16 else 1
 
     @property
     def math_warps(self) -> int:

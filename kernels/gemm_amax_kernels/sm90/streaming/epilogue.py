@@ -17,7 +17,6 @@ from gemm_amax_kernels.common.arguments import Affine, Sizes
 from gemm_amax_kernels.common.formats import F32, OUTPUTS, Number
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.streaming.config import (
-    MAX_SPLITS,
     SUMS_PITCH,
     TILE_WEIGHTS,
     StreamConfig,
@@ -27,6 +26,7 @@ from gemm_amax_kernels.sm90.streaming.layout import Place
 
 LANE_COLUMNS = TILE_WEIGHTS // 32
 _MATH_BARRIER = 1
+_RANKS_IN_FLIGHT = 4
 
 
 def leave_sums(config: StreamConfig, acc: cute.Tensor, team: Int32, rows: tuple[Int32, Int32]) -> None:
@@ -95,14 +95,24 @@ def add_parts(highs: list[Float32], lows: list[Float32]) -> list[Float32]:
     ]
 
 
-def add_splits(config: StreamConfig, line: Int32, splits: Int32) -> list[Float32]:
+@cute.jit
+def add_splits(config: Constexpr[StreamConfig], line: Int32, splits: Int32) -> list[Float32]:
     sums = [Float32(0)] * LANE_COLUMNS
+    for first in cutlass.range(0, splits, _RANKS_IN_FLIGHT, unroll=1):
+        sums = add_ranks(config, sums, line, first, splits)
+    return sums
+
+
+def add_ranks(
+    config: StreamConfig, sums: list[Float32], line: Int32, first: Int32, splits: Int32
+) -> list[Float32]:
     address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
-    for rank, team in itertools.product(range(MAX_SPLITS), range(config.teams)):
+    for later, team in itertools.product(range(_RANKS_IN_FLIGHT), range(config.teams)):
         source = (
-            barriers.in_cta(address, cutlass.min(rank, splits - 1)) + team * config.tile_tokens * SUMS_PITCH
+            barriers.in_cta(address, cutlass.min(first + later, splits - 1))
+            + team * config.tile_tokens * SUMS_PITCH
         )
-        words = memory.load("shared::cluster", source, 4 * LANE_COLUMNS, when=rank < splits)
+        words = memory.load("shared::cluster", source, 4 * LANE_COLUMNS, when=first + later < splits)
         sums = [total + value for total, value in zip(sums, convert.widen(words, F32), strict=True)]
     return sums
 

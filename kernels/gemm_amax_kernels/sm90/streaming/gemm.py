@@ -12,7 +12,7 @@ from types import ModuleType
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, GridConstant, Int32, Int64, Uint32
+from cutlass import Constexpr, GridConstant, Int32, Int64
 
 from gemm_amax_kernels.common import amax, barriers, scheduler, tma
 from gemm_amax_kernels.common.arguments import Affine, Sizes
@@ -21,6 +21,7 @@ from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.streaming import epilogue, grouped_weights, layout, scaled_weights, warp_mma
+from gemm_amax_kernels.sm90.streaming import tokens as tokens_kernel
 from gemm_amax_kernels.sm90.streaming.config import STEP_K, TEAM_WARPS, ScaledWeights, StreamConfig, Work
 from gemm_amax_kernels.sm90.streaming.layout import Place
 
@@ -38,7 +39,18 @@ def decoder(config: StreamConfig) -> ModuleType:
 
 
 def multiplier(config: StreamConfig) -> ModuleType:
-    return warp_mma if config.tile_tokens <= 16 else wgmma
+    return warp_mma if config.tile_tokens == 8 else wgmma
+
+
+def count_threads(config: StreamConfig) -> int:
+    """The math warps, the loader, and a warp for the scales of grouped weights."""
+    return 32 * (config.math_warps + (1 if is_scaled(config) else 2))
+
+
+def register_budget_threads(config: StreamConfig) -> int:
+    """Two teams would take all of an SM's registers, and then could not start beside the tokens kernel."""
+    guests = tokens_kernel.THREADS if is_scaled(config) and config.teams == 2 else 0
+    return count_threads(config) + guests
 
 
 @cute.jit
@@ -66,8 +78,9 @@ def launch(
     ).launch(
         grid=(token_tiles * weight_tiles * sizes.l * work.splits, 1, 1),
         cluster=(work.splits, 1, 1),
-        block=(32 * (config.math_warps + 1), 1, 1),
+        block=(count_threads(config), 1, 1),
         smem=config.shared_bytes,
+        max_number_threads=(register_budget_threads(config), 1, 1),
         min_blocks_per_mp=1,
         stream=stream,
         use_pdl=True,
@@ -90,17 +103,20 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map)
-        layout.ring(config).init(1, TEAM_WARPS)
+        layout.ring(config).init(1 if cutlass.const_expr(is_scaled(config)) else 1 + 32, TEAM_WARPS)
         cute.arch.mbarrier_init_fence()
     place = layout.find_place(config, sizes, work)
     cute.arch.sync_threads()
     cute.arch.griddepcontrol_launch_dependents()
 
     if warp < config.math_warps:
-        compute_tile(config, scales, c, amax_word, terms, sizes, work, place, warp)
+        compute_tile(config, c, amax_word, terms, sizes, work, place, warp)
     else:
-        with cute.arch.elect_one():
-            load_tile(config, token_map, weight_map, scale_map, place)
+        if warp == config.math_warps:
+            with cute.arch.elect_one():
+                load_tile(config, token_map, weight_map, scale_map, place)
+        elif cutlass.const_expr(not is_scaled(config)):
+            grouped_weights.load_scales(config, scales, sizes, work, place)
         cute.arch.sync_warp()
         barriers.sync_cluster()
         cute.arch.cluster_arrive_relaxed()
@@ -135,7 +151,8 @@ def load_stage(
     config: StreamConfig, token_map: TensorMap, weight_maps: tuple, place: Place, turn: Int32
 ) -> None:
     step, stage, full = place.first_step + turn, layout.stage(config, turn), layout.ring(config).full(turn)
-    barriers.arrive_expecting(full, config.token_bytes + config.weight_bytes + config.weights.scale_bytes)
+    scale_bytes = config.weights.scale_bytes if is_scaled(config) else 0
+    barriers.arrive_expecting(full, config.token_bytes + config.weight_bytes + scale_bytes)
     boxes = decoder(config).boxes(config.weights, place, step)
     for source, at, target in zip(weight_maps, boxes, (stage.weights, stage.scales), strict=False):
         tma.load(source, at, target, full)
@@ -151,7 +168,6 @@ def token_line(config: StreamConfig, turn: Int32, line: int) -> Int32:
 @cute.jit
 def compute_tile(
     config: Constexpr[StreamConfig],
-    scales: Int64,
     c: Int64,
     amax_word: Int64,
     terms: Affine,
@@ -165,12 +181,8 @@ def compute_tile(
     acc = wgmma.accumulators(config.tile_tokens)
     acc.fill(0.0)
     team, member = scheduler.divide(warp, TEAM_WARPS)
-    fetched = decoder(config).fetch_ahead(scales, sizes, work, place, place.first_step + team, member)
     for turn in cutlass.range(team, place.steps, config.teams, unroll=1):
-        step = place.first_step + turn
-        upcoming = decoder(config).fetch_ahead(scales, sizes, work, place, step + config.teams, member)
-        multiply_step(config, acc, fetched, turn, sizes.k - step * STEP_K, member)
-        fetched = upcoming
+        multiply_step(config, acc, turn, sizes.k - (place.first_step + turn) * STEP_K, member)
     multiplier(config).wait(0)
 
     epilogue.leave_sums(config, acc, team, decoder(config).thread_rows(member))
@@ -178,17 +190,15 @@ def compute_tile(
     largest = epilogue.store_tokens(config, c, column_terms, sizes, work, place, warp)
     cute.arch.cluster_arrive_relaxed()
     first, end = epilogue.lines_of_warp(config, sizes, work, place, warp)
-    if (amax_word != 0) & (first < end):
+    if first < end:
         amax.publish_prepared(largest, amax_word)
 
 
-def multiply_step(
-    config: StreamConfig, acc: cute.Tensor, fetched: list[Uint32], turn: Int32, k_left: Int32, warp: Int32
-) -> None:
+def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, warp: Int32) -> None:
     """Each line of K is decoded while the MMAs of the one before it run."""
     ring = layout.ring(config)
     ring.wait_full(turn)
-    loaded = decoder(config).read(config, layout.stage(config, turn), fetched, k_left, warp)
+    loaded = decoder(config).read(config, layout.stage(config, turn), k_left, warp)
     for line in range(LINES_PER_STEP):
         rows = decoder(config).decode(config, loaded, line)
         multiplier(config).multiply_registers(config.operand, acc, rows, token_line(config, turn, line))

@@ -5,21 +5,23 @@ of each. Those n serve as its upper and lower row. Groups are multiples of 16, s
 scale at each k.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64, Uint32
+from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import convert, memory, tma
+from gemm_amax_kernels.common import convert, memory, ptx, scheduler, tma
 from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import BF16, E4M3
+from gemm_amax_kernels.common.formats import F32
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.streaming.config import STEP_K, Work
+from gemm_amax_kernels.sm90 import grouped, wgmma
+from gemm_amax_kernels.sm90.streaming import layout
+from gemm_amax_kernels.sm90.streaming.config import STEP_K, TEAM_WARPS, StreamConfig, Work
 from gemm_amax_kernels.sm90.streaming.layout import Place, Stage
 
-WARP_WEIGHTS = 16
-_EXPONENT_GAP = (127 - 7) << 7  # between the biases of bfloat16 and of the byte
+WARP_WEIGHTS = grouped.GRANULE
+_K_PER_COPY = 32 // TEAM_WARPS
 
 
 def describe(
@@ -39,48 +41,52 @@ def thread_rows(warp: Int32) -> tuple[Int32, Int32]:
     return row, row + 1
 
 
-def fetch_ahead(
-    scales: Int64, sizes: Sizes, work: Work, place: Place, step: Int32, warp: Int32
-) -> list[Uint32]:
-    """Lane i gets the warp's scales at k = i, i + 32, … of the step. Outside the weight they are zero."""
-    n = place.weight_row + warp * WARP_WEIGHTS
-    words = []
-    for start in range(0, STEP_K, 32):
-        k = step * STEP_K + start + cute.arch.lane_idx()
-        # Counting in sixteens keeps this within 32 bits.
-        group = (Uint32(k) * Uint32(sizes.n >> 4) + Uint32(n >> 4)) // Uint32(work.group >> 4)
-        words += memory.load("global.nc", scales + Int64(group) * 4, 4, when=(k < sizes.k) & (n < sizes.n))
-    return words
+@cute.jit
+def load_scales(
+    config: Constexpr[StreamConfig], scales: Int64, sizes: Sizes, work: Work, place: Place
+) -> None:
+    """A warp gathers them, as their addresses follow no stride. Outside the weight they are zero."""
+    first_k, warp = scheduler.divide(cute.arch.lane_idx(), TEAM_WARPS)
+    k, n = place.first_step * STEP_K + first_k, place.weight_row + warp * WARP_WEIGHTS
+    index, granule = grouped.find_group(k, n, sizes.n, work.group)
+    index_step, granule_step = grouped.find_group(Int32(_K_PER_COPY), Int32(0), sizes.n, work.group)
+    granules = Uint32(work.group // grouped.GRANULE)
+    end = cutlass.select_(n < sizes.n, sizes.k, Int32(0))
+    cute.arch.griddepcontrol_wait()
+    for turn in cutlass.range(place.steps, unroll=1):
+        layout.ring(config).wait_empty(turn)
+        target = layout.stage(config, turn).scales + warp * config.weights.scale_pitch + 4 * first_k
+        for copy in cutlass.range_constexpr(STEP_K // _K_PER_COPY):
+            source = scales + Int64(cutlass.select_(k < end, index, Uint32(0))) * 4
+            size = cutlass.select_(k < end, Int32(4), Int32(0))
+            ptx.emit(
+                "cp.async.ca.shared.global [$0], [$1], 4, $2;", target + 4 * _K_PER_COPY * copy, source, size
+            )
+            carry = granule + granule_step >= granules
+            granule = granule + granule_step - cutlass.select_(carry, granules, Uint32(0))
+            index, k = index + index_step + Uint32(carry), k + _K_PER_COPY
+        ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", layout.ring(config).full(turn))
 
 
-def read(config: Any, stage: Stage, fetched: list[Uint32], k_left: Int32, warp: Int32) -> list[tuple]:
-    """For each 32 values of k, the thread's four words and the lane's scale."""
+class Loaded(NamedTuple):
+    words: list[Uint32]  # each with two k of both rows
+    scales: Int32  # the address of the first two
+
+
+def read(config: Any, stage: Stage, k_left: Int32, warp: Int32) -> Loaded:
     first = stage.weights + memory.swizzled(cute.arch.lane_idx(), warp * WARP_WEIGHTS)
-    return [
-        (memory.load_matrices(first + part * 32 * memory.LINE_BYTES, transposed=True), scales)
-        for part, scales in enumerate(fetched)
-    ]
+    addresses = (first + k * memory.LINE_BYTES for k in range(0, STEP_K, 32))
+    words = [word for address in addresses for word in memory.load_matrices(address, transposed=True)]
+    return Loaded(words, stage.scales + warp * config.weights.scale_pitch + 4 * wgmma.first_of_thread()[1])
 
 
-def decode(config: Any, parts: list[tuple], half: int) -> list[list[Uint32]]:
+def decode(config: Any, loaded: Loaded, half: int) -> list[list[Uint32]]:
     """The first or the second half of a step for both rows, scaled in float32 and rounded to 16-bit pairs."""
     rows: list[list[Uint32]] = [[], []]
-    first_k = wgmma.first_of_thread()[1]
-    for words, scales in parts[2 * half : 2 * half + 2]:
-        for index, word in enumerate(words):
-            values = convert.widen([word], E4M3) if config.weights.is_e4m3fn else _widen_deepspeed(word)
-            lanes = (8 * index + first_k, 8 * index + first_k + 1)
-            factors = [cute.arch.shuffle_sync(scales.bitcast(Float32), lane) for lane in lanes]
-            for row, pairs in enumerate(rows):
-                pairs += convert.narrow(list(map(convert.multiply, values[row::2], factors)), config.operand)
+    count = len(loaded.words) // 2
+    for index in range(half * count, (half + 1) * count):
+        values = grouped.widen(loaded.words[index], config.weights.is_e4m3fn)
+        factors = convert.widen(memory.load("shared", loaded.scales + 4 * 8 * index, 8), F32)
+        for row, pairs in enumerate(rows):
+            pairs += convert.narrow(list(map(convert.multiply, values[row::2], factors)), config.operand)
     return rows
-
-
-def _widen_deepspeed(word: Uint32) -> list[Float32]:
-    """Every byte is ±2^(e − 7) · (1 + m/8): there is no zero, no subnormal and no NaN."""
-    even, odd = (
-        (((spread >> 4) & 0x07F007F0) + _EXPONENT_GAP * 0x00010001) | (spread & Uint32(0x80008000))
-        for spread in (word << 8, word)
-    )
-    first, third, second, fourth = convert.widen([even, odd], BF16)
-    return [first, second, third, fourth]

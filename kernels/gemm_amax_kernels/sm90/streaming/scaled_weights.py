@@ -51,13 +51,6 @@ def thread_rows(warp: Int32) -> tuple[Int32, Int32]:
     return row, row + 8
 
 
-def fetch_ahead(
-    scales: Int64, sizes: Sizes, work: Work, place: Place, step: Int32, warp: Int32
-) -> list[Uint32]:
-    """These scales come with the stage."""
-    return []
-
-
 class Row(NamedTuple):
     """A lane's 32 elements as they are stored, and the bytes of their one or two scales."""
 
@@ -65,7 +58,7 @@ class Row(NamedTuple):
     codes: Uint32
 
 
-def read(config: Any, stage: Stage, fetched: list[Uint32], k_left: Int32, warp: Int32) -> list[Row]:
+def read(config: Any, stage: Stage, k_left: Int32, warp: Int32) -> list[Row]:
     kind, quarter = config.weights, cute.arch.lane_idx() & 3
     lane_bytes, blocks = kind.line_bytes // 4, LANE_K // kind.blocking.size
     rows = []

@@ -65,7 +65,7 @@ def kernel(
     parts = load_run(
         config.source, a, sfa, sizes, layout, row, run * RUN, batch, when=exists & (run * RUN < sizes.k)
     )
-    # Run w of the decoding lane t holds its pairs 4w to 4w + 3. Transposed, this thread has pair 4w + t of all.
+    # Run w of decoding lane t is its pairs 4w to 4w + 3. Transposed, this thread has pair 4w + t of each.
     chunk = (run & -RUNS_PER_STEP) + 4 * (run & 3) + (run >> 2 & 3)
     for part in cutlass.range_constexpr(len(parts)):
         words = transpose_lanes(

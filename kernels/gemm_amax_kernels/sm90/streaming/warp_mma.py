@@ -1,4 +1,4 @@
-"""The warp-level MMA, for the narrowest tiles. Its operands and sums lie in registers as wgmma's do.
+"""The warp-level MMA, for a tile of 8 tokens. Its operands and sums lie in registers as wgmma's do.
 
 A wgmma with its first operand in registers holds up its warp for some 15 cycles however narrow it is,
 and the decoding needs those cycles.
@@ -17,19 +17,15 @@ def multiply_registers(number: Number, acc: cute.Tensor, rows: list[list[Uint32]
     lane = cute.arch.lane_idx()
     operands = (ptx.operands(0, 4), ptx.operands(4, 4), ptx.operands(8, 2), ptx.operands(10, 4))
     mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{number.name}.{number.name}.f32 {', '.join(operands)};"
-    for first in range(0, cute.size(acc), 4):
-        sums = [acc[first + index] for index in range(4)]
-        columns = b + 2 * first * LINE_BYTES
-        pairs = []
-        for byte in range(0, LINE_BYTES, 4 * CHUNK_BYTES):
-            pairs += memory.load_matrices(
-                columns + memory.swizzled(lane & 7, byte + (lane >> 3) * CHUNK_BYTES)
-            )
-        for pair in range(0, len(pairs), 2):
-            a = [row[pair + index] for index in (0, 1) for row in rows]
-            sums = ptx.fetch([Float32] * 4, mma, *a, *pairs[pair : pair + 2], *sums)
-        for index, total in enumerate(sums):
-            acc[first + index] = total
+    pairs = []
+    for byte in range(0, LINE_BYTES, 4 * CHUNK_BYTES):
+        pairs += memory.load_matrices(b + memory.swizzled(lane & 7, byte + (lane >> 3) * CHUNK_BYTES))
+    sums = [acc[index] for index in range(4)]
+    for pair in range(0, len(pairs), 2):
+        a = [row[pair + index] for index in (0, 1) for row in rows]
+        sums = ptx.fetch([Float32] * 4, mma, *a, *pairs[pair : pair + 2], *sums)
+    for index, total in enumerate(sums):
+        acc[index] = total
 
 
 def wait(groups_in_flight: int) -> None:

@@ -1,0 +1,59 @@
+"""`quantize`, `dequantize` and `gemm`, as they are compiled for Blackwell."""
+
+import math
+
+import pytest
+import torch
+
+from gemm_amax import gemm, quantize
+from tests import quantized
+from tests.cases import assert_identical
+from tests.quantized import as_argument, check_result, exact_operands, normal, product
+
+pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
+
+FORMATS = ["mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4"]
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "format", "tile"),
+    [
+        (70, 700, 96, "nvfp4", (128, 128)),
+        (200, 333, 128, "mxfp4", (256, 128)),
+        (520, 517, 80, "nvfp4", (256, 256)),
+        pytest.param(512, 300, 50, "mxfp8", (256, 256), marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("bias_dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_bias_alpha_for_each_column_and_global_scales(blackwell, m, n, k, format, tile, bias_dtype):
+    blackwell.sm_count = 2  # so that a CTA's table of terms is rewritten for several tiles
+    a, b = exact_operands(m, n, k, (format, format), "cpu")
+    terms = {"bias": normal(n, seed=1).to(bias_dtype), "alpha": normal(n, seed=2).float()}
+    check_result(gemm(as_argument(a), as_argument(b), **terms), product(a, b, **terms))
+    assert [(config.tile_m, config.tile_n) for config in blackwell.configs] == [tile]
+
+
+@pytest.mark.parametrize("alpha", [None, -0.3, torch.tensor(1.7)], ids=str)
+def test_one_alpha_in_a_batch(blackwell, alpha):
+    a, b = exact_operands(40, 72, 64, ("nvfp4", "nvfp4"), "cpu", batch=(3,))
+    check_result(gemm(as_argument(a), as_argument(b), alpha=alpha), product(a, b, alpha=alpha))
+    assert len(blackwell.traces) == 1
+
+
+def test_the_bias_of_padding_does_not_reach_amax(blackwell):
+    a, b = exact_operands(3, 5, 32, ("nvfp4", "nvfp4"), "cpu")
+    bias = -product(a, b)[0].float()
+    check_result(gemm(as_argument(a.rows(1)), as_argument(b), bias=bias), product(a.rows(1), b, bias=bias))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantize_and_dequantize(blackwell, format, transposed):
+    x = quantized.varied(132, 168)
+    if format != "nvfp4":
+        x[1, 3], x[2, 40], x[3] = math.nan, -math.inf, 0
+    expected = quantized.quantize(x, format)
+    q = quantize(x.T.contiguous().T if transposed else x, format)
+    expected.check(q)
+    assert_identical(q.dequantize().double(), expected.dequantize())
+    assert [config.name.split("_")[0] for config in blackwell.configs] == ["quantize", "dequantize"]
