@@ -75,10 +75,24 @@ class Calls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def supply_row_scales(monkeypatch):
+    """On the CPU, an older torch._scaled_mm takes none."""
+    native = torch.ops.aten._scaled_mm.default
+
+    def scaled_mm(a, b, scale_a, scale_b, **options):
+        if scale_a.dim() == 0:
+            return native(a, b, scale_a, scale_b, **options)
+        return (a.double() @ b.double() * scale_a * scale_b).to(options["out_dtype"])
+
+    if torch.__version__ < "2.13" and not torch.cuda.is_available():
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+
+
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """CPU tensors go through torch._scaled_mm."""
     monkeypatch.setattr(_products, "_has_tensor_cores", lambda tensor: True)
+    supply_row_scales(monkeypatch)
 
 
 @pytest.mark.parametrize("recipe", TORCHAO_RECIPES)
@@ -227,6 +241,17 @@ def test_compiles_with_checkpointing_and_changing_sizes(recipe, changes):
         assert_same(step(layer, x[:rows], grad[:rows], call), step(layer, x[:rows], grad[:rows]))
 
 
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(("dtype", "emulate"), [(torch.bfloat16, False), (torch.float32, True)], ids=str)
+def test_compiled_gradients_when_the_product_is_the_output(dtype, emulate, device):
+    """With no bias and no conversion after it."""
+    torch.compiler.reset()
+    linear, x, grad = problem(device, dtype, bias=False)
+    layer = convert(linear, "rowwise", emulate=emulate)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_same(step(layer, x, grad, compiled), step(layer, x, grad))
+
+
 def test_a_compiled_layer_is_not_reused_for_another_config():
     torch.compiler.reset()
     linear, x, grad = problem()
@@ -238,18 +263,18 @@ def test_a_compiled_layer_is_not_reused_for_another_config():
 @pytest.mark.slow
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("recipe", TORCHAO_RECIPES)
-def test_compiled_it_saves_no_more_than_torchao(recipe):
+def test_compiled_it_saves_the_matrices_that_torchao_does(recipe):
     torch.compiler.reset()
     linear, x, _ = problem(dtype=torch.bfloat16, leading=(64,))
 
     def saved(library):
-        sizes = []
+        kept = []
         layer = torch.compile(convert(linear, recipe, library), fullgraph=True)
-        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.nbytes), print):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each), print):
             layer(x.requires_grad_())
-        return sum(sizes)
+        return sum(each.nbytes for each in kept if each.dim() == 2)
 
-    assert 0 < saved(float8) <= saved(torchao.float8)
+    assert 0 < saved(float8) == saved(torchao.float8)
 
 
 @pytest.mark.slow

@@ -8,11 +8,12 @@ import torch
 from benchmarks.harness import run_case
 from benchmarks.suites import train
 from gemm_amax.float8 import _products
-from tests.test_float8 import RECIPES, TORCHAO_RECIPES
+from tests.test_float8 import RECIPES, TORCHAO_RECIPES, supply_row_scales
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.02])
 def test_only_right_contenders_are_timed(factor, monkeypatch):
+    supply_row_scales(monkeypatch)
     honest = _products.gemm
     monkeypatch.setattr(_products, "gemm", lambda *args, **named: honest(*args, alpha=factor, **named))
     monkeypatch.setattr(train, "TOKENS", 64)

@@ -1,6 +1,5 @@
 """The layer."""
 
-import math
 from typing import Any
 
 import torch
@@ -67,15 +66,11 @@ class Float8Linear(nn.Linear):
         if not input.is_meta and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
 
-        leading = input.shape[:-1]
-        x = input.reshape(math.prod(leading), self.in_features)
-        bias = None if self.bias is None else self.bias.to(x.dtype)
+        bias = None if self.bias is None else self.bias.to(input.dtype)
         data, scale = None, None
         if isinstance(weight, _fsdp.GatheredWeight):
             data, scale = weight.elements, weight.scale
-        y = LinearFunction.apply(x, weight, bias, data, scale, self.config)
-        # As in matmul, the result is no view to autograd: changing a view in place drops FSDP2's hooks on it.
-        return torch.ops.aten._unsafe_view.default(y, [*leading, self.out_features])
+        return LinearFunction.apply(input, weight, bias, data, scale, self.config)
 
     def extra_repr(self) -> str:
         casts = (f"{each.name}={_describe(each.a)} × {_describe(each.b)}" for each in products(self.config))

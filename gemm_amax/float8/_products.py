@@ -1,5 +1,6 @@
 """A linear layer's three products, each with its operands cast along the dimension that it contracts."""
 
+import math
 from typing import Any
 
 import torch
@@ -59,8 +60,21 @@ def _weight_operand(weight: Tensor, scale: Tensor | None) -> Tensor | Scaled:
     return weight if scale is None else Scaled(weight, scale)
 
 
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _with_leading(matrix: Tensor, like: Tensor) -> Tensor:
+    """A new tensor on the same memory, and no view to autograd, as matmul's result is.
+
+    A view that is changed in place loses FSDP2's hooks. And compiled by torch 2.11, a Function gets a zero
+    gradient if it returns a tensor that a call such as `to` has handed back unchanged.
+    """
+    return torch.ops.aten._unsafe_view.default(matrix, [*like.shape[:-1], matrix.shape[1]])
+
+
 class LinearFunction(torch.autograd.Function):
-    """`x @ weight.T + bias` for a matrix `x`. Backward casts again from the tensors that forward was given.
+    """`x @ weight.T + bias`. Backward casts again from the tensors that forward was given.
 
     `data` and `scale` stand in for a weight that arrived in 8 bits, which then only receives the gradient.
     """
@@ -79,7 +93,8 @@ class LinearFunction(torch.autograd.Function):
         for_input, for_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if for_weight else None, weight if for_input else None, scale)
         ctx.config = config
-        return multiply(products(config)[0], x, 1, _weight_operand(weight, scale), 1, bias)
+        y = multiply(products(config)[0], _as_matrix(x), 1, _weight_operand(weight, scale), 1, bias)
+        return _with_leading(y, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -89,11 +104,9 @@ class LinearFunction(torch.autograd.Function):
             )
         x, weight, scale = ctx.saved_tensors
         _, for_input, for_weight = products(ctx.config)
-        return (
-            None if weight is None else multiply(for_input, grad, 1, _weight_operand(weight, scale), 0),
-            None if x is None else multiply(for_weight, grad, 0, x, 0),
-            grad.sum(0) if ctx.needs_input_grad[2] else None,
-            None,
-            None,
-            None,
-        )
+        dy, dx, dw = _as_matrix(grad), None, None
+        if weight is not None:
+            dx = _with_leading(multiply(for_input, dy, 1, _weight_operand(weight, scale), 0), grad)
+        if x is not None:
+            dw = multiply(for_weight, dy, 0, _as_matrix(x), 0)
+        return dx, dw, dy.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
