@@ -107,7 +107,7 @@ def open_library(path: Path) -> Kernel:
     # The library leaves TVM-FFI's symbols for the process to supply. CUDA's come from torch.
     ctypes.CDLL(tvm_ffi.libinfo.find_libtvm_ffi(), ctypes.RTLD_GLOBAL)
     library = tvm_ffi.load_module(str(path))
-    return Kernel(library["with_dlpack"], library["with_pointers"])
+    return Kernel(*(library[name] for name in Kernel._fields))
 
 
 @functools.cache

@@ -23,6 +23,7 @@ class Kernel(NamedTuple):
 
     with_dlpack: Callable[..., None]
     with_pointers: Callable[..., None]
+    layout_of: Callable[..., bytes | None]  # of any tensors: see dlpack_entry.c
 
     def bind(self, dlpack: bool, *settings: Any) -> Callable[..., None]:
         """A function of (buffers, stream handle). A buffer is a tensor, an address, None or a tuple.
@@ -32,7 +33,7 @@ class Kernel(NamedTuple):
         import tvm_ffi
 
         converted = [tvm_ffi.convert(setting) for setting in settings]
-        with_dlpack, with_pointers = self
+        with_dlpack, with_pointers, _ = self
 
         def by_dlpack(buffers: Sequence[Any], stream: int) -> None:
             with_dlpack(*buffers, *converted, stream)

@@ -57,16 +57,19 @@ class _Operator(APIBase):
     def _check(self) -> None:
         if self._complaint:
             raise ValueError(self._complaint)
-        _validation.check_problem(self._samples, self._acc_dtype, self._sf_vec_size)
+        self._problem = _validation.check_problem(self._samples, self._acc_dtype, self._sf_vec_size)
         self._tiling = _validation.check_tiling(self._tile, self._cluster)
         checks.one_of("dlpack", self._dlpack, (None, True, False))
+        self._uses_dlpack = tensors.DLPACK_HAS_NARROW_FLOATS if self._dlpack is None else self._dlpack
         self._device = device.inspect(self._samples[0].device)
         device.require_arch(self._device, self._archs, type(self).__name__, self._advice)
         if self._dlpack and not tensors.DLPACK_HAS_NARROW_FLOATS and self._device.arch != device.CPU:
             raise RuntimeError(f"dlpack=True needs torch 2.10 or later, and this is {torch.__version__}")
 
     def _compile(self) -> None:
-        self._sample_plan = self._make_plan(self._samples)
+        self._latest: tuple[bytes | None, _Plan] = (None, self._plan_for(self._samples))
+        kernels = _backends.load_kernels(self._problem, self._tiling, self._device)
+        self._layout_of = kernels[0].layout_of if kernels and self._uses_dlpack else lambda *tensors: None
 
     def _launch_with_fresh_amax(self) -> Launch:
         """For the wrappers, which check the addresses of the inputs and own the outputs."""
@@ -81,9 +84,20 @@ class _Operator(APIBase):
             )
             checks.same_device({"its sample": sample, name: tensor})
         problem = _validation.check_problem(given, self._acc_dtype, self._sf_vec_size)
-        dlpack = tensors.DLPACK_HAS_NARROW_FLOATS if self._dlpack is None else self._dlpack
-        launch = _backends.prepare(problem, self._tiling, self._device, dlpack, fresh_amax)
+        launch = _backends.prepare(problem, self._tiling, self._device, self._uses_dlpack, fresh_amax)
         return _Plan(launch, _validation.address_check(given))
+
+    def _find_plan(self, given: Sequence[torch.Tensor]) -> _Plan:
+        """Tensors laid out as in the latest call are recognised through DLPack, which is quicker."""
+        try:
+            layout = self._layout_of(*given)
+        except (BufferError, RuntimeError, TypeError):  # not exportable: the checks will say what is wrong
+            layout = None
+        latest_layout, plan = self._latest
+        if layout is None or layout != latest_layout:
+            plan = self._plan_for(tensors.signature(given, NAMES))
+            self._latest = layout, plan
+        return plan
 
     def execute(
         self,
@@ -103,11 +117,7 @@ class _Operator(APIBase):
         if not self._compiled:
             self._require_compiled(skip_compile)
         given = (a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor, amax_tensor)
-        signature = tensors.signature(given, NAMES)
-        # Comparing a signature is quicker than hashing it.
-        launch, check_addresses = (
-            self._sample_plan if signature == self._samples else self._plan_for(signature)
-        )
+        launch, check_addresses = self._find_plan(given)
         check_addresses(given)
         streams.run_on(self._device, current_stream, launch, given)
 

@@ -117,7 +117,10 @@ def _quantizer(
     device: Device, format: Format, rounding: Rounding, dtype: torch.dtype, source: Source, transposed: bool
 ) -> Callable[[Sequence[Any], int], None]:
     config = QuantizeConfig(format, _formats.OUTPUTS[dtype], transposed, _has_fp4_conversion(device.arch))
-    rule = ScaleRule(rounding.offset(format.element), rounding.infinity_byte(format.element))
+    element = format.element
+    rule = ScaleRule(
+        rounding.offset(element), rounding.largest_for_byte_zero(element), rounding.infinity_byte(element)
+    )
     return cache.load(config, device.arch).bind(DLPACK_HAS_NARROW_FLOATS, source, rule)
 
 

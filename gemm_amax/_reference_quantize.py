@@ -35,6 +35,7 @@ def _power_of_two(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale bytes, and the factors that the values are multiplied by."""
     exponent = ((largest.view(torch.int32) + rounding.offset(element)) >> _MANTISSA_BITS).clamp(min=0)
+    exponent = exponent.masked_fill(largest <= rounding.largest_for_byte_zero(element), 0)
     exponent = exponent.masked_fill(largest.isinf(), rounding.infinity_byte(element))
     codes = exponent.masked_fill(largest.isnan(), 255).to(torch.uint8)
     return codes, 1 / _formats.widen(codes, E8M0, torch.float32)

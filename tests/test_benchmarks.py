@@ -129,7 +129,7 @@ TIMED_AND_ABSENT = {
 }
 
 
-@pytest.mark.parametrize("name", SUITES)
+@pytest.mark.parametrize("name", TIMED_AND_ABSENT)
 def test_suites_pass_their_own_checks(name, run_small):
     timed, absent = TIMED_AND_ABSENT[name]
     expected = {(each, "timed") for each in timed} | {(each, "absent") for each in absent}

@@ -8,9 +8,13 @@ import pytest
 from tests.calls import ROOT, python
 
 KERNELS = "gemm_amax_kernels"
+OPERATORS = ["_backends", "_operators", "_wrappers", "_product", "_quantizers", "_grouped", "_reference"]
+UPPER_LAYERS = ["gemm_amax.nn", "gemm_amax.float8", "gemm_amax._ops", "gemm_amax._tensor", "gemm_amax._gemm"]
 FORBIDDEN = {
     "api_base": ["gemm_amax", KERNELS],
     "gemm_amax": ["tests", "examples", "benchmarks"],
+    **{f"gemm_amax.{module}": UPPER_LAYERS for module in OPERATORS},
+    "gemm_amax._ops": ["gemm_amax.nn", "gemm_amax.float8", "gemm_amax._tensor", "gemm_amax._gemm"],
     KERNELS: ["torch", "api_base", "gemm_amax"],
     f"{KERNELS}.common": [f"{KERNELS}.sm90", f"{KERNELS}.sm100"],
     f"{KERNELS}.sm90": [f"{KERNELS}.sm100", f"{KERNELS}.quantize"],

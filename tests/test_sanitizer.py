@@ -35,6 +35,9 @@ def test_sanitizer_finds_nothing(tool, summary):
         tool,
         "--kernel-name",
         f"kns={KERNEL_NAME}",
+        # cuda-bindings probes the driver for newer functions. A call of ours that fails raises anyway.
+        "--report-api-errors",
+        "no",
         "--error-exitcode",
         "1",
     ]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from api_base import device
+from api_base import cache, device
 from api_base.device import CPU, Device
+from api_base.kernel import Kernel
 from gemm_amax._backends import cpu, sm90, sm100
 from gemm_amax._backends.interface import Backend, Launch
 from gemm_amax._problem import Problem, Tiling
@@ -21,11 +22,18 @@ def supported_device(where: torch.device, who: str) -> Device:
     return found
 
 
+def load_kernels(problem: Problem, tiling: Tiling, target: Device) -> list[Kernel]:
+    """All that any size could need, so that a new M never waits for the compiler."""
+    n_major = problem.transposed() if problem.c_is_m_major else problem
+    return [cache.load(config, target.arch) for config in BACKENDS[target.arch].kernels(n_major, tiling)]
+
+
 def prepare(problem: Problem, tiling: Tiling, target: Device, dlpack: bool, fresh_amax: bool) -> Launch:
     """With `fresh_amax` the launch overwrites amax, and otherwise merges into it.
 
     Kernels get only what they must handle: a product that is not empty, with an N-major C.
     """
+    load_kernels(problem, tiling, target)
     backend = cpu if 0 in problem.sizes else BACKENDS[target.arch]
     if not problem.c_is_m_major:
         return backend.prepare(problem, tiling, target, dlpack, fresh_amax)

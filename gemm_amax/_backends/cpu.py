@@ -20,6 +20,10 @@ def all_kernels() -> Sequence[KernelConfig]:
     return []
 
 
+def kernels(problem: Problem, tiling: Tiling) -> Sequence[KernelConfig]:
+    return []
+
+
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:
     @torch.no_grad()
     def launch(tensors: Sequence[torch.Tensor], stream: int, terms: Terms | None = None) -> None:

@@ -25,6 +25,9 @@ class Backend(Protocol):
     def all_kernels(self) -> Sequence[KernelConfig]:
         """Every kernel that `prepare` may load."""
 
+    def kernels(self, problem: Problem, tiling: Tiling) -> Sequence[KernelConfig]:
+        """Those that a problem of these types and layouts may need, whatever its sizes."""
+
     def prepare(
         self, problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool
     ) -> Launch:

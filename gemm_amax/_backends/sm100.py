@@ -33,17 +33,22 @@ def all_kernels() -> Sequence[KernelConfig]:
     ]
 
 
+def _config(problem: Problem, tile: tuple[int, int]) -> GemmConfig:
+    return GemmConfig(
+        problem.blocking, problem.output, *tile, bool(problem.a.k_major), bool(problem.b.k_major)
+    )
+
+
+def kernels(problem: Problem, tiling: Tiling) -> Sequence[KernelConfig]:
+    return [_config(problem, tile) for tile in ([tiling.tile] if tiling.tile else _heuristics.SM100_TILES)]
+
+
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:
     sizes, blocking = problem.sizes, problem.blocking
     tile, cluster = _heuristics.choose_sm100(sizes, tiling)
     schedule = _heuristics.schedule(sizes, (CTA_ROWS, tile[1]), cluster, resident_clusters(device, cluster))
-    # Every tile that the heuristic may choose is loaded now, so that no later size waits for the compiler.
-    majors = bool(problem.a.k_major), bool(problem.b.k_major)
-    kernels = {
-        option: cache.load(GemmConfig(blocking, problem.output, *option, *majors), device.arch)
-        for option in ([tile] if tiling.tile else _heuristics.SM100_TILES)
-    }
-    gemm = kernels[tile].bind(dlpack, sizes, problem.a, problem.b, problem.c_strides, schedule)
+    kernel = cache.load(_config(problem, tile), device.arch)
+    gemm = kernel.bind(dlpack, sizes, problem.a, problem.b, problem.c_strides, schedule)
     # An fp4 instruction spans several blocks. If K ends inside one, it reads scale padding, and zero times
     # a NaN there would reach C.
     blocks = ceil_div(sizes.k, blocking.size)

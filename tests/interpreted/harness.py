@@ -80,6 +80,9 @@ class _LazyKernel:
     def __init__(self, device, config, arch):
         self.device, self.config, self.arch = device, config, arch
 
+    def layout_of(self, *tensors):
+        return library(self.config, self.arch).kernel.layout_of(*tensors)
+
     def bind(self, dlpack, *settings):
         device, built = self.device, library(self.config, self.arch)
 

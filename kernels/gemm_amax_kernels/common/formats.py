@@ -84,6 +84,12 @@ class Rounding(enum.Enum):
         carry = {"UP": 2**23 - 1 - mantissa, "DOWN": -mantissa, "FLOOR": 0}[self.name]
         return carry - (element.top_exponent << 23)
 
+    def largest_for_byte_zero(self, element: Number) -> float:
+        """One step over largest × 2^-127 the quotient is subnormal, and still rounds to 2^-127."""
+        return (
+            (element.largest + 2.0 ** (element.top_exponent - 23)) * 2.0**-127 if self == Rounding.UP else 0.0
+        )
+
     def infinity_byte(self, element: Number) -> int:
         """The scale of a block with an infinity. Either way that element dequantizes to one again."""
         return 255 - element.top_exponent if self == Rounding.FLOOR else 254

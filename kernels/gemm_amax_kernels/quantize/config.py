@@ -20,6 +20,7 @@ class ScaleRule(NamedTuple):
     """A `Rounding`, for one type of element."""
 
     offset: int
+    largest_for_byte_zero: float
     infinity_byte: int
 
 

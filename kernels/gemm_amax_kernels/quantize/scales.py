@@ -30,6 +30,7 @@ def _at_least(value: Float32, floor: float) -> Float32:
 
 def power_of_two(largest: Float32, rule: ScaleRule) -> tuple[Uint32, Float32]:
     byte = cutlass.max((largest.bitcast(Int32) + rule.offset) >> _MANTISSA_BITS, 0)
+    byte = cutlass.select_(largest <= rule.largest_for_byte_zero, Int32(0), byte)
     byte = cutlass.select_(largest == math.inf, rule.infinity_byte, byte)
     inverse = cutlass.max((_LARGEST_BYTE - byte) << _MANTISSA_BITS, _SMALLEST_E8M0).bitcast(Float32)
     is_number = largest == largest

@@ -28,7 +28,7 @@ def describe(
     kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Work
 ) -> tuple[TensorMap, TensorMap]:
     """The scales need no map."""
-    weights = tma.describe(elements, (sizes.n, sizes.k, sizes.l), work.weight_strides, STEP_K)
+    weights = tma.describe(elements, (sizes.n, sizes.k, sizes.l), work.weight_strides, STEP_K, streamed=True)
     return weights, weights
 
 
