@@ -29,7 +29,7 @@ def capabilities(device: torch.device | str | int | None = None) -> Capabilities
             raise RuntimeError(f"there is no {where}: torch sees {torch.cuda.device_count()} GPUs")
         where = torch.device("cuda", torch.cuda.current_device() if where.index is None else where.index)
     found = devices.inspect(where)
-    backend = BACKENDS.get(found.arch)
+    backend = BACKENDS.get(found.arch) if found.can_load_kernels else None
     support = backend.SUPPORT if backend else "unsupported"
     return Capabilities(
         found.name, found.arch, backend.NAME if backend else None, dict.fromkeys(FORMATS, support)

@@ -104,9 +104,16 @@ def test_hopper_takes_the_wide_tile_once_it_fills_the_gpu(side, tile):
     assert _heuristics.choose_sm90(Sizes(side, side, side, 1), Tiling(), 132) == (tile, (2, 1))
 
 
-def test_an_unsupported_gpu_is_refused_and_reported(monkeypatch):
-    monkeypatch.setattr(device, "inspect", lambda where: device.Device("sm_80a", "NVIDIA A100", 108))
-    with pytest.raises(RuntimeError, match=r"NVIDIA A100 \(sm_80\)"):
+@pytest.mark.parametrize(
+    ("gpu", "message"),
+    [
+        (device.Device("sm_80a", "NVIDIA A100", 108), r"NVIDIA A100 \(sm_80\)"),
+        (device.Device("sm_90a", "NVIDIA H100", 132, can_load_kernels=False), r"CUDA 12\.8 or later"),
+    ],
+)
+def test_an_unsupported_gpu_is_refused_and_reported(monkeypatch, gpu, message):
+    monkeypatch.setattr(device, "inspect", lambda where: gpu)
+    with pytest.raises(RuntimeError, match=message):
         GemmAmax(*Case().build("cpu").tensors).check_support()
     assert set(capabilities("cpu").formats.values()) == {"unsupported"}
 

@@ -41,8 +41,9 @@ def test_output(format, quantizes_input, dtype, device):
     layer = BlockScaledLinear.from_linear(linear, format, activations=format if quantizes_input else None)
     x = tokens(device, 2, 3, K, dtype=dtype)
     rounded = x.bfloat16() if dtype == torch.float32 else x
-    a = quantized.quantize(x, format) if quantizes_input else rounded
-    reference = quantized.product(a, quantized.quantize(linear.weight.detach(), format), linear.bias.detach())
+    a = quantized.quantize(x, format) if quantizes_input else rounded.cpu()
+    weight, bias = quantized.quantize(linear.weight.detach(), format), linear.bias.detach().cpu()
+    reference = quantized.product(a, weight, bias).to(device)
     assert_rounds(layer(x).detach(), reference, dtype)
     with torch.inference_mode():
         assert_rounds(layer(x), reference, dtype)
