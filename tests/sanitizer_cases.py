@@ -62,6 +62,7 @@ FAST_CASES = [
 # M, N, K, the group size, and the types of the input and the weight.
 FP8_CASES = [
     (1, 144, 4130, 16, torch.bfloat16, torch.uint8),  # K is split
+    (9, 256, 1400, 128, torch.bfloat16, E4M3),  # groups divide a row
     (17, 272, 1190, 80, torch.float16, torch.uint8),  # groups straddle rows
     (33, 16, 75, 48, torch.bfloat16, E4M3),  # groups span several rows
     (70, 400, 129, 400, torch.float16, E4M3),

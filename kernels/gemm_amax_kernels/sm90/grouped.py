@@ -1,6 +1,6 @@
 """(K, N) fp8 weights with a float32 scale for each group of consecutive bytes, as both routes read them."""
 
-from cutlass import Float32, Int32, Uint32
+from cutlass import Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import convert
 from gemm_amax_kernels.common.formats import BF16, E4M3
@@ -9,11 +9,10 @@ GRANULE = 16  # N and the group size are multiples of this
 _EXPONENT_GAP = (127 - 7) << 7  # between the biases of bfloat16 and of DeepSpeed's byte
 
 
-def find_group(k: Int32, n: Int32, columns: Int32, group: Int32) -> tuple[Uint32, Uint32]:
-    """Which group an element is in, and in which granule of it. Counting granules keeps this in 32 bits."""
-    granule = Uint32(k) * Uint32(columns // GRANULE) + Uint32(n) // GRANULE
-    index = granule // Uint32(group // GRANULE)
-    return index, granule - index * Uint32(group // GRANULE)
+def scale_address(scales: Int64, k: Int32, n: Int32, columns: Int32, group: Int32) -> Int64:
+    """Where an element's scale is. Counting granules keeps the division in 32 bits."""
+    granule = Uint32(k) * (Uint32(columns) // GRANULE) + Uint32(n) // GRANULE
+    return scales + 4 * Int64(granule // (Uint32(group) // GRANULE))
 
 
 def widen(word: Uint32, is_e4m3fn: bool) -> list[Float32]:

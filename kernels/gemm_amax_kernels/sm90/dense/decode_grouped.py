@@ -63,8 +63,8 @@ def load_line(
     config: DecodeGroupedConfig, weights: Int64, scales: Int64, sizes: Sizes, group: Int32, k: Int32, n: Int32
 ) -> list[Float32]:
     words = memory.load("global.nc", weights + Int64(k) * Int64(sizes.n) + Int64(n), SQUARE, when=k < sizes.k)
-    index, _ = grouped.find_group(k, n, sizes.n, group)
-    scale = memory.load("global.nc", scales + Int64(index) * 4, 4, when=k < sizes.k)[0].bitcast(Float32)
+    address = grouped.scale_address(scales, k, n, sizes.n, group)
+    scale = memory.load("global.nc", address, 4, when=k < sizes.k)[0].bitcast(Float32)
     return [
         convert.multiply(value, scale) for word in words for value in grouped.widen(word, config.is_e4m3fn)
     ]

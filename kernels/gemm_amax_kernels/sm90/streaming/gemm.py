@@ -35,6 +35,7 @@ def is_scaled(config: StreamConfig) -> bool:
 
 
 def decoder(config: StreamConfig) -> ModuleType:
+    """Both modules have `describe`, `boxes`, `thread_rows`, `read` and `decode`."""
     return scaled_weights if is_scaled(config) else grouped_weights
 
 
@@ -103,6 +104,7 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map)
+        # The loader fills a stage, and with grouped weights so does every lane of the warp for scales.
         layout.ring(config).init(1 if cutlass.const_expr(is_scaled(config)) else 1 + 32, TEAM_WARPS)
         cute.arch.mbarrier_init_fence()
     place = layout.find_place(config, sizes, work)
@@ -141,9 +143,8 @@ def load_tile(
 
 
 def warm_stage(config: StreamConfig, weight_maps: tuple, place: Place, turn: Int32) -> None:
-    for source, at in zip(
-        weight_maps, decoder(config).boxes(config.weights, place, place.first_step + turn), strict=False
-    ):
+    boxes = decoder(config).boxes(config.weights, place, place.first_step + turn)
+    for source, at in zip(weight_maps, boxes, strict=False):
         tma.warm(source, at)
 
 

@@ -45,27 +45,32 @@ def thread_rows(warp: Int32) -> tuple[Int32, Int32]:
 def load_scales(
     config: Constexpr[StreamConfig], scales: Int64, sizes: Sizes, work: Work, place: Place
 ) -> None:
-    """A warp gathers them, as their addresses follow no stride. Outside the weight they are zero."""
+    """A warp gathers them. Lane i copies those of math warp i % 8, at every fourth k."""
     first_k, warp = scheduler.divide(cute.arch.lane_idx(), TEAM_WARPS)
-    k, n = place.first_step * STEP_K + first_k, place.weight_row + warp * WARP_WEIGHTS
-    index, granule = grouped.find_group(k, n, sizes.n, work.group)
-    index_step, granule_step = grouped.find_group(Int32(_K_PER_COPY), Int32(0), sizes.n, work.group)
-    granules = Uint32(work.group // grouped.GRANULE)
-    end = cutlass.select_(n < sizes.n, sizes.k, Int32(0))
+    # Columns past N are not stored, so any scale will do for them.
+    n = cutlass.min(place.weight_row + warp * WARP_WEIGHTS, sizes.n - WARP_WEIGHTS)
+    groups_per_row, straddling = scheduler.divide(sizes.n, work.group)
     cute.arch.griddepcontrol_wait()
     for turn in cutlass.range(place.steps, unroll=1):
         layout.ring(config).wait_empty(turn)
         target = layout.stage(config, turn).scales + warp * config.weights.scale_pitch + 4 * first_k
-        for copy in cutlass.range_constexpr(STEP_K // _K_PER_COPY):
-            source = scales + Int64(cutlass.select_(k < end, index, Uint32(0))) * 4
-            size = cutlass.select_(k < end, Int32(4), Int32(0))
-            ptx.emit(
-                "cp.async.ca.shared.global [$0], [$1], 4, $2;", target + 4 * _K_PER_COPY * copy, source, size
-            )
-            carry = granule + granule_step >= granules
-            granule = granule + granule_step - cutlass.select_(carry, granules, Uint32(0))
-            index, k = index + index_step + Uint32(carry), k + _K_PER_COPY
+        start = (place.first_step + turn) * STEP_K
+        if (straddling == 0) & (start + STEP_K <= sizes.k):
+            # The usual case has a stride, which spares a division for each copy.
+            source = grouped.scale_address(scales, start + first_k, n, sizes.n, work.group)
+            for k in cutlass.range_constexpr(0, STEP_K, _K_PER_COPY):
+                _copy(target + 4 * k, source + Int64(4 * groups_per_row) * k, Int32(4))
+        else:
+            for later in cutlass.range(0, STEP_K, _K_PER_COPY, unroll=4):
+                at = start + first_k + later
+                address = grouped.scale_address(scales, cutlass.min(at, sizes.k - 1), n, sizes.n, work.group)
+                _copy(target + 4 * later, address, cutlass.select_(at < sizes.k, Int32(4), Int32(0)))
         ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", layout.ring(config).full(turn))
+
+
+def _copy(target: Int32, source: Int64, size: Int32) -> None:
+    """One word, or with a `size` of 0 a zero."""
+    ptx.emit("cp.async.ca.shared.global [$0], [$1], 4, $2;", target, source, size)
 
 
 class Loaded(NamedTuple):
