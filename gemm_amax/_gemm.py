@@ -47,7 +47,8 @@ def gemm(
 
     fast = precision == "fast"
     if _ops.is_traced(left.elements):
-        c, amax = _ops.gemm(left.elements, right.elements, out_dtype, fast, *left[1:], *right[1:], *terms)
+        parts = (left.scales, left.format, right.scales, right.format)
+        c, amax = _ops.gemm(left.elements, right.elements, out_dtype, fast, *parts, *terms)
     else:
         c, amax = _product.multiply(left, right, terms, out_dtype, fast, out)
     return (c if out is None or c is out else out.copy_(c)), amax
@@ -94,7 +95,7 @@ def _check_bias(bias: torch.Tensor | None, n: int, device: torch.device) -> torc
 
 def _split_alpha(alpha: Any, n: int, device: torch.device) -> tuple[float, torch.Tensor | None]:
     """A number travels with the launch, and a tensor is read by the kernel."""
-    if alpha is None or isinstance(alpha, int | float):
+    if alpha is None or isinstance(alpha, (int, float)):
         return 1.0 if alpha is None else float(alpha), None
     if not (isinstance(alpha, torch.Tensor) and alpha.is_floating_point()):
         got = alpha.dtype if isinstance(alpha, torch.Tensor) else type(alpha).__name__

@@ -1,7 +1,6 @@
 """Quantizing in plain PyTorch, along the last axis, with plain scales. The kernels give the same bits."""
 
 import torch
-from torch.nn.functional import pad
 
 from gemm_amax import _formats
 from gemm_amax_kernels.common.formats import (
@@ -56,14 +55,14 @@ def quantize(
     """Element bytes, padded with zeros to a multiple of `K_GRANULE` elements, and scale bytes."""
     k, size = values.shape[-1], format.blocking.size
     count = ceil_div(k, size)
-    blocks = pad(values.float(), (0, count * size - k)).unflatten(-1, (count, size))
+    blocks = _formats.pad(values.float(), (count * size - k,)).unflatten(-1, (count, size))
     largest = blocks.abs().amax(-1)
     if whole is None:
         codes, factors = _power_of_two(largest, format.element, rounding)
     else:
         codes, factors = _two_level(largest, whole)
     scaled = (blocks * factors[..., None]).flatten(-2)[..., :k]
-    return _as_bytes(pad(scaled, (0, -k % K_GRANULE)), format.element).contiguous(), codes
+    return _as_bytes(_formats.pad(scaled, (-k % K_GRANULE,)), format.element).contiguous(), codes
 
 
 def dequantize(

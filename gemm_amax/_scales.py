@@ -3,9 +3,9 @@
 import math
 
 import torch
-from torch.nn.functional import pad
 
 from api_base import checks
+from gemm_amax._formats import pad
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_ROWS, ceil_div
 
 ATOM_SHAPE = (32, ATOM_ROWS // 32, ATOM_BLOCKS)
@@ -28,7 +28,7 @@ def block(codes: torch.Tensor) -> torch.Tensor:
     """Flat blocked bytes, padded with zeros, from (batches, rows, blocks) bytes."""
     batches, rows, blocks = codes.shape
     _, atom_rows, atom_columns, lines, quarters, width = blocked_shape(batches, rows, blocks)
-    padded = pad(codes, (0, atom_columns * ATOM_BLOCKS - blocks, 0, atom_rows * ATOM_ROWS - rows))
+    padded = pad(codes, (atom_rows * ATOM_ROWS - rows, atom_columns * ATOM_BLOCKS - blocks))
     atoms = padded.reshape(batches, atom_rows, quarters, lines, atom_columns, width)
     return atoms.permute(0, 1, 4, 3, 2, 5).contiguous().flatten()
 

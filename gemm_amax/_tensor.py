@@ -11,7 +11,7 @@ from api_base import checks
 from gemm_amax import _formats, _ops, _scales
 from gemm_amax_kernels.common.formats import E8M0, FORMATS, K_GRANULE, WIDE, Format, ceil_div
 
-WIDE_DTYPES = tuple(_formats.DTYPES[number] for number in WIDE)
+WIDE_DTYPES = tuple(_formats.dtype_of(number) for number in WIDE)
 _ROUNDINGS = {"rceil": "UP", "floor": "FLOOR"}
 _SAVED_VERSION = 1
 
@@ -43,7 +43,7 @@ class BlockScaledTensor:
         """(..., K) of fp8, or (..., K/2) of packed fp4."""
         element = FORMATS[self.format].element
         stored = self._elements[..., : ceil_div(self._k, _formats.per_item(element))]
-        return stored.contiguous().view(_formats.DTYPES[element])
+        return stored.contiguous().view(_formats.dtype_of(element))
 
     @property
     def scales(self) -> torch.Tensor:
@@ -51,7 +51,7 @@ class BlockScaledTensor:
         blocking, leading = FORMATS[self.format].blocking, self._elements.shape[:-1]
         blocks = ceil_div(self._k, blocking.size)
         plain = _scales.unblock(self._blocked_scales, 1, math.prod(leading), blocks)
-        return plain.reshape(*leading, blocks).contiguous().view(_formats.DTYPES[blocking.scale])
+        return plain.reshape(*leading, blocks).contiguous().view(_formats.dtype_of(blocking.scale))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         checks.one_of("dtype", dtype, WIDE_DTYPES)
@@ -146,8 +146,8 @@ def check_device(name: str, tensor: Any, device: torch.device) -> None:
 
 def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> int:
     """Returns K."""
-    check_tensor("data", data, (_formats.DTYPES[format.element], torch.uint8))
-    check_tensor("scales", scales, (_formats.DTYPES[format.blocking.scale], torch.uint8))
+    check_tensor("data", data, (_formats.dtype_of(format.element), torch.uint8))
+    check_tensor("scales", scales, (_formats.dtype_of(format.blocking.scale), torch.uint8))
     check_device("scales", scales, data.device)
     k = data.shape[-1] * _formats.per_item(format.element)
     expected = (*data.shape[:-1], ceil_div(k, format.blocking.size))
@@ -160,7 +160,7 @@ def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> in
 
 def as_scalar(name: str, value: Any, device: torch.device, move: bool = False) -> torch.Tensor:
     """A 0-d float32 tensor, made without waiting for the device."""
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):
         return torch.full((), value, dtype=torch.float32, device=device)
     if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() == 1):
         got = (

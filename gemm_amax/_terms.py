@@ -9,7 +9,7 @@ from gemm_amax import _formats
 from gemm_amax_kernels.common.arguments import Affine, Bytes
 from gemm_amax_kernels.common.formats import OUTPUTS
 
-_BIAS_TYPES = {_formats.DTYPES[number]: index for index, number in enumerate(OUTPUTS)}
+_BIAS_TYPES = {_formats.dtype_of(number): index for index, number in enumerate(OUTPUTS)}
 
 
 class Terms(NamedTuple):
