@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from gemm_amax import gemm, quantize
+from gemm_amax import capabilities, gemm, quantize
 from tests.calls import compiled, python
 from tests.cases import Case
 
@@ -77,4 +77,6 @@ def test_gemm_launches_only_kernels_that_the_sanitizer_watches(m, precision):
     a, b = (quantize(torch.ones(rows, 1024, device="cuda"), "mxfp8") for rows in (m, 2048))
     launched = launched_kernels(lambda: gemm(a, b, precision=precision))
     assert launched
-    assert [name for name in launched if KERNEL_NAME not in name and "Memset" not in name] == []
+    # Blackwell has no first launch to clear the new amax in, so torch does that.
+    allowed = (KERNEL_NAME, "Memset", *["FillFunctor"] * (capabilities().backend == "sm100"))
+    assert [name for name in launched if not any(part in name for part in allowed)] == []
