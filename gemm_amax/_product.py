@@ -9,15 +9,14 @@ import torch
 from torch.nn.functional import pad
 
 from api_base import streams
-from api_base.checks import ALIGNMENT
 from api_base.device import Device
-from api_base.tensors import DLPACK_HAS_NARROW_FLOATS, aligned
+from api_base.tensors import DLPACK_HAS_NARROW_FLOATS, aligned, is_aligned, padded_line
 from gemm_amax import _backends, _formats, _quantizers, _scales, _validation
 from gemm_amax._backends.interface import Launch
 from gemm_amax._problem import Problem, Tiling
 from gemm_amax._terms import Terms
 from gemm_amax_kernels.common.arguments import Bytes, Operand, Sizes, Strides
-from gemm_amax_kernels.common.formats import ATOM_ROWS, E5M2, FORMATS, Format, ceil_div
+from gemm_amax_kernels.common.formats import ATOM_ROWS, E5M2, FORMATS, Format
 
 _CACHED_PLANS = 1024
 
@@ -31,7 +30,6 @@ class Side(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    device: Device
     sizes: Sizes
     padded_n: int  # TMA stores whole rows only if each starts on a multiple of 16 bytes
     launch: Launch
@@ -60,7 +58,7 @@ def _plan(
         plain_a, a_layout = None, _layout(m, a_shape[-1], FORMATS[a_type])
     else:
         plain_a, a_layout = _formats.OUTPUTS[a_type], _layout(m, sizes.k * a_type.itemsize, None)
-    c_line = ceil_div(n * out_dtype.itemsize, ALIGNMENT) * ALIGNMENT
+    c_line = padded_line(n * out_dtype.itemsize)
     problem = Problem(
         sizes,
         b_format.blocking,
@@ -72,7 +70,7 @@ def _plan(
         fast=fast,
     )
     launch = _backends.prepare(problem, Tiling(), device, DLPACK_HAS_NARROW_FLOATS, fresh_amax=True)
-    return _Plan(device, sizes, c_line // out_dtype.itemsize, launch)
+    return _Plan(sizes, c_line // out_dtype.itemsize, launch)
 
 
 def _scales_by_batch(side: Side, rows: int, sizes: Sizes) -> torch.Tensor | None:
@@ -111,8 +109,7 @@ def multiply(
 
 def _is_free_for_c(out: torch.Tensor, inputs: Sequence[object]) -> bool:
     storages = [each.untyped_storage().data_ptr() for each in inputs if isinstance(each, torch.Tensor)]
-    in_one_piece = out.is_contiguous() and out.data_ptr() % ALIGNMENT == 0
-    return in_one_piece and out.untyped_storage().data_ptr() not in storages
+    return is_aligned(out) and out.untyped_storage().data_ptr() not in storages
 
 
 def _by_dequantizing(

@@ -7,14 +7,14 @@ from api_base import cache, workspace
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from api_base.occupancy import resident_clusters
-from api_base.tensors import ALIGNMENT
+from api_base.tensors import padded_line
 from gemm_amax import _heuristics, _terms
 from gemm_amax._backends.interface import Launch
 from gemm_amax._backends.sm90 import costs
 from gemm_amax._problem import Problem, Tiling
 from gemm_amax._terms import Terms
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, OUTPUTS, Number, ceil_div
+from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, OUTPUTS, Number
 from gemm_amax_kernels.sm90.dense.config import BF16_BYTES, DecodeConfig, GemmConfig
 
 
@@ -59,7 +59,7 @@ def bind_gemm(
 def prepare(problem: Problem, tiling: Tiling, device: Device, dlpack: bool, fresh_amax: bool) -> Launch:
     m, n, k, l = problem.sizes
     decoded_m = 0 if problem.plain_a else m
-    line = Bytes(ceil_div(k * BF16_BYTES, ALIGNMENT) * ALIGNMENT)
+    line = Bytes(padded_line(k * BF16_BYTES))
     a_strides = problem.a.strides if problem.plain_a else Strides(line, Bytes(m * line))
     strides = a_strides, Strides(line, Bytes(n * line))
     a_bytes, workspace_bytes = l * decoded_m * line, l * (decoded_m + n) * line

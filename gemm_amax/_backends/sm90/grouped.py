@@ -7,12 +7,12 @@ from typing import Any
 from api_base import cache, workspace
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from api_base.tensors import ALIGNMENT, DLPACK_HAS_NARROW_FLOATS
+from api_base.tensors import ALIGNMENT, DLPACK_HAS_NARROW_FLOATS, padded_line
 from gemm_amax import _heuristics, _terms
 from gemm_amax._backends.sm90 import costs, dense
 from gemm_amax._problem import Tiling
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import BF16, F16, OUTPUTS, Number, ceil_div
+from gemm_amax_kernels.common.formats import BF16, F16, OUTPUTS, Number
 from gemm_amax_kernels.sm90.dense.config import DecodeGroupedConfig, GemmConfig
 from gemm_amax_kernels.sm90.streaming.config import TILE_TOKENS, GroupedWeights, StreamConfig, Work
 
@@ -39,7 +39,7 @@ def serves(sizes: Sizes) -> bool:
 
 
 def _strides(line: int) -> Strides:
-    padded = Bytes(ceil_div(line, ALIGNMENT) * ALIGNMENT)
+    padded = Bytes(padded_line(line))
     return Strides(padded, padded)
 
 
