@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_amax import _formats, _grouped, _product, _quantizers
+from gemm_amax import _formats, _groupwise, _product, _quantizers
 from gemm_amax._product import Side
 from gemm_amax._terms import Terms
 from gemm_amax_kernels.common.formats import FORMATS, Rounding
@@ -96,4 +96,4 @@ def _fake_matmul_fp8(inp: Tensor, weight: Tensor, scale: Tensor, group: int) -> 
 
 @custom_op(_fake_matmul_fp8)
 def matmul_fp8(inp: Tensor, weight: Tensor, scale: Tensor, group: int) -> Tensor:
-    return _grouped.multiply(inp, weight, scale, group)
+    return _groupwise.multiply(inp, weight, scale, group)

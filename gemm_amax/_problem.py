@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from gemm_amax_kernels.common.arguments import Operand, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Layout, Sizes, Strides
 from gemm_amax_kernels.common.formats import E2M1, E4M3, E5M2, Blocking, Number
 
 
@@ -10,15 +10,15 @@ from gemm_amax_kernels.common.formats import E2M1, E4M3, E5M2, Blocking, Number
 class Problem:
     sizes: Sizes
     blocking: Blocking
-    a: Operand
-    b: Operand
+    a: Layout
+    b: Layout
     output: Number
     c_strides: Strides
     c_is_m_major: bool = False
     plain_a: Number | None = None  # the type of an A that has no scales
     fast: bool = False
 
-    def element(self, operand: Operand) -> Number:
+    def element(self, operand: Layout) -> Number:
         return E2M1 if self.blocking.bits == 4 else E5M2 if operand.is_e5m2 else E4M3
 
     def transposed(self) -> "Problem":

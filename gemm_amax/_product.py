@@ -15,7 +15,7 @@ from gemm_amax import _backends, _formats, _quantizers, _scales, _validation
 from gemm_amax._backends.interface import Launch
 from gemm_amax._problem import Problem, Tiling
 from gemm_amax._terms import Terms
-from gemm_amax_kernels.common.arguments import Bytes, Operand, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Bytes, Layout, Sizes, Strides
 from gemm_amax_kernels.common.formats import ATOM_ROWS, E5M2, FORMATS, Format
 
 _CACHED_PLANS = 1024
@@ -35,9 +35,9 @@ class _Plan(NamedTuple):
     launch: Launch
 
 
-def _layout(rows: int, row_bytes: int, format: Format | None) -> Operand:
+def _layout(rows: int, row_bytes: int, format: Format | None) -> Layout:
     is_e5m2 = format is not None and format.element == E5M2
-    return Operand(Strides(Bytes(row_bytes), Bytes(rows * row_bytes)), k_major=1, is_e5m2=int(is_e5m2))
+    return Layout(Strides(Bytes(row_bytes), Bytes(rows * row_bytes)), k_major=1, is_e5m2=int(is_e5m2))
 
 
 @functools.lru_cache(_CACHED_PLANS)

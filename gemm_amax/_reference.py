@@ -4,7 +4,7 @@ import torch
 
 from gemm_amax import _formats, _scales
 from gemm_amax._problem import Problem
-from gemm_amax_kernels.common.arguments import Operand, Strides
+from gemm_amax_kernels.common.arguments import Layout, Strides
 from gemm_amax_kernels.common.formats import ceil_div
 
 
@@ -14,7 +14,7 @@ def _lines(tensor: torch.Tensor, shape: tuple[int, int, int], strides: Strides) 
 
 
 def _decode(
-    problem: Problem, layout: Operand, rows: int, stored: torch.Tensor, scales: torch.Tensor
+    problem: Problem, layout: Layout, rows: int, stored: torch.Tensor, scales: torch.Tensor
 ) -> torch.Tensor:
     """(L, rows, K). float64 holds any element times any scale."""
     blocking, k, l = problem.blocking, problem.sizes.k, problem.sizes.l

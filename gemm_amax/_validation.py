@@ -10,7 +10,7 @@ from api_base import checks
 from api_base.tensors import TensorDesc
 from gemm_amax import _formats, _scales
 from gemm_amax._problem import Problem, Tiling
-from gemm_amax_kernels.common.arguments import Bytes, Operand, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Bytes, Layout, Sizes, Strides
 from gemm_amax_kernels.common.formats import BLOCKINGS, E2M1, E5M2, Blocking, Number, ceil_div
 
 NAMES = ("a", "b", "sfa", "sfb", "c", "amax")
@@ -80,10 +80,10 @@ def _check_blocking(a: TensorDesc, sfa: TensorDesc, sfb: TensorDesc, sf_vec_size
     return by_scale[scale]
 
 
-def _check_operand(name: str, operand: TensorDesc, rows: str) -> Operand:
+def _check_operand(name: str, operand: TensorDesc, rows: str) -> Layout:
     element = _formats.ELEMENTS[operand.dtype]
     major = checks.contiguous_dimension(name, operand, {1: "K"} if element == E2M1 else {1: "K", 0: rows})
-    return Operand(_byte_strides(operand, major), k_major=major, is_e5m2=int(element == E5M2))
+    return Layout(_byte_strides(operand, major), k_major=major, is_e5m2=int(element == E5M2))
 
 
 def _check_scales(name: str, scales: TensorDesc, rows: int, sizes: Sizes, blocking: Blocking) -> None:

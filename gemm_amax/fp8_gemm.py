@@ -5,7 +5,7 @@ import math
 import torch
 
 from api_base import checks
-from gemm_amax import _grouped, _ops
+from gemm_amax import _groupwise, _ops
 from gemm_amax._tensor import WIDE_DTYPES, check_device, check_tensor
 
 __all__ = ["matmul_fp8", "quantize_weight"]
@@ -51,8 +51,8 @@ def quantize_weight(weight: torch.Tensor, group_size: int) -> tuple[torch.Tensor
     """The uint8 weight and the flat float32 scales that `matmul_fp8` takes, from a plain (K, N) weight."""
     check_tensor("weight", weight, WIDE_DTYPES)
     groups = weight.detach().float().reshape(_count_groups("group_size", group_size, weight), group_size)
-    scale = groups.abs().amax(1, keepdim=True) / groups.new_full((), _grouped.LARGEST)
+    scale = groups.abs().amax(1, keepdim=True) / groups.new_full((), _groupwise.LARGEST)
     # The code has no zero, but a group of zeros gets a scale of zero.
-    return _grouped.encode((groups / scale.masked_fill(scale == 0, 1)).copysign(groups)).view(
+    return _groupwise.encode((groups / scale.masked_fill(scale == 0, 1)).copysign(groups)).view(
         weight.shape
     ), scale.flatten()

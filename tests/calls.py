@@ -18,7 +18,7 @@ from gemm_amax import (
     _wrappers,
     gemm_amax_wrapper,
 )
-from gemm_amax._backends.sm90 import costs, fast, grouped
+from gemm_amax._backends.sm90 import costs, fast, groupwise
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -53,7 +53,7 @@ def wrap(problem, wrapper=gemm_amax_wrapper, **options):
 
 
 def forget_plans():
-    for remembered in (_wrappers._prepare, _product._plan, _quantizers._quantizer, grouped.prepare):
+    for remembered in (_wrappers._prepare, _product._plan, _quantizers._quantizer, groupwise.prepare):
         remembered.cache_clear()
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.calls import ROOT, python
 
 KERNELS = "gemm_amax_kernels"
-OPERATORS = ["_backends", "_operators", "_wrappers", "_product", "_quantizers", "_grouped", "_reference"]
+OPERATORS = ["_backends", "_operators", "_wrappers", "_product", "_quantizers", "_groupwise", "_reference"]
 UPPER_LAYERS = ["gemm_amax.nn", "gemm_amax.float8", "gemm_amax._ops", "gemm_amax._tensor", "gemm_amax._gemm"]
 FORBIDDEN = {
     "api_base": ["gemm_amax", KERNELS],

@@ -36,19 +36,19 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
     assert configs
     for config in configs:
         assert config.stages >= 4
-        assert config.stages % config.teams == 0
+        assert config.stages % config.crews == 0
         assert config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
-        assert config.teams * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
+        assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
         assert config.barrier_offset + 16 * config.stages <= config.shared_bytes <= CAPACITY
 
 
 def test_every_slice_that_tma_writes_is_aligned():
-    for config, team in itertools.product(sm100.all_kernels(), (1, 2, 4)):
+    for config, crew in itertools.product(sm100.all_kernels(), (1, 2, 4)):
         assert config.element_bytes % 1024 == config.a_tile.bytes % 1024 == config.staging_offset % 1024 == 0
-        assert config.scale_offset % 128 == config.strip_bytes // team % 128 == 0
+        assert config.scale_offset % 128 == config.strip_bytes // crew % 128 == 0
         for tile in (config.a_tile, config.b_tile):
             assert tile.panels * tile.panel_bytes == tile.bytes
-            assert tile.panel_bytes // team % 1024 == 0
+            assert tile.panel_bytes // crew % 1024 == 0
             assert tile.lines <= 256
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemm_amax import _heuristics
-from gemm_amax_kernels.common.arguments import Affine, Bytes, Operand, Schedule, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Affine, Bytes, Layout, Schedule, Sizes, Strides
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E4M3, E5M2, Number, ceil_div
 from gemm_amax_kernels.sm100.config import CTA_ROWS, GemmConfig
 
@@ -57,6 +57,6 @@ class Case:
             "schedule": self.schedule,
         }
 
-    def _layout(self, rows: int, k_major: bool, number: Number) -> Operand:
+    def _layout(self, rows: int, k_major: bool, number: Number) -> Layout:
         strides = _dense(rows, self.k_bytes) if k_major else _dense(self.k_bytes, rows)
-        return Operand(strides, int(k_major), int(number == E5M2))
+        return Layout(strides, int(k_major), int(number == E5M2))

@@ -6,7 +6,7 @@ from types import ModuleType
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from gemm_amax._backends.interface import Launch
-from gemm_amax._backends.sm90 import dense, fast, grouped, streaming
+from gemm_amax._backends.sm90 import dense, fast, groupwise, streaming
 from gemm_amax._problem import Problem, Tiling
 
 NAME = "sm90"
@@ -15,7 +15,7 @@ TAKES_PLAIN_A = True
 
 
 def all_kernels() -> Sequence[KernelConfig]:
-    routes = (dense, fast, streaming, grouped)
+    routes = (dense, fast, streaming, groupwise)
     return list(dict.fromkeys(config for route in routes for config in route.all_kernels()))
 
 

@@ -20,7 +20,7 @@ _DENSE_TILE, _DENSE_K = 2.0, {2: 0.0096, 1: 0.0057}
 # One CTA of the streaming kernel, by its token tile: its start and end, and each step of K.
 _STREAMING = {8: (1.0, 0.36), 16: (1.1, 0.39), 32: (1.6, 0.45), 64: (2.8, 0.54), 128: (3.4, 0.76)}
 _SPLIT = 0.1
-GROUPED_DECODING = 0.25  # added to each step
+GROUPWISE_DECODING = 0.25  # added to each step
 
 
 class Streaming(NamedTuple):

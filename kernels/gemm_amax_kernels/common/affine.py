@@ -12,7 +12,7 @@ from gemm_amax_kernels.common import convert, memory, ptx
 from gemm_amax_kernels.common.arguments import Affine
 from gemm_amax_kernels.common.formats import F32, OUTPUTS, TERM_BYTES, WIDE, Number
 
-Terms = tuple[Float32, Float32]  # a column's scale and bias
+ColumnTerms = tuple[Float32, Float32]  # a column's scale and bias
 _TABLE_BARRIER = 1  # barrier 0 is the whole CTA's
 
 
@@ -23,7 +23,7 @@ def _bias_as(number: Number, affine: Affine, column: Int32) -> tuple[Boolean, Fl
     return chosen, convert.widen(words, number)[0]
 
 
-def fetch_terms(affine: Affine, column: Int32, columns: Int32) -> Terms:
+def fetch_terms(affine: Affine, column: Int32, columns: Int32) -> ColumnTerms:
     """A column past the last gets the last one's terms."""
     column = cutlass.min(column, columns - 1)
     scale = memory.load_factor(affine.a_global) * memory.load_factor(affine.b_global)
@@ -34,7 +34,7 @@ def fetch_terms(affine: Affine, column: Int32, columns: Int32) -> Terms:
     return scale, bias
 
 
-def share(table: Int32, threads: int, terms: list[Terms], columns: int) -> None:
+def share(table: Int32, threads: int, terms: list[ColumnTerms], columns: int) -> None:
     """Thread i gives columns i, i + threads, … The first barrier lets the last tile's readers finish."""
     cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=threads)
     for index, pair in enumerate(terms):
@@ -45,11 +45,11 @@ def share(table: Int32, threads: int, terms: list[Terms], columns: int) -> None:
     cute.arch.barrier(barrier_id=_TABLE_BARRIER, number_of_threads=threads)
 
 
-def read_pair(table: Int32, column: Int32) -> tuple[Terms, Terms]:
+def read_pair(table: Int32, column: Int32) -> tuple[ColumnTerms, ColumnTerms]:
     """The terms of an even column and of the next."""
     values = convert.widen(memory.load("shared", table + column * TERM_BYTES, 2 * TERM_BYTES), F32)
     return (values[0], values[1]), (values[2], values[3])
 
 
-def apply(value: Float32, terms: Terms) -> Float32:
+def apply(value: Float32, terms: ColumnTerms) -> Float32:
     return ptx.compute(Float32, "fma.rn.f32 $0, $1, $2, $3;", value, *terms)

@@ -25,7 +25,7 @@ class Strides(NamedTuple):
     batch: Bytes
 
 
-class Operand(NamedTuple):
+class Layout(NamedTuple):
     """How A or B is stored."""
 
     strides: Strides

@@ -13,7 +13,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32, Int64
 
 from gemm_amax_kernels.common import barriers, memory, scheduler, tma
-from gemm_amax_kernels.common.arguments import Affine, Operand, Schedule, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Affine, Layout, Schedule, Sizes, Strides
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm100 import epilogue, load, multiply, shared, tcgen05
 from gemm_amax_kernels.sm100.config import EPILOGUE_WARPS, GemmConfig
@@ -33,8 +33,8 @@ def launch(
     amax_word: cute.Pointer,
     terms: Affine,
     sizes: Sizes,
-    a_layout: Operand,
-    b_layout: Operand,
+    a_layout: Layout,
+    b_layout: Layout,
     c_strides: Strides,
     schedule: Schedule,
     stream: CUstream,

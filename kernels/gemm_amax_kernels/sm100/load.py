@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
 from gemm_amax_kernels.common import barriers, scheduler, tma
-from gemm_amax_kernels.common.arguments import Operand, Schedule, Sizes
+from gemm_amax_kernels.common.arguments import Layout, Schedule, Sizes
 from gemm_amax_kernels.common.formats import ATOM_ROWS, ceil_div
 from gemm_amax_kernels.common.scheduler import Seat, Tile
 from gemm_amax_kernels.common.tma import TensorMap
@@ -44,7 +44,7 @@ def describe_elements(
     address: Int64,
     rows: Int32,
     sizes: Sizes,
-    layout: Operand,
+    layout: Layout,
     team: Int32,
 ) -> TensorMap:
     k_bytes = sizes.k * config.blocking.bits // 8

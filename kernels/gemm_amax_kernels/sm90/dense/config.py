@@ -21,15 +21,15 @@ class DecodeConfig:
 
 
 @dataclass(frozen=True)
-class DecodeGroupedConfig:
+class DecodeGroupwiseConfig:
     is_e4m3fn: bool
     output: Number
 
-    module: ClassVar[str] = "gemm_amax_kernels.sm90.dense.decode_grouped"
+    module: ClassVar[str] = "gemm_amax_kernels.sm90.dense.decode_groupwise"
 
     @property
     def name(self) -> str:
-        return f"decode_grouped_{'e4m3' if self.is_e4m3fn else 'deepspeed'}_{self.output.name}"
+        return f"decode_groupwise_{'e4m3' if self.is_e4m3fn else 'deepspeed'}_{self.output.name}"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, convert, memory, scheduler
-from gemm_amax_kernels.common.arguments import Operand, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Layout, Sizes, Strides
 from gemm_amax_kernels.common.formats import E2M1, E4M3, E5M2, Blocking, Number, ceil_div
 from gemm_amax_kernels.sm90.dense.config import BF16_BYTES, DecodeConfig
 
@@ -29,7 +29,7 @@ class Job(NamedTuple):
     scales: Int64
     decoded: Int64
     rows: Int32
-    layout: Operand
+    layout: Layout
     decoded_strides: Strides
 
 
@@ -57,8 +57,8 @@ def launch(
     amax_word: cute.Pointer,
     fresh_amax: Int32,
     sizes: Sizes,
-    a_layout: Operand,
-    b_layout: Operand,
+    a_layout: Layout,
+    b_layout: Layout,
     a_decoded_strides: Strides,
     b_decoded_strides: Strides,
     stream: CUstream,

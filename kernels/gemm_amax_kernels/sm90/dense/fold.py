@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, convert, memory, ptx, scheduler
-from gemm_amax_kernels.common.arguments import Operand, Sizes
+from gemm_amax_kernels.common.arguments import Layout, Sizes
 from gemm_amax_kernels.common.formats import (
     ATOM_BLOCKS,
     ATOM_BYTES,
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     folded: Int64
     row_scales: Int64
     rows: Int32
-    layout: Operand
+    layout: Layout
 
 
 def count_tiles(rows: Int32, sizes: Sizes) -> Int32:
@@ -64,8 +64,8 @@ def launch(
     amax_word: cute.Pointer,
     fresh_amax: Int32,
     sizes: Sizes,
-    a_layout: Operand,
-    b_layout: Operand,
+    a_layout: Layout,
+    b_layout: Layout,
     stream: CUstream,
 ) -> None:
     """K is a multiple of 32, and scale padding is zero."""

@@ -9,7 +9,7 @@ from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E4M3
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (8, 16, 32, 64, 128)
 STEP_K = 128
-TEAM_WARPS = 8  # 16 rows of the tile each
+CREW_WARPS = 8  # 16 rows of the tile each
 MAX_SPLITS = 8  # the largest cluster that every Hopper GPU can run
 # Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
 SUMS_PITCH = 4 * (TILE_WEIGHTS + 4)
@@ -22,7 +22,7 @@ class Work(NamedTuple):
 
     splits: int
     parts: int
-    group: int  # of `GroupedWeights`
+    group: int  # of `GroupwiseWeights`
     output: int  # an index into `formats.OUTPUTS`
     token_strides: Strides
     weight_strides: Strides
@@ -46,7 +46,11 @@ class ScaledWeights:
 
     @property
     def gain(self) -> int:
-        """The sums are this many powers of two too small, which spares NVFP4 a multiplication."""
+        """The sums are this many powers of two too small, which spares NVFP4 a multiplication.
+
+        Elements are decoded 2^126 times too small, and the scale has to make up for it. But the largest
+        E4M3 scale is 1.75 × 2^8 and bfloat16 ends below 2^128, so a scale can take only 2^119. That leaves 7.
+        """
         return 7 if self.blocking.scale == E4M3 else 0
 
     @property
@@ -55,7 +59,7 @@ class ScaledWeights:
 
 
 @dataclass(frozen=True)
-class GroupedWeights:
+class GroupwiseWeights:
     """N-major fp8, with a float32 scale for each group of consecutive bytes. DeepSpeed's has its own code."""
 
     is_e4m3fn: bool
@@ -63,12 +67,12 @@ class GroupedWeights:
     line_bytes: ClassVar[int] = TILE_WEIGHTS
     # A stage has a scale for each k and each warp. The words to spare spread their copies over all banks.
     scale_pitch: ClassVar[int] = 4 * (STEP_K + 4)
-    scale_bytes: ClassVar[int] = TEAM_WARPS * scale_pitch
+    scale_bytes: ClassVar[int] = CREW_WARPS * scale_pitch
     gain: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
-        return "grouped_e4m3" if self.is_e4m3fn else "grouped_deepspeed"
+        return "groupwise_e4m3" if self.is_e4m3fn else "groupwise_deepspeed"
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class StreamConfig:
     At the end, the CTA's sums take the place of the stages.
     """
 
-    weights: ScaledWeights | GroupedWeights
+    weights: ScaledWeights | GroupwiseWeights
     tile_tokens: int
     operand: Number = BF16
 
@@ -103,13 +107,13 @@ class StreamConfig:
         return f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
 
     @property
-    def teams(self) -> int:
-        """Teams take the steps in turn. Unless the MMAs are wide, one team cannot keep the SM issuing."""
+    def crews(self) -> int:
+        """Crews take the steps in turn. Unless the MMAs are wide, one crew cannot keep the SM issuing."""
         return 2 if self.tile_tokens <= 16 else 1
 
     @property
     def math_warps(self) -> int:
-        return self.teams * TEAM_WARPS
+        return self.crews * CREW_WARPS
 
     @property
     def token_bytes(self) -> int:
@@ -121,9 +125,9 @@ class StreamConfig:
 
     @property
     def stages(self) -> int:
-        """A multiple of `teams`, so that every lap of a stage goes to the same team."""
+        """A multiple of `crews`, so that every lap of a stage goes to the same crew."""
         stage_bytes = self.token_bytes + self.weight_bytes + self.weights.scale_bytes
-        return (_SHARED_BYTES - _BARRIER_BYTES) // stage_bytes // self.teams * self.teams
+        return (_SHARED_BYTES - _BARRIER_BYTES) // stage_bytes // self.crews * self.crews
 
     @property
     def weight_offset(self) -> int:

@@ -1,6 +1,6 @@
 """Add up the splits of K, and write C and amax.
 
-Every team leaves its sums in shared memory, a line for each token. The warps of the cluster then share
+Every crew leaves its sums in shared memory, a line for each token. The warps of the cluster then share
 the tokens out, and each reads its token's line from all CTAs in the order of their ranks. So the result
 does not depend on timing, and needs no memory that must be cleared.
 """
@@ -29,10 +29,10 @@ _MATH_BARRIER = 1
 _RANKS_IN_FLIGHT = 4
 
 
-def leave_sums(config: StreamConfig, acc: cute.Tensor, team: Int32, rows: tuple[Int32, Int32]) -> None:
+def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
     """This overwrites the stages, so every math warp must be done with them."""
     cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
-    first = memory.shared_base() + (team * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
+    first = memory.shared_base() + (crew * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
     for index in range(cute.size(acc)):
         lower, token = wgmma.offset(index)
         memory.store(
@@ -47,7 +47,7 @@ def first_column(place: Place) -> Int32:
     return place.weight_row + LANE_COLUMNS * cute.arch.lane_idx()
 
 
-def fetch_terms(terms: Affine, sizes: Sizes, place: Place) -> list[affine.Terms]:
+def fetch_terms(terms: Affine, sizes: Sizes, place: Place) -> list[affine.ColumnTerms]:
     return [affine.fetch_terms(terms, first_column(place) + index, sizes.n) for index in range(LANE_COLUMNS)]
 
 
@@ -63,7 +63,7 @@ def lines_of_warp(
 def store_tokens(
     config: Constexpr[StreamConfig],
     c: Int64,
-    terms: list[affine.Terms],
+    terms: list[affine.ColumnTerms],
     sizes: Sizes,
     work: Work,
     place: Place,
@@ -107,17 +107,17 @@ def add_ranks(
     config: StreamConfig, sums: list[Float32], line: Int32, first: Int32, splits: Int32
 ) -> list[Float32]:
     address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
-    for later, team in itertools.product(range(_RANKS_IN_FLIGHT), range(config.teams)):
+    for later, crew in itertools.product(range(_RANKS_IN_FLIGHT), range(config.crews)):
         source = (
             barriers.in_cta(address, cutlass.min(first + later, splits - 1))
-            + team * config.tile_tokens * SUMS_PITCH
+            + crew * config.tile_tokens * SUMS_PITCH
         )
         words = memory.load("shared::cluster", source, 4 * LANE_COLUMNS, when=first + later < splits)
         sums = [total + value for total, value in zip(sums, convert.widen(words, F32), strict=True)]
     return sums
 
 
-def finish(sums: list[Float32], terms: list[affine.Terms], columns_left: Int32) -> list[Float32]:
+def finish(sums: list[Float32], terms: list[affine.ColumnTerms], columns_left: Int32) -> list[Float32]:
     """Columns past N become zero. If they are stored, it is into the padding of C's row."""
     values = map(affine.apply, sums, terms)
     return [cutlass.select_(index < columns_left, value, Float32(0)) for index, value in enumerate(values)]

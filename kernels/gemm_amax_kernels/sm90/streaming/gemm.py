@@ -1,6 +1,6 @@
 """Cᵀ = B·Aᵀ with B decoded in registers, since only wgmma's first operand can come from there.
 
-    loader ──full──▶ ring of stages ──▶ teams of 8 warps ──▶ sums in shared memory ──▶ C, amax
+    loader ──full──▶ ring of stages ──▶ crews of 8 warps ──▶ sums in shared memory ──▶ C, amax
            ◀─empty──                    decode, multiply     of the cluster's CTAs
 
 A cluster has one tile, and each of its CTAs one split of K. The kernel starts while the one before it
@@ -20,9 +20,9 @@ from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.streaming import epilogue, grouped_weights, layout, scaled_weights, warp_mma
+from gemm_amax_kernels.sm90.streaming import epilogue, groupwise_weights, layout, scaled_weights, warp_mma
 from gemm_amax_kernels.sm90.streaming import tokens as tokens_kernel
-from gemm_amax_kernels.sm90.streaming.config import STEP_K, TEAM_WARPS, ScaledWeights, StreamConfig, Work
+from gemm_amax_kernels.sm90.streaming.config import CREW_WARPS, STEP_K, ScaledWeights, StreamConfig, Work
 from gemm_amax_kernels.sm90.streaming.layout import Place
 
 WARM_STEPS = 2  # more would hold up the loads behind them
@@ -30,13 +30,13 @@ LINES_PER_STEP = 2 * STEP_K // LINE_BYTES
 
 
 def is_scaled(config: StreamConfig) -> bool:
-    """Block-scaled weights meet the matrix that `tokens` makes. Grouped ones meet the caller's A."""
+    """Block-scaled weights meet the matrix that `tokens` makes. Groupwise ones meet the caller's A."""
     return isinstance(config.weights, ScaledWeights)
 
 
 def decoder(config: StreamConfig) -> ModuleType:
     """Both modules have `describe`, `boxes`, `thread_rows`, `read` and `decode`."""
-    return scaled_weights if is_scaled(config) else grouped_weights
+    return scaled_weights if is_scaled(config) else groupwise_weights
 
 
 def multiplier(config: StreamConfig) -> ModuleType:
@@ -44,13 +44,13 @@ def multiplier(config: StreamConfig) -> ModuleType:
 
 
 def count_threads(config: StreamConfig) -> int:
-    """The math warps, the loader, and a warp for the scales of grouped weights."""
+    """The math warps, the loader, and a warp for the scales of groupwise weights."""
     return 32 * (config.math_warps + (1 if is_scaled(config) else 2))
 
 
 def register_budget_threads(config: StreamConfig) -> int:
-    """Two teams would take all of an SM's registers, and then could not start beside the tokens kernel."""
-    guests = tokens_kernel.THREADS if is_scaled(config) and config.teams == 2 else 0
+    """Two crews would take all of an SM's registers, and then could not start beside the tokens kernel."""
+    guests = tokens_kernel.THREADS if is_scaled(config) and config.crews == 2 else 0
     return count_threads(config) + guests
 
 
@@ -104,8 +104,8 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map)
-        # The loader fills a stage, and with grouped weights so does every lane of the warp for scales.
-        layout.ring(config).init(1 if cutlass.const_expr(is_scaled(config)) else 1 + 32, TEAM_WARPS)
+        # The loader fills a stage, and with groupwise weights so does every lane of the warp for scales.
+        layout.ring(config).init(1 if cutlass.const_expr(is_scaled(config)) else 1 + 32, CREW_WARPS)
         cute.arch.mbarrier_init_fence()
     place = layout.find_place(config, sizes, work)
     cute.arch.sync_threads()
@@ -118,7 +118,7 @@ def kernel(
             with cute.arch.elect_one():
                 load_tile(config, token_map, weight_map, scale_map, place)
         elif cutlass.const_expr(not is_scaled(config)):
-            grouped_weights.load_scales(config, scales, sizes, work, place)
+            groupwise_weights.load_scales(config, scales, sizes, work, place)
         cute.arch.sync_warp()
         barriers.sync_cluster()
         cute.arch.cluster_arrive_relaxed()
@@ -181,12 +181,12 @@ def compute_tile(
     column_terms = epilogue.fetch_terms(terms, sizes, place)
     acc = wgmma.accumulators(config.tile_tokens)
     acc.fill(0.0)
-    team, member = scheduler.divide(warp, TEAM_WARPS)
-    for turn in cutlass.range(team, place.steps, config.teams, unroll=1):
+    crew, member = scheduler.divide(warp, CREW_WARPS)
+    for turn in cutlass.range(crew, place.steps, config.crews, unroll=1):
         multiply_step(config, acc, turn, sizes.k - (place.first_step + turn) * STEP_K, member)
     multiplier(config).wait(0)
 
-    epilogue.leave_sums(config, acc, team, decoder(config).thread_rows(member))
+    epilogue.leave_sums(config, acc, crew, decoder(config).thread_rows(member))
     barriers.sync_cluster()
     largest = epilogue.store_tokens(config, c, column_terms, sizes, work, place, warp)
     cute.arch.cluster_arrive_relaxed()
@@ -204,6 +204,6 @@ def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: I
         rows = decoder(config).decode(config, loaded, line)
         multiplier(config).multiply_registers(config.operand, acc, rows, token_line(config, turn, line))
         multiplier(config).wait(1)
-        if line == 0:  # so the last MMAs of the team's previous stage are done
-            previous = turn - config.teams
+        if line == 0:  # so the last MMAs of the crew's previous stage are done
+            previous = turn - config.crews
             barriers.arrive(ring.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))

@@ -102,6 +102,7 @@ def _tiny_pairs(words: list[Uint32]) -> list[Uint32]:
     """Elements i and i + 4 of each word, as bfloat16 that are 2^126 times too small.
 
     A multiplication copies a nibble to two places. The mask keeps the sign of one and the rest of the other.
+    So 0xB, which is −1.5, times 0x1040 is 0xB2C0, and the mask leaves 0x80C0, which is −1.5 × 2^-126.
     """
     return [
         ((codes & (0x000F000F << shift)) * ((1 << 12 | 1 << 6) >> shift)) & Uint32(0x81C081C0)

@@ -2,6 +2,9 @@
 
 Within a step of 128, the r-th pair that lane t decodes from B meets word 4r + t of the token's row. Rows
 are padded with zeros to whole steps. A float16 token takes two rows, which add up to it exactly.
+
+For example, lane 1 decodes k = 32 to 63. With fp8 weights its pairs are (32, 33), (34, 35), …, so those
+values of A go to words 1, 5, … With fp4 weights they are (32, 36), (33, 37), (34, 38), (35, 39), (40, 44), …
 """
 
 import cutlass
@@ -10,7 +13,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, convert, memory, scheduler
-from gemm_amax_kernels.common.arguments import Operand, Sizes
+from gemm_amax_kernels.common.arguments import Layout, Sizes
 from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, E5M2, F16, Blocking, Number, ceil_div
 from gemm_amax_kernels.sm90.streaming.config import STEP_K, TokensConfig
 
@@ -28,7 +31,7 @@ def launch(
     amax_word: cute.Pointer,
     fresh_amax: Int32,
     sizes: Sizes,
-    layout: Operand,
+    layout: Layout,
     stream: CUstream,
 ) -> None:
     """A is K-major, and K a multiple of 8."""
@@ -53,7 +56,7 @@ def kernel(
     amax_word: Int64,
     fresh_amax: Int32,
     sizes: Sizes,
-    layout: Operand,
+    layout: Layout,
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
@@ -65,7 +68,8 @@ def kernel(
     parts = load_run(
         config.source, a, sfa, sizes, layout, row, run * RUN, batch, when=exists & (run * RUN < sizes.k)
     )
-    # Run w of decoding lane t is its pairs 4w to 4w + 3. Transposed, this thread has pair 4w + t of each.
+    # Run 4t + w of a step is pairs 4w to 4w + 3 of decoding lane t. After the transpose, its thread has pair
+    # 4w + t of all four lanes, which is chunk 4w + t: the two base-4 digits swap, and run 6 writes chunk 9.
     chunk = (run & -RUNS_PER_STEP) + 4 * (run & 3) + (run >> 2 & 3)
     for part in cutlass.range_constexpr(len(parts)):
         words = transpose_lanes(
@@ -80,7 +84,7 @@ def load_run(
     a: Int64,
     sfa: Int64,
     sizes: Sizes,
-    layout: Operand,
+    layout: Layout,
     row: Int32,
     k: Int32,
     batch: Int32,
@@ -96,7 +100,7 @@ def load_run(
     return [[convert.multiply_bf16x2(pair, scale) for pair in widen_elements(source, words, layout)]]
 
 
-def widen_elements(blocking: Blocking, words: list[Uint32], layout: Operand) -> list[Uint32]:
+def widen_elements(blocking: Blocking, words: list[Uint32], layout: Layout) -> list[Uint32]:
     if blocking.bits == 4:
         return convert.to_bf16x2(words, E2M1)
     both = zip(convert.to_bf16x2(words, E5M2), convert.to_bf16x2(words, E4M3), strict=True)
@@ -115,7 +119,13 @@ def split_float16(words: list[Uint32]) -> list[list[Uint32]]:
 
 
 def transpose_lanes(words: list[Uint32]) -> list[Uint32]:
-    """A 4 × 4 matrix whose rows are in lanes 4 apart, by swapping blocks of one and then of two."""
+    """A 4 × 4 matrix whose rows are in lanes 4 apart, by swapping blocks of one and then of two.
+
+    lane 0    a0 a1 a2 a3      a0 b0 a2 b2      a0 b0 c0 d0
+    lane 4    b0 b1 b2 b3  →   a1 b1 a3 b3  →   a1 b1 c1 d1
+    lane 8    c0 c1 c2 c3      c0 d0 c2 d2      a2 b2 c2 d2
+    lane 12   d0 d1 d2 d3      c1 d1 c3 d3      a3 b3 c3 d3
+    """
     words = list(words)
     for size in (1, 2):
         is_second = (cute.arch.lane_idx() & 4 * size) != 0
@@ -128,7 +138,7 @@ def transpose_lanes(words: list[Uint32]) -> list[Uint32]:
 
 
 def four_apart(pairs: list[Uint32]) -> list[Uint32]:
-    """Values i and i + 4, from pairs of neighbours."""
+    """(0, 1), (2, 3), (4, 5), (6, 7) become (0, 4), (1, 5), (2, 6), (3, 7)."""
     return [
         convert.permute(pairs[half], pairs[half + 2], which) for half in (0, 1) for which in (0x5410, 0x7632)
     ]

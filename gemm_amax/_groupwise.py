@@ -7,7 +7,7 @@ from api_base import streams
 from api_base.device import CPU
 from api_base.tensors import ALIGNMENT, aligned
 from gemm_amax import _backends, _formats, _validation
-from gemm_amax._backends.sm90 import grouped
+from gemm_amax._backends.sm90 import groupwise
 from gemm_amax_kernels.common.arguments import Sizes
 
 MANTISSA_BITS = 3
@@ -44,9 +44,9 @@ def multiply(inp: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, group
     (m, k), n = inp.shape, weight.shape[1]
     sizes = Sizes(m, n, k, 1)
     _validation.check_limits(sizes)
-    if device.arch != "sm_90a" or not grouped.serves(sizes):
+    if device.arch != "sm_90a" or not groupwise.serves(sizes):
         return _in_pytorch(inp, weight, scale, group)
-    launch = grouped.prepare(device, sizes, _formats.OUTPUTS[inp.dtype], weight.dtype != torch.uint8, group)
+    launch = groupwise.prepare(device, sizes, _formats.OUTPUTS[inp.dtype], weight.dtype != torch.uint8, group)
     if padding := -k % (ALIGNMENT // 2):
         inp = pad(inp, (0, padding))
     c = inp.new_empty((m, n))

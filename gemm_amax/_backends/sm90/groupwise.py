@@ -13,8 +13,8 @@ from gemm_amax._backends.sm90 import costs, dense
 from gemm_amax._problem import Tiling
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, F16, OUTPUTS, Number
-from gemm_amax_kernels.sm90.dense.config import DecodeGroupedConfig, GemmConfig
-from gemm_amax_kernels.sm90.streaming.config import TILE_TOKENS, GroupedWeights, StreamConfig, Work
+from gemm_amax_kernels.sm90.dense.config import DecodeGroupwiseConfig, GemmConfig
+from gemm_amax_kernels.sm90.streaming.config import TILE_TOKENS, GroupwiseWeights, StreamConfig, Work
 
 # Called with (inp, weight, scale, c), all contiguous. The rows of inp are padded to 16 bytes.
 Launch = Callable[[Sequence[Any], int], None]
@@ -23,9 +23,9 @@ _CACHED_PLANS = 1024
 
 def _kernels(number: Number, is_e4m3fn: bool) -> list[KernelConfig]:
     return [
-        DecodeGroupedConfig(is_e4m3fn, number),
+        DecodeGroupwiseConfig(is_e4m3fn, number),
         *(GemmConfig(number, tile_n, number) for _, tile_n in _heuristics.SM90_TILES),
-        *(StreamConfig(GroupedWeights(is_e4m3fn), tile, number) for tile in TILE_TOKENS),
+        *(StreamConfig(GroupwiseWeights(is_e4m3fn), tile, number) for tile in TILE_TOKENS),
     ]
 
 
@@ -48,13 +48,13 @@ def prepare(device: Device, sizes: Sizes, number: Number, is_e4m3fn: bool, group
     kernels = {config: cache.load(config, device.arch) for config in _kernels(number, is_e4m3fn)}
     dlpack, no_terms = DLPACK_HAS_NARROW_FLOATS, _terms.as_argument(None)
     k_major, c_strides = _strides(2 * sizes.k), _strides(2 * sizes.n)
-    time, tile, splits = costs.streaming(sizes, device, costs.GROUPED_DECODING)
+    time, tile, splits = costs.streaming(sizes, device, costs.GROUPWISE_DECODING)
     if time < costs.dense(sizes, sizes.n, 8, 2, Tiling(), device.sm_count):
         work = Work(splits, 1, group, OUTPUTS.index(number), k_major, _strides(sizes.n), c_strides)
-        streamed = kernels[StreamConfig(GroupedWeights(is_e4m3fn), tile, number)].bind(dlpack, sizes, work)
+        streamed = kernels[StreamConfig(GroupwiseWeights(is_e4m3fn), tile, number)].bind(dlpack, sizes, work)
         return lambda tensors, stream: streamed((*tensors, None, no_terms), stream)
 
-    decode = kernels[DecodeGroupedConfig(is_e4m3fn, number)].bind(dlpack, sizes, group, k_major)
+    decode = kernels[DecodeGroupwiseConfig(is_e4m3fn, number)].bind(dlpack, sizes, group, k_major)
     gemm = dense.bind_gemm(sizes, number, number, (k_major, k_major, c_strides), Tiling(), device, dlpack)
 
     def launch(tensors: Sequence[Any], stream: int) -> None:

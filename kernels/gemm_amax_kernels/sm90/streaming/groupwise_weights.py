@@ -15,13 +15,13 @@ from gemm_amax_kernels.common import convert, memory, ptx, scheduler, tma
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import F32
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.sm90 import grouped, wgmma
+from gemm_amax_kernels.sm90 import groupwise, wgmma
 from gemm_amax_kernels.sm90.streaming import layout
-from gemm_amax_kernels.sm90.streaming.config import STEP_K, TEAM_WARPS, StreamConfig, Work
+from gemm_amax_kernels.sm90.streaming.config import CREW_WARPS, STEP_K, StreamConfig, Work
 from gemm_amax_kernels.sm90.streaming.layout import Place, Stage
 
-WARP_WEIGHTS = grouped.GRANULE
-_K_PER_COPY = 32 // TEAM_WARPS
+WARP_WEIGHTS = groupwise.GRANULE
+_K_PER_COPY = 32 // CREW_WARPS
 
 
 def describe(
@@ -46,7 +46,7 @@ def load_scales(
     config: Constexpr[StreamConfig], scales: Int64, sizes: Sizes, work: Work, place: Place
 ) -> None:
     """A warp gathers them. Lane i copies those of math warp i % 8, at every fourth k."""
-    first_k, warp = scheduler.divide(cute.arch.lane_idx(), TEAM_WARPS)
+    first_k, warp = scheduler.divide(cute.arch.lane_idx(), CREW_WARPS)
     # Columns past N are not stored, so any scale will do for them.
     n = cutlass.min(place.weight_row + warp * WARP_WEIGHTS, sizes.n - WARP_WEIGHTS)
     groups_per_row, straddling = scheduler.divide(sizes.n, work.group)
@@ -57,13 +57,15 @@ def load_scales(
         start = (place.first_step + turn) * STEP_K
         if (straddling == 0) & (start + STEP_K <= sizes.k):
             # The usual case has a stride, which spares a division for each copy.
-            source = grouped.scale_address(scales, start + first_k, n, sizes.n, work.group)
+            source = groupwise.scale_address(scales, start + first_k, n, sizes.n, work.group)
             for k in cutlass.range_constexpr(0, STEP_K, _K_PER_COPY):
                 _copy(target + 4 * k, source + Int64(4 * groups_per_row) * k, Int32(4))
         else:
             for later in cutlass.range(0, STEP_K, _K_PER_COPY, unroll=4):
                 at = start + first_k + later
-                address = grouped.scale_address(scales, cutlass.min(at, sizes.k - 1), n, sizes.n, work.group)
+                address = groupwise.scale_address(
+                    scales, cutlass.min(at, sizes.k - 1), n, sizes.n, work.group
+                )
                 _copy(target + 4 * later, address, cutlass.select_(at < sizes.k, Int32(4), Int32(0)))
         ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", layout.ring(config).full(turn))
 
@@ -90,7 +92,7 @@ def decode(config: Any, loaded: Loaded, half: int) -> list[list[Uint32]]:
     rows: list[list[Uint32]] = [[], []]
     count = len(loaded.words) // 2
     for index in range(half * count, (half + 1) * count):
-        values = grouped.widen(loaded.words[index], config.weights.is_e4m3fn)
+        values = groupwise.widen(loaded.words[index], config.weights.is_e4m3fn)
         factors = convert.widen(memory.load("shared", loaded.scales + 4 * 8 * index, 8), F32)
         for row, pairs in enumerate(rows):
             pairs += convert.narrow(list(map(convert.multiply, values[row::2], factors)), config.operand)

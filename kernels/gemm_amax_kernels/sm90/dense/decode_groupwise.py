@@ -1,4 +1,4 @@
-"""Scale grouped (K, N) fp8 weights, and write them as a K-major 16-bit matrix.
+"""Scale groupwise (K, N) fp8 weights, and write them as a K-major 16-bit matrix.
 
 A thread turns 8 values of K × 8 of N in its registers. A warp reads 64 bytes of a line, and writes as many.
 """
@@ -10,8 +10,8 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from gemm_amax_kernels.common import convert, memory, scheduler
 from gemm_amax_kernels.common.arguments import Sizes, Strides
 from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.sm90 import grouped
-from gemm_amax_kernels.sm90.dense.config import DecodeGroupedConfig
+from gemm_amax_kernels.sm90 import groupwise
+from gemm_amax_kernels.sm90.dense.config import DecodeGroupwiseConfig
 
 SQUARE = 8
 TILE_N, TILE_K = 64, 256
@@ -19,7 +19,7 @@ TILE_N, TILE_K = 64, 256
 
 @cute.jit
 def launch(
-    config: Constexpr[DecodeGroupedConfig],
+    config: Constexpr[DecodeGroupwiseConfig],
     weights: cute.Pointer,
     scales: cute.Pointer,
     decoded: cute.Pointer,
@@ -40,7 +40,7 @@ def launch(
 
 @cute.kernel
 def kernel(
-    config: Constexpr[DecodeGroupedConfig],
+    config: Constexpr[DecodeGroupwiseConfig],
     weights: Int64,
     scales: Int64,
     decoded: Int64,
@@ -60,18 +60,24 @@ def kernel(
 
 
 def load_line(
-    config: DecodeGroupedConfig, weights: Int64, scales: Int64, sizes: Sizes, group: Int32, k: Int32, n: Int32
+    config: DecodeGroupwiseConfig,
+    weights: Int64,
+    scales: Int64,
+    sizes: Sizes,
+    group: Int32,
+    k: Int32,
+    n: Int32,
 ) -> list[Float32]:
     words = memory.load("global.nc", weights + Int64(k) * Int64(sizes.n) + Int64(n), SQUARE, when=k < sizes.k)
-    address = grouped.scale_address(scales, k, n, sizes.n, group)
+    address = groupwise.scale_address(scales, k, n, sizes.n, group)
     scale = memory.load("global.nc", address, 4, when=k < sizes.k)[0].bitcast(Float32)
     return [
-        convert.multiply(value, scale) for word in words for value in grouped.widen(word, config.is_e4m3fn)
+        convert.multiply(value, scale) for word in words for value in groupwise.widen(word, config.is_e4m3fn)
     ]
 
 
 def store_columns(
-    config: DecodeGroupedConfig, lines: list[list[Float32]], first: Int64, strides: Strides
+    config: DecodeGroupwiseConfig, lines: list[list[Float32]], first: Int64, strides: Strides
 ) -> None:
     for index, column in enumerate(zip(*lines, strict=True)):
         memory.store(
