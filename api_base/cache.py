@@ -10,7 +10,6 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
-import itertools
 import os
 import platform
 import tempfile
@@ -21,6 +20,7 @@ import filelock
 import platformdirs
 from packaging.version import Version
 
+from api_base import sources
 from api_base.kernel import Kernel, KernelConfig
 
 FOLDER_VARIABLE = "GEMM_AMAX_CACHE_DIR"
@@ -41,13 +41,12 @@ def compiler_version() -> str | None:
 
 @functools.cache
 def _source_digest(module: str) -> bytes:
-    """Of what goes into a library: its module's folder and those above, `common`, and the build steps."""
-    package, *folders, _ = module.split(".")
-    root, here = Path(importlib.import_module(package).__path__[0]), Path(__file__).parent
-    sources = [root / "common", *itertools.accumulate(folders, Path.joinpath, initial=root)]
-    files = [file for source in sources for file in sorted(source.glob("*.py"))]
-    files += [here / "compiler.py", here / "dlpack_entry.c"]
-    return hashlib.sha256("\0".join(file.read_text("utf-8") for file in files).encode()).digest()
+    """Of what goes into a library: the files that its module imports, and the build steps."""
+    here = Path(__file__).parent
+    files = sources.imported_files(module)
+    files |= {file.name: file for file in (here / "compiler.py", *here.glob("*.c"))}
+    texts = (f"{name}\0{files[name].read_text('utf-8')}" for name in sorted(files))
+    return hashlib.sha256("\0".join(texts).encode()).digest()
 
 
 def _stem(config: KernelConfig) -> str:

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -133,6 +135,47 @@ def test_the_key_covers_options_target_compiler_and_source(entry, tmp_path, monk
         with monkeypatch.context() as patch:
             patch.setattr(cache, name, other)
             assert cache.find(CONFIG, ARCH, tmp_path) is None
+
+
+TOY_SOURCES = {
+    "api_base/compiler.py": "",
+    "api_base/any_name.c": "",
+    "toy/__init__.py": "",
+    "toy/one/__init__.py": "from . import by_package",
+    "toy/one/by_package.py": "",
+    "toy/one/kernel.py": "import absent_dsl, toy.two.plain\nfrom toy.two.named import value",
+    "toy/two/__init__.py": "",
+    "toy/two/plain.py": "def function():\n    from ..three import late as other",
+    "toy/two/named.py": "from toy.one import kernel\nvalue = 1",
+    "toy/three/late.py": "",
+    "toy/one/unused.py": "",
+}
+
+
+@pytest.fixture
+def toy_digest(tmp_path, monkeypatch):
+    """Of a new copy of TOY_SOURCES, in which the files named have one more line."""
+
+    def digest(*edited):
+        root = Path(tempfile.mkdtemp(dir=tmp_path))
+        for name, text in TOY_SOURCES.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text + "\n# edited" * (name in edited))
+        monkeypatch.syspath_prepend(root)
+        monkeypatch.setattr(cache, "__file__", str(root / "api_base" / "cache.py"))
+        return cache._source_digest.__wrapped__("toy.one.kernel")
+
+    return digest
+
+
+def test_the_digest_covers_what_a_kernel_imports_and_the_build_steps(toy_digest):
+    original = toy_digest()
+    assert [name for name in TOY_SOURCES if toy_digest(name) == original] == ["toy/one/unused.py"]
+    assert "toy" not in sys.modules
+
+
+def test_the_digest_is_the_same_on_every_python_and_in_every_folder(toy_digest):
+    assert toy_digest().hex()[:16] == "2fc301eea75a8e1a"
 
 
 def test_a_missing_linker_is_named_and_leaves_nothing_half_written(tmp_path, monkeypatch):
