@@ -1,8 +1,9 @@
 """Compiled kernels on disk.
 
-An entry is one shared library, `<arch>/<name>-<key>-<compiler version>.so`, followed by the SHA-256 of
-its bytes, which the dynamic loader ignores. It appears by an atomic rename, so readers take no lock.
-The key covers the kernel's options, its source and the host's processor family.
+An entry is one shared library, `<arch>/<name>-<key>-<compiler version>-cu<flavour>.so`, followed by the
+SHA-256 of its bytes, which the dynamic loader ignores. It appears by an atomic rename, so readers take no
+lock. The key covers the kernel's options, its source and the host's processor family. The flavour is the
+major version of CUDA that the compiler was made for.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ import os
 import platform
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -25,6 +27,7 @@ from api_base.kernel import Kernel, KernelConfig
 
 FOLDER_VARIABLE = "GEMM_AMAX_CACHE_DIR"
 COMPILER = "nvidia-cutlass-dsl"
+_FLAVOURS = (12, 13)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -37,6 +40,29 @@ def folder() -> Path:
 def compiler_version() -> str | None:
     """None on a host that only runs kernels."""
     return importlib.metadata.version(COMPILER) if importlib.util.find_spec("cutlass") else None
+
+
+@functools.cache
+def _driver_runs(flavour: int) -> bool:
+    """True with no driver, where kernels are only built. The question starts no CUDA context."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return True
+    version = ctypes.c_int()  # 12090 is CUDA 12.9
+    failed = driver.cuDriverGetVersion(ctypes.byref(version))
+    return bool(failed) or flavour <= version.value // 1000
+
+
+@functools.cache
+def compiler_flavour() -> int | None:
+    """The one that the DSL picks when it is imported: the newest installed that the driver runs."""
+    installed = (n for n in _FLAVOURS if any(importlib.metadata.distributions(name=f"{COMPILER}-libs-cu{n}")))
+    return max(filter(_driver_runs, installed), default=None)
+
+
+def _can_build() -> bool:
+    return compiler_version() is not None and compiler_flavour() is not None
 
 
 @functools.cache
@@ -63,17 +89,34 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_DIGEST_BYTES]).digest() == content[-_DIGEST_BYTES:]
 
 
+def _own_entry(config: KernelConfig, arch: str, root: Path) -> Path:
+    return root / arch / f"{_stem(config)}-{compiler_version()}-cu{compiler_flavour()}.so"
+
+
+def _built_by(entry: Path) -> tuple[Version, int]:
+    """The compiler's version and flavour."""
+    *_, version, flavour = entry.stem.split("-")
+    return Version(version), int(flavour.removeprefix("cu"))
+
+
+def _entries(config: KernelConfig, arch: str, root: Path) -> Iterator[tuple[Path, int]]:
+    """Each intact one with its flavour, the newest compiler's first."""
+    paths = sorted((root / arch).glob(f"{_stem(config)}-*-cu??.so"), key=_built_by, reverse=True)
+    return ((path, _built_by(path)[1]) for path in paths if _is_intact(path))
+
+
 def find(config: KernelConfig, arch: str, root: Path) -> Path | None:
-    """The entry built by this host's compiler or, if it has none, by the newest."""
-    candidates = (root / arch).glob(f"{_stem(config)}-{compiler_version() or '*'}.so")
-    by_age = sorted(candidates, key=lambda path: Version(path.stem.rpartition("-")[2]), reverse=True)
-    return next(filter(_is_intact, by_age), None)
+    """The entry built by this host's compiler or, if it has none, the newest that its driver runs."""
+    if _can_build():
+        path = _own_entry(config, arch, root)
+        return path if _is_intact(path) else None
+    return next((path for path, flavour in _entries(config, arch, root) if _driver_runs(flavour)), None)
 
 
 def _build(config: KernelConfig, arch: str, root: Path) -> Path:
     from api_base import compiler
 
-    path = root / arch / f"{_stem(config)}-{compiler_version()}.so"
+    path = _own_entry(config, arch, root)
     path.parent.mkdir(parents=True, exist_ok=True)
     # The lock only spares work: of all who miss at once, one compiles.
     with filelock.FileLock(path.with_suffix(".lock")):
@@ -90,14 +133,20 @@ def ensure(config: KernelConfig, arch: str, root: Path) -> Path:
     """The entry's path, after building it if it is missing or damaged."""
     if path := find(config, arch, root):
         return path
-    if compiler_version() is None:
+    if _can_build():
+        return _build(config, arch, root)
+    if too_new := min((flavour for _, flavour in _entries(config, arch, root)), default=None):
         raise RuntimeError(
-            f"the kernel {config.name} for {arch} is missing from {root} (or damaged, or from another "
-            f"release), and {COMPILER} is not installed to build it. Install that, or run "
-            f"`python -m gemm_amax build --arch {arch}` with this release on any Linux machine that has it, "
-            f"and point {FOLDER_VARIABLE} at a copy of the folder it fills."
+            f"the kernel {config.name} for {arch} in {root} needs a driver for CUDA {too_new}, and this "
+            f"host's is older. Update it, or run `python -m gemm_amax build --arch {arch}` with a "
+            f"{COMPILER} that lacks {COMPILER}-libs-cu{too_new}, and copy the folder it fills."
         )
-    return _build(config, arch, root)
+    raise RuntimeError(
+        f"the kernel {config.name} for {arch} is missing from {root} (or damaged, or from another "
+        f"release), and {COMPILER} is not installed for this host's CUDA to build it. Install that, or run "
+        f"`python -m gemm_amax build --arch {arch}` with this release on any Linux machine that has it, "
+        f"and point {FOLDER_VARIABLE} at a copy of the folder it fills."
+    )
 
 
 def open_library(path: Path) -> Kernel:

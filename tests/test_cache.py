@@ -1,5 +1,6 @@
 """The kernel cache, with the real compiler. No GPU is needed: libraries are loaded but not launched."""
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -135,6 +136,62 @@ def test_the_key_covers_options_target_compiler_and_source(entry, tmp_path, monk
         with monkeypatch.context() as patch:
             patch.setattr(cache, name, other)
             assert cache.find(CONFIG, ARCH, tmp_path) is None
+
+
+def with_driver(folder, version):
+    """An environment whose CUDA driver has one function, so that it cannot start a context."""
+    source = folder / "driver.c"
+    source.write_text(f"int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="torch would load the stand-in driver too")
+@pytest.mark.parametrize("driver", [None, 12090, 13000])
+def test_the_flavour_is_the_one_that_the_compiler_picks(tmp_path, driver):
+    script = """
+import sys
+from api_base import cache
+flavour = cache.compiler_flavour()
+assert "cutlass" not in sys.modules
+from cutlass import CUDA_VERSION
+assert flavour == CUDA_VERSION.major, (flavour, CUDA_VERSION)
+"""
+    python("-c", script, **(with_driver(tmp_path, driver) if driver else {}))
+
+
+def test_the_key_covers_the_flavour(entry, tmp_path, monkeypatch):
+    other = {12: 13, 13: 12}[cache.compiler_flavour()]
+    monkeypatch.setattr(cache, "compiler_flavour", lambda: other)
+    assert cache.find(CONFIG, ARCH, tmp_path) is None
+
+
+@pytest.fixture
+def copied(tmp_path, monkeypatch):
+    """Makes this a host without the compiler, that has a driver and the entries of some compilers."""
+
+    def arrange(driver, *compilers):
+        monkeypatch.setattr(cache, "compiler_version", lambda: None)
+        monkeypatch.setattr(cache, "_driver_runs", lambda flavour: flavour <= driver)
+        (tmp_path / ARCH).mkdir()
+        for compiler in compilers:
+            (tmp_path / ARCH / f"{cache._stem(CONFIG)}-{compiler}.so").write_bytes(hashlib.sha256().digest())
+
+    return arrange
+
+
+@pytest.mark.parametrize(("driver", "expected"), [(12, "4.9.10-cu12"), (13, "4.9.10-cu13")])
+def test_a_host_without_the_compiler_takes_the_newest_that_its_driver_runs(
+    copied, tmp_path, driver, expected
+):
+    copied(driver, "4.9.2-cu12", "4.9.2-cu13", "4.9.10-cu12", "4.9.10-cu13", "4.9.11-cu14")
+    assert cache.ensure(CONFIG, ARCH, tmp_path).name.endswith(f"-{expected}.so")
+
+
+def test_entries_that_are_too_new_for_the_driver_are_named_as_the_reason(copied, tmp_path):
+    copied(12, "4.9.0-cu13")
+    with pytest.raises(RuntimeError, match=r"decode_nvfp4 .*needs a driver for CUDA 13.*libs-cu13"):
+        cache.ensure(CONFIG, ARCH, tmp_path)
 
 
 TOY_SOURCES = {
