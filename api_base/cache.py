@@ -6,6 +6,7 @@ lock. The key covers the kernel's options, its source and the host's processor f
 major version of CUDA that the compiler was made for.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -13,6 +14,7 @@ import importlib.metadata
 import importlib.util
 import os
 import platform
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -28,6 +30,7 @@ from api_base.kernel import Kernel, KernelConfig
 FOLDER_VARIABLE = "GEMM_AMAX_CACHE_DIR"
 COMPILER = "nvidia-cutlass-dsl"
 _FLAVOURS = (12, 13)
+_SCRATCH = "building-"  # then the entry's name, a hyphen and random characters
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -113,15 +116,33 @@ def find(config: KernelConfig, arch: str, root: Path) -> Path | None:
     return next((path for path, flavour in _entries(config, arch, root) if _driver_runs(flavour)), None)
 
 
+def clear_debris(root: Path) -> None:
+    """Remove the scratch folders of builders that were killed.
+
+    A builder holds its entry's lock for as long as it uses its folder, and no folder is used twice. So one
+    whose lock has been free since it was listed is debris. Release 0.1.0 names no entry in its folders,
+    which could thus belong to any lock beside them.
+    """
+    for scratch in list(root.glob(f"sm_*/{_SCRATCH}*")):
+        entry = scratch.name.removeprefix(_SCRATCH).rpartition("-")[0]
+        locks = [scratch.with_name(f"{entry}.lock")] if entry else scratch.parent.glob("*.lock")
+        with contextlib.suppress(filelock.Timeout, OSError):  # in use, or not ours to remove
+            for lock in locks:
+                with filelock.FileLock(lock, timeout=0):
+                    pass
+            shutil.rmtree(scratch)
+
+
 def _build(config: KernelConfig, arch: str, root: Path) -> Path:
     from api_base import compiler
 
     path = _own_entry(config, arch, root)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # The lock only spares work: of all who miss at once, one compiles.
+    clear_debris(root)
+    # Of all who miss at once, one compiles. The lock also marks the scratch folder as in use.
     with filelock.FileLock(path.with_suffix(".lock")):
         if not _is_intact(path):
-            with tempfile.TemporaryDirectory(dir=path.parent, prefix="building-") as scratch:
+            with tempfile.TemporaryDirectory(dir=path.parent, prefix=f"{_SCRATCH}{path.stem}-") as scratch:
                 library = compiler.link(compiler.trace(config, arch, Path(scratch)).host_object)
                 content = library.read_bytes()
                 library.write_bytes(content + hashlib.sha256(content).digest())

@@ -26,6 +26,7 @@ def missing_kernels(arch: str, root: Path) -> list[KernelConfig]:
 
 def build(archs: Sequence[str], root: Path) -> int:
     """Returns how many kernels had to be built."""
+    cache.clear_debris(root)
     missing = [(config, arch) for arch in archs for config in missing_kernels(arch, root)]
     # Processes, because the DSL traces one kernel at a time in each.
     pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))

@@ -9,10 +9,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
 from api_base import cache
+from gemm_amax import _build
 from gemm_amax_kernels.common.formats import MXFP4, NVFP4
 from gemm_amax_kernels.sm90.dense.config import DecodeConfig
 from tests.calls import python
@@ -240,6 +242,63 @@ def test_a_missing_linker_is_named_and_leaves_nothing_half_written(tmp_path, mon
     with pytest.raises(RuntimeError, match=r"C compiler.*no-such-compiler"):
         cache.ensure(CONFIG, ARCH, tmp_path)
     assert {path.suffix for path in (tmp_path / ARCH).iterdir()} <= {".lock"}
+
+
+STALL = """
+import sys
+from api_base import compiler
+compiler.trace = lambda *_: print(flush=True) or sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def build_nothing(tmp_path, monkeypatch):
+    """Runs `build` when no kernel is missing, and returns the scratch folders that remain."""
+    monkeypatch.setattr(_build, "missing_kernels", lambda arch, root: [])
+
+    def build():
+        assert _build.build([ARCH], tmp_path) == 0
+        return set(tmp_path.glob("*/building-*"))
+
+    return build
+
+
+def leave(folder):
+    folder.mkdir(parents=True)
+    (folder / "kernel.o").touch()
+    return folder
+
+
+def test_debris_goes_once_its_builder_is_killed_and_not_before(tmp_path, build_nothing):
+    command = [sys.executable, "-c", STALL + LOAD]
+    environment = os.environ | {cache.FOLDER_VARIABLE: str(tmp_path)}
+    with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as builder:
+        builder.stdout.readline()
+        assert len(build_nothing()) == 1
+        builder.kill()
+    with filelock.FileLock(tmp_path / ARCH / "another_kernel.lock"):
+        assert not build_nothing()
+
+
+def test_debris_that_names_no_entry_goes_when_nobody_is_building(tmp_path, build_nothing):
+    scratch = leave(tmp_path / ARCH / "building-k3x_9a1q")
+    with filelock.FileLock(tmp_path / ARCH / "any_kernel.lock"):
+        assert build_nothing() == {scratch}
+    assert not build_nothing()
+
+
+def test_a_miss_clears_debris_of_every_target_and_nothing_else(tmp_path):
+    _, foreign = (leave(tmp_path / name / "building-k3x_9a1q") for name in ("sm_100a", "notes"))
+    cache.ensure(CONFIG, ARCH, tmp_path)
+    assert list(tmp_path.glob("*/building-*")) == [foreign]
+
+
+def test_debris_in_a_read_only_folder_is_no_error(tmp_path):
+    scratch = leave(tmp_path / ARCH / "building-kernel-k3x_9a1q")
+    scratch.parent.chmod(0o555)
+    script = "from api_base import cache; cache.clear_debris(cache.folder())"
+    python("-c", script, launcher=UNPRIVILEGED, GEMM_AMAX_CACHE_DIR=str(tmp_path))
+    assert scratch.exists()
 
 
 def test_build_fills_the_cache_and_info_reports_it(tmp_path):
