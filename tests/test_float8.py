@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchao.float8
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
@@ -250,6 +251,21 @@ def test_compiled_gradients_when_the_product_is_the_output(dtype, emulate, devic
     layer = convert(linear, "rowwise", emulate=emulate)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     assert_same(step(layer, x, grad, compiled), step(layer, x, grad))
+
+
+@pytest.mark.parametrize("recipe", TORCHAO_RECIPES)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_two_layers_compile_once_with_dynamic_sizes(recipe, backend):
+    """dynamic=True makes Python floats symbolic too, and the second layer meets those of the first."""
+    torch.compiler.reset()
+    linear, x, grad = problem(leading=(80,), k=64, n=64, bias=False)
+    model = convert(nn.Sequential(linear, nn.Linear(64, 64)), recipe)
+    counter = CompileCounterWithBackend(backend)
+    compiled = torch.compile(model, dynamic=True, fullgraph=True, backend=counter)
+    for rows in (48, 80):
+        got, expected = (step(model, x[:rows], grad[:rows], call) for call in (compiled, model))
+        assert_near(got, expected, EXACT if backend == "inductor" else 0)
+    assert counter.frame_count == 1
 
 
 def test_a_compiled_layer_is_not_reused_for_another_config():

@@ -8,7 +8,6 @@ from torch.nn.functional import pad
 
 from gemm_amax.float8._config import Cast, Product
 
-_SMALLEST_AMAX = 1e-12
 _GRANULE = 16  # cuBLAS reads 8-bit matrices 16 bytes at a time
 
 
@@ -29,9 +28,12 @@ def _clamp(values: Tensor, low: float, high: float | None = None) -> Tensor:
 
 
 def cast_with_amax(values: Tensor, amax: Tensor, cast: Cast) -> Scaled:
+    # Not a global: dynamic=True makes a float symbolic if it is read from a module or an object, and
+    # torch.compile cannot share such a symbol between two calls of an autograd.Function.
+    smallest_amax = 1e-12
     largest = torch.finfo(cast.dtype).max
     # In float32, eager and compiled divisions differ in the last bit.
-    scale = (largest / _clamp(amax.double(), _SMALLEST_AMAX)).float()
+    scale = (largest / _clamp(amax.double(), smallest_amax)).float()
     if cast.power_of_2:
         scale = scale.log2().floor().exp2()
     return Scaled(_clamp(values.float() * scale, -largest, largest).to(cast.dtype), scale)
