@@ -11,8 +11,15 @@ torch.set_num_threads(1)
 from tests.calls import routes_of_large_products  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="without a GPU, fail the tests that need one")
+
+
+@pytest.hookimpl(tryfirst=True)  # before any skipif
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("--require-gpu: torch finds no CUDA device", pytrace=False)
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("compiler") and sys.platform != "linux":
         pytest.skip("the CuTe DSL exists only for Linux")
