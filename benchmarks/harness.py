@@ -10,6 +10,8 @@ import torch
 
 from benchmarks.timing import Call, Timer
 
+CHECKED_CALLS = 2  # The first compiles and fills caches. The second takes the path that is timed.
+
 
 class WrongResultError(Exception):
     """Raised by a check."""
@@ -47,6 +49,8 @@ class Suite:
     timer: Timer
     baselines: Sequence[str]
     """The contenders that speeds are relative to. The plot uses the first."""
+    no_grad: bool = False
+    """Checks and timing run inside one `torch.no_grad()`, so that no call pays for entering it."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,11 @@ class Row:
 
 
 def run_case(case: Case, suite: Suite) -> list[Row]:
+    with torch.set_grad_enabled(not suite.no_grad):
+        return _check_and_time(case, suite)
+
+
+def _check_and_time(case: Case, suite: Suite) -> list[Row]:
     rows: dict[str, Row] = {}
     calls: dict[str, Call] = {}
     for contender in case.contenders:
@@ -95,8 +104,7 @@ def run_case(case: Case, suite: Suite) -> list[Row]:
 
 def _find_fault(contender: Contender) -> str | None:
     try:
-        # The first call compiles and fills caches. The second takes the path that is timed.
-        for _ in range(2):
+        for _ in range(CHECKED_CALLS):
             contender.check(contender.run())
     except WrongResultError as error:
         return str(error)

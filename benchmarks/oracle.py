@@ -11,14 +11,16 @@ TOLERANCE = 1.25 * 2**-8
 
 
 class Product:
-    """`a @ b.T`, for a (M, K) and b (N, K).
+    """`a @ b.T + bias`, for a (M, K) and b (N, K).
 
     The checks poison what they have read. torch's allocator hands that memory to the next call, which
     could otherwise pass without writing anything.
     """
 
-    def __init__(self, a: torch.Tensor, b: torch.Tensor) -> None:
+    def __init__(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> None:
         self._c = a.double() @ b.double().T
+        if bias is not None:
+            self._c += bias
         self._amax = self._c.abs().max().item()
 
     def check_c(self, c: torch.Tensor) -> None:

@@ -16,7 +16,7 @@ TORCHAO_MISMATCHES = 0.01
 
 
 class Expected:
-    """Elements and blocked scales for a matrix of ordinary values, with MX scales rounded up.
+    """An ordinary matrix's elements, blocked scales and dequantized values, with MX scales rounded up.
 
     The checks poison what they have read, so that a result left in reused memory cannot pass.
     """
@@ -42,7 +42,10 @@ class Expected:
             scale_bytes = (E8M0_BIAS + exponents).to(torch.uint8)
             factors = ((E8M0_BIAS - exponents) << 23).view(torch.float32)
         scaled = (blocks * factors[..., None]).clamp(-format.largest, format.largest).flatten(1)
-        self.elements, _ = encode_e2m1(scaled) if format.is_fp4 else encode_fp8(scaled, format.element_dtype)
+        self.elements, rounded = (
+            encode_e2m1(scaled) if format.is_fp4 else encode_fp8(scaled, format.element_dtype)
+        )
+        self.values = (rounded.view_as(blocks) / factors[..., None]).flatten(1)
         self.scales = to_blocked(scale_bytes)
         self.bytes_moved = x.nbytes + self.elements.nbytes + scale_bytes.nbytes
 

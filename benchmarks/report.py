@@ -24,6 +24,7 @@ PACKAGES = (
     "torchao",
     "humming-kernels",
     "deepspeed",
+    "transformers",
 )
 LEGEND = (
     "Spread is the interquartile range over the median. "

@@ -27,6 +27,10 @@ class Batch:
         return self.run()
 
 
+def _count(call: Call) -> int:
+    return call.count if isinstance(call, Batch) else 1
+
+
 def l2_bytes() -> int:
     return torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
 
@@ -63,10 +67,9 @@ def batch_time(calls: Mapping[str, Call], rotations: int = ROTATIONS) -> dict[st
         for name in turns(list(calls), rotations)
     ]
     torch.cuda.synchronize()
-    counts = {name: call.count if isinstance(call, Batch) else 1 for name, call in calls.items()}
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for name, start, end in events:
-        samples[name].append(1e3 * start.elapsed_time(end) / counts[name])
+        samples[name].append(1e3 * start.elapsed_time(end) / _count(calls[name]))
     return samples
 
 
@@ -89,15 +92,29 @@ def _enqueue_between_events(name: str, call: Call, before: Call) -> tuple[torch.
     raise RuntimeError(f"{name} waits for the GPU, so its device time cannot be told from its host time")
 
 
-def host_time(calls: Mapping[str, Call]) -> dict[str, list[float]]:
+def host_time(
+    calls: Mapping[str, Call], calls_per_turn: int = HOST_CALLS_PER_TURN, rotations: int = HOST_ROTATIONS
+) -> dict[str, list[float]]:
     """Time until a call returns, without waiting for its kernels. A sample is the mean of one turn."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for name in turns(list(calls), HOST_ROTATIONS):
+    for name in turns(list(calls), rotations):
         call = calls[name]
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(HOST_CALLS_PER_TURN):
+        for _ in range(calls_per_turn):
             call()
-        samples[name].append(1e6 * (time.perf_counter() - start) / HOST_CALLS_PER_TURN)
+        samples[name].append(1e6 * (time.perf_counter() - start) / calls_per_turn)
     torch.cuda.synchronize()
+    return samples
+
+
+def wall_time(calls: Mapping[str, Call], rotations: int = ROTATIONS) -> dict[str, list[float]]:
+    """Time for one of a batch's calls, from an idle GPU until it is idle again."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for name in turns(list(calls), rotations):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        calls[name]()
+        torch.cuda.synchronize()
+        samples[name].append(1e6 * (time.perf_counter() - start) / _count(calls[name]))
     return samples

@@ -7,8 +7,7 @@ import torch
 
 from benchmarks.harness import run_case
 from benchmarks.suites import model
-from gemm_amax import gemm
-from gemm_amax.nn import _linear
+from gemm_amax.nn import BlockScaledLinear
 
 SMALL = model.Shape(layers=3, heads=4, kv_heads=2, head_size=32, hidden=192, vocabulary=320, context=8)
 
@@ -26,7 +25,8 @@ def test_every_contender_passes_its_check(statuses):
 
 
 def test_products_that_are_a_twentieth_too_large_are_refused(statuses, monkeypatch):
-    monkeypatch.setattr(_linear, "gemm", lambda *operands, **options: gemm(*operands, alpha=1.05, **options))
+    honest = BlockScaledLinear.forward
+    monkeypatch.setattr(BlockScaledLinear, "forward", lambda layer, x: honest(layer, x) * 1.05)
     assert statuses() == ["timed", "refused", "refused", "refused"]
 
 

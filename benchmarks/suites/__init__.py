@@ -1,7 +1,21 @@
 """One module for each suite. To add one, define its `SUITE` and list it here."""
 
-from benchmarks.suites import decode, fp8, gemm, host, llama, model, quantize, train
+from benchmarks.suites import (
+    decode,
+    fp8,
+    gemm,
+    generate,
+    host,
+    layer_host,
+    llama,
+    model,
+    new_m,
+    quantize,
+    stack_host,
+    train,
+)
 
-SUITES = {
-    module.SUITE.name: module.SUITE for module in (gemm, decode, llama, fp8, host, quantize, model, train)
-}
+_PRODUCTS = (gemm, decode, llama, fp8, quantize)
+_HOST_TIME = (host, layer_host, new_m, stack_host)
+_MODELS = (model, generate, train)
+SUITES = {module.SUITE.name: module.SUITE for module in (*_PRODUCTS, *_HOST_TIME, *_MODELS)}

@@ -1,7 +1,5 @@
 """One token through a whole decoder at batch 1, where reading the weights is most of the time."""
 
-import copy
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -9,19 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks import graphs
-from benchmarks.harness import Case, Contender, Suite, WrongResultError
+from benchmarks import graphs, logits
+from benchmarks.harness import Case, Contender, Suite
 from benchmarks.timing import batch_time
-from gemm_amax.nn import BlockScaledLinear, quantize_model
+from gemm_amax.nn import quantize_model
 
 BFLOAT16 = "bfloat16"
 FORMATS = ("mxfp4", "nvfp4", "mxfp8")
 ROPE_BASE = 500_000
 NORM_EPSILON = 1e-5
-# Two runs that round at the same places have errors of about one size, though not the same errors.
-NOISE_MULTIPLE = 2
-# Beyond this, rounding would hide a fault as large as the noise of four-bit weights.
-LARGEST_NOISE = 0.05
 
 Multiply = Callable[[nn.Module, Tensor], Tensor]
 
@@ -110,37 +104,13 @@ class Decoder(nn.Module):
         return multiply(self.head, _norm(x, self.gain))
 
 
-def _by_dequantizing(layer: nn.Module, x: Tensor) -> Tensor:
-    """One weight at a time, so that the references take no memory to speak of."""
-    if isinstance(layer, BlockScaledLinear):
-        return functional.linear(x, layer.weight.dequantize(x.dtype))
-    return functional.linear(x, layer.get_parameter("weight").to(x.dtype))
-
-
 def _contender(name: str, decoder: Decoder, token: Tensor, position: Tensor, cache: Tensor) -> Contender:
-    """Its logits are held to those of the same decoder in float32, with the weights dequantized.
-
-    How far 32 layers carry bfloat16's roundings is measured, by running that reference in bfloat16 too.
-    """
-    exact = decoder(token, position, cache.float(), _by_dequantizing)
-
-    def error(logits: Tensor) -> float:
-        return ((logits.float() - exact).norm() / exact.norm()).item()
-
-    noise = error(decoder(token, position, cache, _by_dequantizing))
-    bound = NOISE_MULTIPLE * min(noise, LARGEST_NOISE)
-
-    def check(logits: Tensor) -> None:
-        found = error(logits)
-        logits.fill_(torch.nan)
-        if not found <= bound:
-            raise WrongResultError(
-                f"the logits have relative error {found:.1e}, expected at most {bound:.1e}"
-            )
-
-    return Contender(
-        name, graphs.replay(lambda model: model(token, position, cache), [decoder], token.device), check
+    reference = logits.Reference(
+        decoder(token, position, cache.float(), logits.by_dequantizing),
+        decoder(token, position, cache, logits.by_dequantizing),
     )
+    run = graphs.replay(lambda model: model(token, position, cache), [decoder], token.device)
+    return Contender(name, run, reference.check)
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -151,8 +121,7 @@ def cases(device: torch.device) -> Iterator[Case]:
     position = torch.tensor([SHAPE.context - 1], device=device)
     contenders = [_contender(BFLOAT16, dense, token, position, cache)]
     for format in FORMATS:
-        shared = {id(tensor): tensor for tensor in itertools.chain(dense.parameters(), dense.buffers())}
-        decoder = copy.deepcopy(dense, shared)
+        decoder = logits.shallow_copy(dense)
         quantize_model(decoder, format)
         contenders.append(_contender(f"{format} weights", decoder, token, position, cache))
     yield Case(f"{SHAPE.layers} layers, context {SHAPE.context}", contenders)

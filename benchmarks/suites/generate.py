@@ -1,0 +1,103 @@
+"""transformers' own Llama, generating eagerly: the speed that a user sees first."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import logits
+from benchmarks.harness import Absent, Case, Contender, Suite, WrongResultError
+from benchmarks.suites.model import BFLOAT16, NORM_EPSILON, ROPE_BASE, SHAPE
+from benchmarks.timing import Batch, wall_time
+from gemm_amax.nn import quantize_model
+
+FORMATS = ("nvfp4",)
+BATCHES = (1, 32)
+PROMPT_TOKENS = 8
+NEW_TOKENS = 16
+
+
+def _random_llama(device: torch.device) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(
+        vocab_size=SHAPE.vocabulary,
+        hidden_size=SHAPE.width,
+        intermediate_size=SHAPE.hidden,
+        num_hidden_layers=SHAPE.layers,
+        num_attention_heads=SHAPE.heads,
+        num_key_value_heads=SHAPE.kv_heads,
+        rms_norm_eps=NORM_EPSILON,
+        rope_theta=ROPE_BASE,
+        initializer_range=SHAPE.width**-0.5,
+        eos_token_id=None,  # No sequence ends early.
+    )
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _dequantizing_twin(model: nn.Module, dense: nn.Module) -> nn.Module:
+    """It multiplies by `model`'s weights, in the dtype of the embeddings that it is given."""
+    twin = logits.shallow_copy(dense)
+    for name, layer in twin.named_modules():
+        if isinstance(layer, nn.Linear):
+            vars(layer)["forward"] = functools.partial(logits.by_dequantizing, model.get_submodule(name))
+    return twin
+
+
+def _reference(twin: Any, sequences: Tensor) -> logits.Reference:
+    """The logits behind each new token, from one pass over the finished sequences, with no cache."""
+    embedded = twin.get_input_embeddings()(sequences[:, :-1])
+    forward = functools.partial(twin, use_cache=False, logits_to_keep=NEW_TOKENS)
+    return logits.Reference(*(forward(inputs_embeds=x).logits for x in (embedded.float(), embedded)))
+
+
+def _contender(name: str, model: Any, dense: nn.Module, prompts: Tensor) -> Contender:
+    twin = _dequantizing_twin(model, dense)
+    run = functools.partial(
+        model.generate,
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+
+    def check(output: Any) -> None:
+        found, tokens = torch.stack(output.logits, dim=1), output.sequences[:, PROMPT_TOKENS:]
+        if tokens.shape[1] != NEW_TOKENS or not torch.equal(tokens, found.argmax(-1)):
+            raise WrongResultError(f"expected the likeliest token at each of {NEW_TOKENS} steps")
+        _reference(twin, output.sequences).check(found)
+
+    return Contender(name, Batch(run, NEW_TOKENS), check)
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    formats = {f"{format} weights": format for format in FORMATS}
+    try:
+        dense = _random_llama(device)
+    except ImportError as error:
+        yield Case("every batch", [Absent(name, str(error)) for name in (BFLOAT16, *formats)])
+        return
+    models = {BFLOAT16: dense}
+    models |= {name: quantize_model(logits.shallow_copy(dense), format) for name, format in formats.items()}
+    for batch in BATCHES:
+        prompts = torch.randint(SHAPE.vocabulary, (batch, PROMPT_TOKENS), device=device)
+        contenders = [_contender(name, model, dense, prompts) for name, model in models.items()]
+        yield Case(f"batch {batch}", contenders)
+
+
+SUITE = Suite(
+    name="generate",
+    title=(
+        "Wall time for each new token of a batch, in eager generate of transformers' Llama-3-8B "
+        f"({NEW_TOKENS} tokens after a prompt of {PROMPT_TOKENS})"
+    ),
+    cases=cases,
+    timer=functools.partial(wall_time, rotations=3),
+    baselines=(BFLOAT16,),
+    no_grad=True,
+)
