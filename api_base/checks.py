@@ -67,11 +67,12 @@ def distinct_elements(name: str, tensor: TensorDesc) -> None:
             reach += (size - 1) * stride
 
 
-def address(name: str, value: int) -> None:
-    require(value % ALIGNMENT == 0, name, f"an address aligned to {ALIGNMENT} bytes", hex(value))
+def address(name: str, tensor: TensorDesc) -> None:
+    got = f"one that is {tensor.misalignment} bytes past that"
+    require(not tensor.misalignment, name, f"an address aligned to {ALIGNMENT} bytes", got)
 
 
-def same_device(tensors: Mapping[str, TensorDesc]) -> None:
+def same_device(tensors: Mapping[str, Any]) -> None:
     (first_name, first), *others = tensors.items()
     for name, tensor in others:
         require(

@@ -78,13 +78,13 @@ def link(host_object: Path) -> Path:
     )
     compiler = shlex.split(os.environ.get("CC", "cc"))
     includes = [f"-I{folder}" for folder in libinfo.include_paths()]
-    sources = map(str, (Path(__file__).with_name("dlpack_entry.c"), host_object, runtime))
+    sources = map(str, (Path(__file__).with_name("entries.c"), host_object, runtime))
     command = [
         *compiler,
         "-O2",
         "-shared",
         "-fPIC",
-        "-Wl,-Bsymbolic",
+        "-Wl,-Bsymbolic,--wrap=cuda_dialect_assert_success",
         *includes,
         *sources,
         "-o",

@@ -4,21 +4,20 @@ import ctypes
 import functools
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 CPU = "cpu"
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     """`arch` is a compiler target such as "sm_90a", or the device's type if it is no NVIDIA GPU."""
 
     arch: str
     name: str
     sm_count: int = 0
-    index: int | None = None  # among CUDA's devices
+    ordinal: int | None = None  # among CUDA's devices
     can_load_kernels: bool = True
 
     def __str__(self) -> str:

@@ -15,9 +15,9 @@ _OVER_HALF_AN_SM_BYTES = 200 * 1024
 
 def resident_clusters(device: Device, cluster: tuple[int, int]) -> int:
     ctas = cluster[0] * cluster[1]
-    if ctas <= 2 or device.index is None:  # SMs come in pairs
+    if ctas <= 2 or device.ordinal is None:  # SMs come in pairs
         return max(1, device.sm_count // ctas)
-    if count := _ask_driver(device.index, ctas):
+    if count := _ask_driver(device.ordinal, ctas):
         return count
     raise RuntimeError(f"{device} cannot run a cluster of {ctas} CTAs: choose a smaller cluster_shape_mn")
 

@@ -1,12 +1,11 @@
-"""Running a function on the caller's stream and the tensors' device."""
+"""Running a function on a stream that the caller names."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from api_base import checks
-from api_base.device import Device
+from api_base import checks, torch_compat
 
 Result = TypeVar("Result")
 
@@ -31,24 +30,14 @@ def _torch_stream(stream: Any, handle: int, index: int) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle, index)
 
 
-def run_on(
-    device: Device, stream: Any, function: Callable[[Sequence[Any], int], Result], tensors: Sequence[Any]
-) -> Result:
-    """Call `function(tensors, stream handle)` with that stream current, so that it owns what is allocated."""
-    handle = None if stream is None else _handle(stream)
-    index = device.index
-    if index is None:
-        return function(tensors, 0)
-    # The public forms of these two calls cost more than a launch.
-    current = torch._C._cuda_getCurrentRawStream(index)
-    if handle is None or handle == current:
-        if torch._C._cuda_getDevice() == index:
-            return function(tensors, current)
-        with torch.cuda.device(index):
-            return function(tensors, current)
+def run_on(stream: Any, function: Callable[..., Result], tensors: Sequence[Any], *others: Any) -> Result:
+    """Call `function(tensors, *others)` with that stream current, so that it owns what is allocated."""
+    handle, index = _handle(stream), tensors[0].get_device()
+    if index < 0 or handle == torch_compat.current_stream(index):
+        return function(tensors, *others)
     side = _torch_stream(stream, handle, index)
     with torch.cuda.device(index), torch.cuda.stream(side):
         # The caller may drop these as soon as we return. The allocator must wait for the side stream.
         for tensor in tensors:
             tensor.record_stream(side)
-        return function(tensors, side.cuda_stream)
+        return function(tensors, *others)

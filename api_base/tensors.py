@@ -1,7 +1,6 @@
 """Descriptions of tensors that hold no data."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,7 @@ class TensorDesc(NamedTuple):
     stride: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    misalignment: int = 0  # of its address
 
     @property
     def numel(self) -> int:
@@ -28,24 +28,19 @@ class TensorDesc(NamedTuple):
         steps = ((size - 1) * stride for size, stride in zip(self.shape, self.stride, strict=True))
         return 1 + sum(steps) if self.numel else 0
 
-
-def signature(tensors: Sequence[Any], names: Sequence[str]) -> tuple[tuple, ...]:
-    """The fields of each tensor's `TensorDesc` as plain tuples, which are quicker to build on every call."""
-    try:
-        return tuple([(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors])
-    except AttributeError:
-        name, other = next(p for p in zip(names, tensors, strict=True) if not isinstance(p[1], torch.Tensor))
-        raise ValueError(f"{name}: expected a torch.Tensor, got {type(other).__name__}") from None
-
-
-def describe(fields: tuple) -> TensorDesc:
-    shape, *rest = fields
-    return TensorDesc(tuple(shape), *rest)
+    @property
+    def is_contiguous(self) -> bool:
+        expected = 1
+        for size, stride in zip(self.shape[::-1], self.stride[::-1], strict=True):
+            if size != 1 and stride != expected:
+                return 0 in self.shape
+            expected *= size
+        return True
 
 
-def describe_sample(name: str, sample: Any) -> TensorDesc:
-    """A description may stand in for the tensor."""
-    return sample if isinstance(sample, TensorDesc) else describe(*signature([sample], [name]))
+def describe(fields: Any) -> Any:
+    """The `TensorDesc` for one entry of the gate's signature, or None for no tensor."""
+    return fields and TensorDesc(tuple(fields[0]), *fields[1:])
 
 
 def padded_line(size: int) -> int:
@@ -53,12 +48,8 @@ def padded_line(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
-def is_aligned(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
-
-
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if it is contiguous and starts on a multiple of `ALIGNMENT`, or else such a copy."""
-    if is_aligned(tensor):
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

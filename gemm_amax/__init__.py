@@ -1,12 +1,14 @@
 """Block-scaled GEMM (MXFP8, MXFP4, NVFP4) with a fused amax."""
 
 from gemm_amax import float8, fp8_gemm, mxfp, nn
-from gemm_amax._capabilities import capabilities
-from gemm_amax._gemm import gemm
-from gemm_amax._operators import GemmAmax, GemmAmaxSm90, GemmAmaxSm100
-from gemm_amax._scales import from_blocked, to_blocked
-from gemm_amax._tensor import BlockScaledTensor, quantize
-from gemm_amax._wrappers import gemm_amax_wrapper, gemm_amax_wrapper_sm100
+from gemm_amax._api.capabilities import capabilities
+from gemm_amax._api.gemm import gemm
+from gemm_amax._api.operators import GemmAmax, GemmAmaxSm90, GemmAmaxSm100
+from gemm_amax._api.tensor import BlockScaledTensor, quantize
+from gemm_amax._api.wrappers import gemm_amax_wrapper, gemm_amax_wrapper_sm100
+from gemm_amax._core.layouts import from_blocked, to_blocked
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockScaledTensor",

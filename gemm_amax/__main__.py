@@ -7,13 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from api_base import cache
-from gemm_amax import _build, capabilities
+from gemm_amax import __version__, _build, capabilities
 from gemm_amax._build import ARCHS
 
 
 def _info() -> None:
     found = capabilities()
     rows = {
+        "gemm-amax": __version__,
         "device": found.device,
         "architecture": found.architecture,
         "back end": found.backend or "none",

@@ -10,14 +10,9 @@ from tqdm import tqdm
 from api_base import cache
 from api_base.device import CPU
 from api_base.kernel import KernelConfig
-from gemm_amax import _quantizers
-from gemm_amax._backends import BACKENDS
+from gemm_amax._routes import TABLE, all_kernels
 
-ARCHS = [arch for arch in BACKENDS if arch != CPU]
-
-
-def all_kernels(arch: str) -> list[KernelConfig]:
-    return [*BACKENDS[arch].all_kernels(), *_quantizers.all_kernels(arch)]
+ARCHS = [arch for arch in TABLE if arch != CPU]
 
 
 def missing_kernels(arch: str, root: Path) -> list[KernelConfig]:

@@ -1,12 +1,15 @@
 """A weight-only FP8 product, with the call and the byte format of DeepSpeed's `fp_quantizer`."""
 
 import math
+from typing import Any
 
 import torch
 
 from api_base import checks
-from gemm_amax import _groupwise, _ops
-from gemm_amax._tensor import WIDE_DTYPES, check_device, check_tensor
+from gemm_amax._api import ops
+from gemm_amax._api.groupwise import weight_byte
+from gemm_amax._api.tensor import WIDE_DTYPES, check_device, check_tensor
+from gemm_amax._routes.reference.groupwise import LARGEST, encode
 
 __all__ = ["matmul_fp8", "quantize_weight"]
 
@@ -24,13 +27,21 @@ def _count_groups(name: str, group: int, weight: torch.Tensor) -> int:
 
 
 def matmul_fp8(
-    inp: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor, quantization_group_size: int
+    inp: torch.Tensor,
+    weight: torch.Tensor,
+    scale: torch.Tensor,
+    quantization_group_size: int,
+    quantizer: Any = None,
+    *,
+    subnormals: bool = False,
 ) -> torch.Tensor:
     """`inp` (..., K) times a (K, N) weight, in `inp`'s dtype, which is bfloat16 or float16.
 
     Element (k, n) is multiplied by `scale[(k·N + n) // quantization_group_size]` and rounded to that dtype.
     Sums are float32. A uint8 weight is in DeepSpeed's code, and a `torch.float8_e4m3fn` one is what it says.
+    `subnormals` selects the code of DeepSpeed 0.20 and later. `quantizer` is DeepSpeed's, and is not needed.
     """
+    checks.one_of("subnormals", subnormals, (False, True))
     check_tensor("inp", inp, (torch.bfloat16, torch.float16))
     check_tensor("weight", weight, (torch.uint8, torch.float8_e4m3fn))
     check_tensor("scale", scale, (torch.float32,))
@@ -42,17 +53,19 @@ def matmul_fp8(
     *leading, k = inp.shape
     if k != weight.shape[0]:
         raise ValueError(f"inp: expected the K of the weight, {weight.shape[0]}, got K = {k}")
-    rows = inp.detach().reshape(math.prod(leading), k)
-    product = _ops.matmul_fp8(rows, weight.detach(), scale.detach(), quantization_group_size)
+    rows = inp.reshape(math.prod(leading), k)
+    product = ops.matmul_fp8(rows, weight, scale, quantization_group_size, bool(subnormals))
     return product.view(*leading, weight.shape[1])
 
 
-def quantize_weight(weight: torch.Tensor, group_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize_weight(
+    weight: torch.Tensor, group_size: int, *, subnormals: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The uint8 weight and the flat float32 scales that `matmul_fp8` takes, from a plain (K, N) weight."""
     check_tensor("weight", weight, WIDE_DTYPES)
+    checks.one_of("subnormals", subnormals, (False, True))
     groups = weight.detach().float().reshape(_count_groups("group_size", group_size, weight), group_size)
-    scale = groups.abs().amax(1, keepdim=True) / groups.new_full((), _groupwise.LARGEST)
-    # The code has no zero, but a group of zeros gets a scale of zero.
-    return _groupwise.encode((groups / scale.masked_fill(scale == 0, 1)).copysign(groups)).view(
-        weight.shape
-    ), scale.flatten()
+    scale = groups.abs().amax(1, keepdim=True) / groups.new_full((), LARGEST)
+    # The default code has no zero, but a group of zeros gets a scale of zero.
+    values = (groups / scale.masked_fill(scale == 0, 1)).copysign(groups)
+    return encode(values, weight_byte(torch.uint8, subnormals)).view(weight.shape), scale.flatten()

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from api_base import checks
-from gemm_amax import _formats, _ops, _reference_quantize
-from gemm_amax._tensor import WIDE_DTYPES, BlockScaledTensor, check_device, check_tensor
+from gemm_amax._api import ops
+from gemm_amax._api.tensor import WIDE_DTYPES, BlockScaledTensor, check_device, check_tensor
+from gemm_amax._core import formats
+from gemm_amax._routes.reference import quantize as reference
 from gemm_amax_kernels.common.formats import FORMATS, MXFP8, Format, Rounding, ceil_div
 
 __all__ = [
@@ -49,13 +51,13 @@ def _downcast(
     checks.require(is_mode, "DEQUANT_SCALE_ROUNDING_MODE", "a DequantScaleRoundingMode", mode)
     _check_axis(axis, source)
     format, values = FORMATS[_FORMAT_NAMES[dtype]], source.detach().transpose(axis, -1)
-    k, per_item = values.shape[-1], _formats.per_item(format.element)
+    k, per_item = values.shape[-1], formats.per_item(format.element)
     checks.require(k % per_item == 0, "src_tensor", "an even length along the axis for fp4", k)
     rounding = Rounding.UP if mode == DequantScaleRoundingMode.ROUND_UP else Rounding.DOWN
     if plain_torch:
-        elements, scales = _reference_quantize.quantize(values, format, rounding)
+        elements, scales = reference.quantize(values, format, rounding)
     else:
-        elements, blocked, _ = _ops.quantize(values, format.name, rounding.name, None)
+        elements, blocked, _ = ops.quantize(values, format.name, rounding.name, None)
         scales = BlockScaledTensor(elements, blocked, None, format.name, k).scales.view(torch.uint8)
     elements = elements[..., : k // per_item].contiguous().view(dtype)
     return elements.transpose(axis, -1), scales.transpose(axis, -1)
@@ -87,7 +89,7 @@ def _check_upcast(tensor: torch.Tensor, scale: torch.Tensor, target_dtype: torch
     checks.one_of("target_dtype", target_dtype, WIDE_DTYPES)
     _check_axis(axis, tensor)
     format, shape = FORMATS[_FORMAT_NAMES[tensor.dtype]], list(tensor.shape)
-    shape[axis] = ceil_div(shape[axis] * _formats.per_item(format.element), MXFP8.size)
+    shape[axis] = ceil_div(shape[axis] * formats.per_item(format.element), MXFP8.size)
     if list(scale.shape) != shape:
         raise ValueError(f"scale: expected shape {tuple(shape)}, got {tuple(scale.shape)}")
     return format
@@ -109,5 +111,5 @@ def upcast_from_mxfp_torch(
 ) -> torch.Tensor:
     format = _check_upcast(tensor, scale, target_dtype, axis)
     elements, codes = tensor.transpose(axis, -1), scale.transpose(axis, -1)
-    values = _reference_quantize.dequantize(elements, codes, None, format, target_dtype)
+    values = reference.dequantize(elements, codes, None, format, target_dtype)
     return values.transpose(axis, -1).contiguous()

@@ -9,16 +9,9 @@ from unittest import mock
 
 import torch
 
-from gemm_amax import (
-    GemmAmax,
-    GemmAmaxSm90,
-    GemmAmaxSm100,
-    _product,
-    _quantizers,
-    _wrappers,
-    gemm_amax_wrapper,
-)
-from gemm_amax._backends.sm90 import costs, fast, groupwise
+from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_wrapper
+from gemm_amax._core import plan
+from gemm_amax._routes.sm90 import costs, fast
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -53,8 +46,16 @@ def wrap(problem, wrapper=gemm_amax_wrapper, **options):
 
 
 def forget_plans():
-    for remembered in (_wrappers._prepare, _product._plan, _quantizers._quantizer, groupwise.prepare):
-        remembered.cache_clear()
+    plan.remember.cache_clear()
+
+
+@contextlib.contextmanager
+def _with_new_plans():
+    forget_plans()
+    try:
+        yield
+    finally:
+        forget_plans()
 
 
 @contextlib.contextmanager
@@ -62,13 +63,24 @@ def routes_of_large_products():
     """On Hopper, send small products through the kernels that only large ones would get."""
     with (
         mock.patch.object(costs, "dense", return_value=0),
-        mock.patch.object(fast, "estimate", return_value=-1),
+        mock.patch.object(fast.Fast, "estimate", return_value=-1),
+        _with_new_plans(),
     ):
-        forget_plans()
-        try:
-            yield
-        finally:
-            forget_plans()
+        yield
+
+
+@contextlib.contextmanager
+def only_route(route):
+    """On any GPU, send every problem of its type through this route."""
+    table = {
+        arch: backend._replace(
+            routes=[route, *(r for r in backend.routes if r.problem_type is not route.problem_type)]
+        )
+        for arch, backend in _routes.TABLE.items()
+        if arch != "cpu"
+    }
+    with mock.patch.dict(_routes.TABLE, table), _with_new_plans():
+        yield
 
 
 def python(*arguments, cwd=ROOT, launcher=(), **environment):

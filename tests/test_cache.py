@@ -87,7 +87,7 @@ def test_threads_that_miss_together_compile_once_for_each_kernel(tmp_path, trace
 def test_a_damaged_entry_is_rebuilt(entry, tmp_path, traces, damage):
     entry.write_bytes(damage(entry.read_bytes()))
     assert cache.find(CONFIG, ARCH, tmp_path) is None
-    assert callable(cache.open_library(cache.ensure(CONFIG, ARCH, tmp_path)).with_pointers)
+    assert callable(cache.open_library(cache.ensure(CONFIG, ARCH, tmp_path)).launch)
     assert len(traces) == 1
 
 
@@ -109,19 +109,6 @@ def test_a_host_without_the_compiler_loads_a_copied_folder(entry, tmp_path):
     (copy / ARCH).mkdir(parents=True)
     (copy / ARCH / entry.name).write_bytes(entry.read_bytes())
     assert load_in_new_process(copy, before=HIDE_COMPILER) == "cached"
-
-
-def test_layouts_are_told_apart(entry):
-    layout_of = cache.open_library(entry).layout_of
-    x = torch.zeros(8, 8, dtype=torch.uint8)
-    views = [
-        x.view(dtype)
-        for dtype in (torch.int8, torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e5m2)
-    ]
-    others = [x, x.T, x[:4], x[::2], x[:0], x[:, :4], x[None], x[0, 0], *views]
-    assert len({layout_of(x, other) for other in others} - {None}) == len(others)
-    assert layout_of(x, x[:4]) == layout_of(x.clone(), x[4:])
-    assert layout_of(x, None) is layout_of(x, [1]) is None
 
 
 def test_a_miss_without_the_compiler_says_what_to_build(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gemm_amax import GemmAmax, gemm_amax_wrapper
+from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, quantize
 from tests import oracle
 from tests.calls import compiled, run, wrap
 from tests.cases import (
@@ -197,3 +197,29 @@ def test_empty_batch(format, device):
     c, amax = wrap(Case(m=0, format=format).build(device))
     assert c.shape == (0, 160, 1)
     assert amax.tolist() == [[[0.0]]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "k"), [("mxfp8", 128256 * 4096), ("nvfp4", 2**29 + 2**20)])
+def test_one_row_beyond_32_bits(format, k):
+    """Its count of bits, and for NVFP4 the bytes of its scales' atoms, are beyond them."""
+    x = torch.full((k,), 6.0, dtype=torch.bfloat16, device="cuda")
+    x[-64:] = -0.375
+    assert torch.equal(quantize(x, format).dequantize(torch.bfloat16), x)
+
+
+@pytest.mark.gpu
+def test_the_longest_k():
+    """In bits it is 2^31."""
+    x = torch.zeros(1, 2**28, dtype=torch.bfloat16, device="cuda")
+    x[0, 0], x[0, -1] = 2, 3
+    weight = quantize(x, "mxfp8")
+    assert gemm(x, weight)[0].item() == gemm(weight, weight)[0].item() == 13
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(2**31, 32), (1, 2**31)], ids=str)
+def test_a_quantizer_names_its_limit(shape):
+    x = torch.ones(1, shape[1], dtype=torch.bfloat16, device="cuda").expand(shape)
+    with pytest.raises(NotImplementedError, match="2147483392"):
+        quantize(x, "mxfp8")

@@ -253,7 +253,7 @@ def test_compiled_gradients_when_the_product_is_the_output(dtype, emulate, devic
     assert_same(step(layer, x, grad, compiled), step(layer, x, grad))
 
 
-@pytest.mark.parametrize("recipe", TORCHAO_RECIPES)
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_two_layers_compile_once_with_dynamic_sizes(recipe, backend):
     """dynamic=True makes Python floats symbolic too, and the second layer meets those of the first."""

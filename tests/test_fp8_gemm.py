@@ -255,9 +255,47 @@ def test_opcheck(n, dtype, device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def nearest_bytes(values):
+def with_subnormals():
+    """DeepSpeed 0.20's byte is e4m3, but for the two codes that are NaN there."""
+    values = oracle.decode(torch.arange(256).to(U8), E4M3)
+    return torch.where(values.isnan(), BYTE_VALUES, values)
+
+
+@every_dtype
+@pytest.mark.parametrize("m", [3, 256])
+def test_every_byte_with_subnormals(dtype, m, device):
+    weight = ((torch.arange(256)[:, None] + 17 * torch.arange(16)) % 256).to(U8)
+    rows, scale = torch.eye(256, dtype=dtype, device=device), torch.full((256,), 0.75, device=device)
+    parts = [matmul_fp8(part, weight.to(device), scale, 16, subnormals=True) for part in rows.split(m)]
+    assert torch.equal(torch.cat(parts).cpu().double(), with_subnormals()[weight.long()] * 0.75)
+
+
+def test_quantize_weight_with_subnormals_gives_the_nearest_bytes(device):
+    magnitudes = with_subnormals()[:128]
+    ties = ((magnitudes[:-1] + magnitudes[1:]) / 2).float()
+    near = torch.cat(
+        [magnitudes.float(), ties, ties.nextafter(ties * 0), ties.nextafter(ties * 2), ties[:3] / 9]
+    )
+    plain = torch.stack([near, -near])
+    weight, scale = quantize_weight(plain.to(device), 512, subnormals=True)
+    assert scale.tolist() == [1, 1]
+    assert_same_bits(weight, nearest_bytes(plain.double(), magnitudes))
+
+
+def test_deepspeeds_quantizer_is_accepted_and_changes_nothing(device):
+    arguments = exact_arguments(5, 32, 40, 16, device)
+    for c in (matmul_fp8(*arguments, 16, object()), matmul_fp8(*arguments, 16, quantizer=object())):
+        check_exact(c, *arguments, 16)
+
+
+def test_subnormals_must_be_a_flag():
+    with pytest.raises(ValueError, match=r"^subnormals"):
+        matmul_fp8(*exact_arguments(5, 32, 40, 16, "cpu"), 16, subnormals="yes")
+
+
+def nearest_bytes(values, magnitudes=BYTE_VALUES[:128]):
     """By distance to each magnitude. Of two that are equally near, the even byte wins."""
-    distances = (values.abs()[..., None] - BYTE_VALUES[:128]).abs()
+    distances = (values.abs()[..., None] - magnitudes).abs()
     is_nearest = distances == distances.amin(-1, keepdim=True)
     codes = (is_nearest * (2 - torch.arange(128) % 2)).argmax(-1)
     return (codes + 0x80 * values.signbit()).to(U8)

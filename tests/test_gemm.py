@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from gemm_amax import gemm, quantize
+from gemm_amax._routes.dequantizing import Dequantizing
 from tests import quantized
+from tests.calls import only_route
 from tests.cases import BOUND, MAIN_FORMATS, POISON, UNPACKED_OUTPUTS, bits
 from tests.quantized import (
     ALL_FORMATS,
@@ -302,9 +304,9 @@ def test_two_layers(format, device):
 @pytest.mark.parametrize("batch", [(), (3,)], ids=str)
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_plain_a_the_way_blackwell_takes_it(monkeypatch, dtype, format, batch):
-    monkeypatch.setattr("gemm_amax._backends.sm90.TAKES_PLAIN_A", False)
+def test_plain_a_the_way_blackwell_takes_it(dtype, format, batch):
     a, b = exact_operands(37, 133, 210, (dtype, format), "cuda", batch)
     a, bias = a * (1 + 2**-9), normal(133, device="cuda").float()
-    result = gemm(a, as_argument(b), bias=bias, alpha=0.3, out_dtype=torch.float32)
+    with only_route(Dequantizing()):
+        result = gemm(a, as_argument(b), bias=bias, alpha=0.3, out_dtype=torch.float32)
     check_within(5e-5, result, product(a, b, bias, 0.3))

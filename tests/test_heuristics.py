@@ -2,31 +2,40 @@
 
 import itertools
 import random
-from unittest import mock
 
 import pytest
 import torch
 
-from api_base import cache, device, streams
+from api_base import cache, device
+from api_base.kernel import Kernel
+from api_base.launches import Launches
 from api_base.occupancy import resident_clusters
-from gemm_amax import GemmAmax, _heuristics, _product, capabilities, gemm, quantize
+from gemm_amax import GemmAmax, _routes, capabilities, gemm, quantize
 from gemm_amax._build import ARCHS, all_kernels
-from gemm_amax._problem import Tiling
+from gemm_amax._core import heuristics
+from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem, ProductStrides, Tiling
 from gemm_amax.fp8_gemm import matmul_fp8
-from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import FORMATS
-from tests.calls import compiled
+from gemm_amax_kernels.common.arguments import Sizes, Strides
+from gemm_amax_kernels.common.formats import BF16, E4M3, FORMATS, MXFP8
+from tests.calls import compiled, forget_plans
 from tests.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
 
 
+@pytest.fixture
+def configs(monkeypatch):
+    """The kernels that get loaded. None is built, and none runs."""
+    loaded = set()
+    monkeypatch.setattr(cache, "load", lambda config, arch: loaded.add(config) or Kernel(0, 0, 0))
+    monkeypatch.setattr(Launches, "run", lambda *arguments: None)
+    forget_plans()
+    yield loaded
+    forget_plans()
+
+
 @pytest.fixture(params=ARCHS)
-def loaded(request, monkeypatch):
-    """The kernels that get loaded when CPU tensors are taken for a GPU's, and its architecture."""
-    configs = set()
-    gpu = device.Device(request.param, f"a stand-in for {request.node.name}", sm_count=132)
-    monkeypatch.setattr(device, "inspect", lambda where: gpu)
-    monkeypatch.setattr(cache, "load", lambda config, arch: configs.add(config) or mock.Mock())
-    monkeypatch.setattr(streams, "run_on", lambda *arguments: None)
+def loaded(request, configs, monkeypatch):
+    """Those kernels when CPU tensors are taken for a GPU's, and its architecture."""
+    monkeypatch.setattr(device, "inspect", lambda where: device.Device(request.param, "a stand-in", 132))
     return configs, request.param
 
 
@@ -54,8 +63,8 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
             gemm(q, q, out_dtype=out_dtype, precision="fast")
         if arch == "sm_90a" and dtype != torch.float32:
             gemm(x, q)
-            for weight in (torch.uint8, torch.float8_e4m3fn):
-                matmul_fp8(x, x.to(weight), torch.ones(32), 32)
+            for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
+                matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
     assert configs == set(all_kernels(arch))
 
 
@@ -70,18 +79,13 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
         (4096, "fast", "gemm_e4m3_128x256_bf16"),
     ],
 )
-def test_hopper_picks_the_route_by_size(monkeypatch, m, precision, kernel):
-    bound = []
-
-    def load(config, arch):
-        return mock.Mock(bind=lambda *settings: bound.append(config.name))
-
-    monkeypatch.setattr(cache, "load", load)
-    gpu = device.Device("sm_90a", "a stand-in", sm_count=132)
-    _product._plan.__wrapped__(
-        gpu, (m, 8192), "mxfp8", (8192, 8192), "mxfp8", torch.bfloat16, precision == "fast"
+def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
+    operand, strides = Operand(E4M3, MXFP8), ProductStrides(*[Strides(8192, 0)] * 3)
+    problem = Problem(
+        Sizes(m, 8192, 8192, 1), strides, operand, operand, Epilogue(BF16, Amax.FRESH), precision == "fast"
     )
-    assert bound[-1] == kernel
+    plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
+    assert plan.launches[-1][0].name == kernel
 
 
 def test_a_schedule_covers_c_and_has_no_spare_patch():
@@ -89,8 +93,8 @@ def test_a_schedule_covers_c_and_has_no_spare_patch():
     for _ in range(500):
         sizes = Sizes(*(rng.randint(1, 10 ** rng.randint(1, 5)) for _ in "mnk"), rng.randint(1, 4))
         request = Tiling(*rng.choice([(None, None), *TILES_AND_CLUSTERS]))
-        tile, cluster = _heuristics.choose_sm90(sizes, request, 132)
-        plan = _heuristics.schedule(sizes, tile, cluster, 66)
+        tile, cluster = heuristics.choose_sm90(sizes, request, 132)
+        plan = heuristics.schedule(sizes, tile, cluster, 66)
         for size, count, side, ctas in zip(
             sizes, (plan.patches_m, plan.patches_n), tile, cluster, strict=False
         ):
@@ -101,7 +105,7 @@ def test_a_schedule_covers_c_and_has_no_spare_patch():
 
 @pytest.mark.parametrize(("side", "tile"), [(8192, (128, 256)), (4096, (128, 256)), (1024, (128, 128))])
 def test_hopper_takes_the_wide_tile_once_it_fills_the_gpu(side, tile):
-    assert _heuristics.choose_sm90(Sizes(side, side, side, 1), Tiling(), 132) == (tile, (2, 1))
+    assert heuristics.choose_sm90(Sizes(side, side, side, 1), Tiling(), 132) == (tile, (2, 1))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +140,7 @@ def test_capabilities_of_the_cpu_and_of_a_gpu_that_is_not_there():
     ],
 )
 def test_blackwell_follows_a_request_and_completes_it(m, n, asked, expected):
-    assert _heuristics.choose_sm100(Sizes(m, n, 4096, 1), asked) == expected
+    assert heuristics.choose_sm100(Sizes(m, n, 4096, 1), asked) == expected
 
 
 @pytest.mark.gpu

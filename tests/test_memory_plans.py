@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from gemm_amax._backends import sm90, sm100
+from gemm_amax._routes import all_kernels
+from gemm_amax._routes.sm100 import Tcgen05
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
 from gemm_amax_kernels.sm90.streaming.config import SUMS_PITCH, StreamConfig
@@ -14,7 +15,7 @@ CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both archi
 
 
 def test_blackwell_takes_all_the_stages_that_fit():
-    for config in sm100.all_kernels():
+    for config in Tcgen05().all_kernels():
         assert config.stages >= 3
         assert (
             config.shared_bytes <= CAPACITY < config.shared_bytes + config.element_bytes + config.scale_bytes
@@ -24,7 +25,7 @@ def test_blackwell_takes_all_the_stages_that_fit():
 
 
 def test_hopper_takes_all_the_stages_that_fit():
-    configs = [config for config in sm90.all_kernels() if isinstance(config, Sm90Config)]
+    configs = [config for config in all_kernels("sm_90a") if isinstance(config, Sm90Config)]
     assert configs
     for config in configs:
         assert config.shared_bytes <= CAPACITY < config.shared_bytes + config.stage_bytes
@@ -32,7 +33,7 @@ def test_hopper_takes_all_the_stages_that_fit():
 
 
 def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
-    configs = [config for config in sm90.all_kernels() if isinstance(config, StreamConfig)]
+    configs = [config for config in all_kernels("sm_90a") if isinstance(config, StreamConfig)]
     assert configs
     for config in configs:
         assert config.stages >= 4
@@ -43,7 +44,7 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
 
 
 def test_every_slice_that_tma_writes_is_aligned():
-    for config, crew in itertools.product(sm100.all_kernels(), (1, 2, 4)):
+    for config, crew in itertools.product(Tcgen05().all_kernels(), (1, 2, 4)):
         assert config.element_bytes % 1024 == config.a_tile.bytes % 1024 == config.staging_offset % 1024 == 0
         assert config.scale_offset % 128 == config.strip_bytes // crew % 128 == 0
         for tile in (config.a_tile, config.b_tile):
@@ -53,7 +54,7 @@ def test_every_slice_that_tma_writes_is_aligned():
 
 
 def test_tensor_memory_is_shared_only_where_the_epilogue_reads_first():
-    for config in sm100.all_kernels():
+    for config in Tcgen05().all_kernels():
         plan = config.tensor_memory
         first, second = (set(range(start, start + config.tile_n)) for start in (0, plan.second_accumulator))
         scales = [plan.a_scales(atom) + column for atom in range(plan.atoms) for column in range(4)]

@@ -83,6 +83,25 @@ def test_casts_change_only_the_bias(cast, device):
     assert model(tokens(device, dtype=model[1].bias.dtype)).isfinite().all()
 
 
+def test_the_plan_that_a_layer_keeps_never_outlives_a_change(device):
+    layer, x = make(device=device), tokens(device)
+    changes = [
+        lambda: setattr(layer, "activations", "nvfp4"),
+        lambda: setattr(layer.bias, "data", layer.bias.half()),
+        lambda: setattr(layer.bias, "data", torch.stack([layer.bias] * 2, 1)[:, 0]),
+        lambda: layer.load_state_dict(make(device=device, seed=3).state_dict(), assign=True),
+        lambda: setattr(layer, "bias", None),
+    ]
+    for change in changes:
+        layer(x)
+        change()
+        fresh = BlockScaledLinear(layer.weight, layer.bias, activations=layer.activations)
+        assert_same_bits(layer(x), fresh(x))
+    layer._scales = layer._scales[:-1]
+    with pytest.raises(ValueError, match="bytes of scales"):
+        layer(x)
+
+
 def pickled(layer):
     torch.save(layer, file := io.BytesIO())
     file.seek(0)

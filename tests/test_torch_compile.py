@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gemm_amax import BlockScaledTensor, gemm, mxfp, quantize
+from gemm_amax.nn import BlockScaledLinear
 from tests.calls import python
 from tests.cases import MAIN_FORMATS
 from tests.quantized import assert_same_bits, label, normal, varied
@@ -89,14 +90,18 @@ def test_weight_only_with_every_option(device):
     assert not any(tensor.requires_grad for tensor in result)
 
 
-def test_floats_that_change_between_calls(device):
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_floats_that_change_between_calls(backend, dynamic, device):
     def function(x, weight, alpha, amax):
         return gemm(quantize(x, "nvfp4", amax=amax), weight, alpha=alpha)
 
     x, w, _ = inputs(5, device)
-    compiled, weight = traced(function), quantize(w, "nvfp4")
-    for numbers in [(0.5, 3.0), (0.3, 100.0), (-2.0, 0.7)]:
+    counter, weight = CompileCounterWithBackend(backend), quantize(w, "nvfp4")
+    compiled = torch.compile(function, fullgraph=True, backend=counter, dynamic=dynamic)
+    for numbers in [(0.5, 3.0), (0.3, 100.0), (-2.0, 0.7), (1.7, 0.1), (2.7, 9.5)]:
         assert_same_bits(compiled(x, weight, *numbers), function(x, weight, *numbers))
+    assert counter.frame_count <= 2
 
 
 def test_mxfp(device):
@@ -151,12 +156,13 @@ def test_opcheck(format, device):
     def function(x, w, bias):
         weight = quantize(w, format, amax=bias[0].abs())
         scaled = gemm(quantize(x.mT, format), weight, bias=bias, alpha=bias, out_dtype=torch.float32)
-        return scaled, gemm(x.mT, weight), weight.dequantize(torch.bfloat16)
+        return scaled, gemm(x.mT, weight), weight.dequantize(torch.bfloat16), layer(x.mT)
 
     x, w, bias = varied(2, 75, 5).to(device), varied(133, 75).to(device), normal(133).to(device)
+    layer = BlockScaledLinear(quantize(w, format), bias, activations=format)
     calls = custom_op_calls(function, x, w, bias)
     assert {op.name() for op, _, _ in calls} == {
-        f"gemm_amax::{n}" for n in ("quantize", "dequantize", "gemm")
+        f"gemm_amax::{n}" for n in ("quantize", "dequantize", "gemm", "linear")
     }
     for call in calls:
         assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}

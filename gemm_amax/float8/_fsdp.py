@@ -4,7 +4,6 @@ FSDP2 looks for its two hooks on the shard itself, and wants back a parameter of
 collect the gradient. So there are two tensor subclasses: one at rest, and one while a layer is gathered.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map_only
 
+from api_base import torch_compat
+from api_base.torch_compat import is_dtensor, local_part, tree_map_only
 from gemm_amax.float8._config import products
 from gemm_amax.float8._scaled import Scaled, cast_with_amax, decode
 
@@ -21,11 +21,11 @@ aten = torch.ops.aten
 
 # How FSDP2 and Module.to make a parameter from another. Other results, as optimizer states, are plain.
 _VIEWS = {aten.detach, aten.alias, aten.view, aten.as_strided, aten.slice, aten.split}
-_COPIES = {aten.clone, aten._to_copy, aten._pin_memory, aten.empty_like, aten.new_zeros}
+_COPIES = {aten.clone, torch_compat.to_copy, torch_compat.pin_memory, aten.empty_like, aten.new_zeros}
 
 
 def _wrapper(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
-    return Tensor._make_wrapper_subclass(
+    return torch_compat.make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
     )
 
@@ -33,7 +33,7 @@ def _wrapper(cls: Any, like: Tensor, dtype: torch.dtype) -> Any:
 class ShardedWeight(Tensor):
     """A high-precision weight, or one rank's part of it, that is cast before it is gathered."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.no_torch_function
 
     def __new__(cls, plain: Tensor) -> "ShardedWeight":
         return _wrapper(cls, plain, plain.dtype)
@@ -91,7 +91,7 @@ class ShardedWeight(Tensor):
 class GatheredWeight(Tensor):
     """The whole weight in 8 bits, with the dtype of the weight that it stands for."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.no_torch_function
 
     def __new__(cls, elements: Tensor, scale: Tensor, dtype: torch.dtype) -> "GatheredWeight":
         return _wrapper(cls, elements, dtype)
@@ -115,7 +115,7 @@ class GatheredWeight(Tensor):
         if op.overloadpacket in _VIEWS:
             views = op(first.elements, *args[1:], **kwargs)
             return tree_map_only(Tensor, lambda view: cls(view, first.scale, first.dtype), views)
-        if op._schema.is_mutable and isinstance(first, cls):
+        if torch_compat.mutates(op) and isinstance(first, cls):
             raise RuntimeError(f"{op} cannot change a weight that is gathered in 8 bits: reshard() it first")
         args, kwargs = tree_map_only(
             cls, lambda weight: decode(Scaled(weight.elements, weight.scale)).to(weight.dtype), (args, kwargs)
@@ -134,20 +134,15 @@ def wrap(tensor: Tensor) -> Tensor:
     return ShardedWeight(unwrap(tensor).detach())
 
 
-def _is_dtensor(tensor: Tensor) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded if there is a DTensor.
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def is_wrapped(tensor: Any) -> bool:
-    return isinstance(tensor._local_tensor if _is_dtensor(tensor) else tensor, ShardedWeight)
+    return isinstance(local_part(tensor) if is_dtensor(tensor) else tensor, ShardedWeight)
 
 
 def map_local(change: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
     """Apply `change` to a tensor, or to this rank's part of a DTensor."""
-    if not _is_dtensor(tensor):
+    if not is_dtensor(tensor):
         return change(tensor)
-    local = change(tensor._local_tensor)
+    local = change(local_part(tensor))
     return tensor.from_local(
         local, tensor.device_mesh, tensor.placements, shape=tensor.shape, stride=tensor.stride()
     )

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from api_base import torch_compat
 from gemm_amax import mxfp
-from gemm_amax._gemm import gemm
-from gemm_amax._tensor import quantize
+from gemm_amax._api.gemm import gemm
+from gemm_amax._api.tensor import quantize
 from gemm_amax.float8 import _scaled
 from gemm_amax.float8._config import MX_FORMATS, Float8LinearConfig, Product, products
 from gemm_amax.float8._scaled import Scaled
@@ -70,7 +71,7 @@ def _with_leading(matrix: Tensor, like: Tensor) -> Tensor:
     A view that is changed in place loses FSDP2's hooks. And compiled by torch 2.11, a Function gets a zero
     gradient if it returns a tensor that a call such as `to` has handed back unchanged.
     """
-    return torch.ops.aten._unsafe_view.default(matrix, [*like.shape[:-1], matrix.shape[1]])
+    return torch_compat.unsafe_view(matrix, [*like.shape[:-1], matrix.shape[1]])
 
 
 class LinearFunction(torch.autograd.Function):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from api_base import torch_compat
 from gemm_amax.float8._config import Cast, Product
 
 _GRANULE = 16  # cuBLAS reads 8-bit matrices 16 bytes at a time
@@ -87,16 +88,16 @@ def _aligned_mm(a: Scaled, b: Scaled, fast: bool, dtype: torch.dtype) -> Tensor:
     left, right = _row_major(a.data), _row_major(b.data).t()
     rows, columns = a.scale.reciprocal(), b.scale.t().reciprocal()
     if rows.dim() == 0 and columns.dim() == 0:
-        return torch._scaled_mm(left, right, rows, columns, out_dtype=dtype, use_fast_accum=fast)
+        return torch_compat.scaled_mm(left, right, rows, columns, out_dtype=dtype, use_fast_accum=fast)
 
     # torch's kernel for row scales writes only bfloat16, takes no e5m2 on the right, and is slow without
     # fast accumulation. The other route scales afterwards, and bfloat16 has the range for its raw sums.
     if fast and right.dtype != torch.float8_e5m2:
         rows = rows.expand(left.shape[0], 1).contiguous()
         columns = columns.expand(1, right.shape[1]).contiguous()
-        c = torch._scaled_mm(left, right, rows, columns, out_dtype=torch.bfloat16, use_fast_accum=True)
+        c = torch_compat.scaled_mm(left, right, rows, columns, out_dtype=torch.bfloat16, use_fast_accum=True)
     else:
         one = rows.new_ones(())
-        c = torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast)
+        c = torch_compat.scaled_mm(left, right, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast)
         c = c * (rows * columns)
     return c.to(dtype)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 
 import torch
 
-from gemm_amax import _scales
-from gemm_amax._tensor import BlockScaledTensor
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core import layouts
 from gemm_amax.nn._checkpoint import Checkpoint, read_json
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_ROWS
 
@@ -67,7 +67,7 @@ def _evidence_of_swizzling(weight: BlockScaledTensor) -> float:
     if rows % ATOM_ROWS or blocks % ATOM_BLOCKS or not codes.numel():
         return 0.0  # swizzling would have padded these
     plain = _unexplained(codes)
-    swizzled = _unexplained(_scales.unblock(codes.flatten(), 1, rows, blocks)[0])
+    swizzled = _unexplained(layouts.unblock(codes.flatten(), 1, rows, blocks)[0])
     variance = max(plain, swizzled) / codes.numel()
     return (plain - swizzled) / (2 * variance * math.sqrt(rows + blocks)) if variance else 0.0
 

@@ -6,30 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from api_base import checks
+from api_base import checks, gate
 from api_base.tensors import ALIGNMENT
-from gemm_amax._gemm import gemm
-from gemm_amax._ops import is_traced
-from gemm_amax._tensor import WIDE_DTYPES, BlockScaledTensor, check_format, check_tensor, quantize
+from gemm_amax._api import ops, product
+from gemm_amax._api.gemm import PARTNERS
+from gemm_amax._api.tensor import (
+    WIDE_DTYPES,
+    BlockScaledTensor,
+    check_device,
+    check_format,
+    check_tensor,
+    quantize,
+)
 from gemm_amax.nn import _stored
 from gemm_amax_kernels.common.formats import FORMATS
 
 
 def check_formats(format: str, activations: str | None) -> None:
-    blocking = check_format(format).blocking
-    partners = [name for name, other in FORMATS.items() if other.blocking == blocking]
-    checks.one_of(f"activations, for {format} weights", activations, (None, *partners))
-
-
-def _multiply(
-    x: Tensor, bias: Tensor | None, weight: BlockScaledTensor, activations: str | None, precision: str
-) -> Tensor:
-    a: BlockScaledTensor | Tensor
+    check_format(format)
     if activations is not None:
-        a = quantize(x, activations)
-    else:
-        a = x.bfloat16() if x.dtype == torch.float32 else x  # float16 could overflow
-    return gemm(a, weight, bias=bias, out_dtype=x.dtype, precision=precision)[0]
+        checks.one_of(f"activations, for {format} weights", activations, (None, *PARTNERS[format]))
 
 
 class _WithGradient(torch.autograd.Function):
@@ -40,7 +36,7 @@ class _WithGradient(torch.autograd.Function):
         ctx.save_for_backward(layer._elements, layer._scales, layer._global_scale_bits)
         ctx.format, ctx.k = layer.format, layer.in_features
         # Autograd forbids changing a view made here in place, as an activation function may.
-        return _multiply(x, bias, layer.weight, layer.activations, layer.precision).detach()
+        return layer._multiply(x, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -62,9 +58,9 @@ def _as_weight(
 def _as_buffers(weight: BlockScaledTensor) -> dict[str, Tensor | None]:
     """All are integers, which whatever casts a model's floating-point tensors passes over."""
     elements, bits = weight._elements, None
-    if not is_traced(elements) and elements.data_ptr() % ALIGNMENT:
+    if not gate.is_watched() and gate.signature([elements]) and elements.data_ptr() % ALIGNMENT:
         elements = elements.clone()  # once, where `gemm` would on every call
-    if _stored.has_global_scale(weight.format):
+    if FORMATS[weight.format].has_global_scale:
         whole = weight.global_scale
         bits = (elements.new_ones((), dtype=torch.float32) if whole is None else whole).view(torch.int32)
     return {"_elements": elements, "_scales": weight._blocked_scales, "_global_scale_bits": bits}
@@ -82,6 +78,7 @@ class BlockScaledLinear(torch.nn.Module):
     _scales: Tensor
     _global_scale_bits: Tensor | None
     bias: torch.nn.Parameter | None
+    _kept: tuple[Any, Any] = (None, None)  # the latest call's signature and options, and its plan
 
     def __init__(
         self,
@@ -130,15 +127,45 @@ class BlockScaledLinear(torch.nn.Module):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            self._check_call(input, None)
+        device_type, bias = "cuda" if input.is_cuda else input.device.type, self.bias
+        if device_type != "meta" and torch.is_autocast_enabled(device_type):
+            checks.one_of("input", input.dtype, WIDE_DTYPES, "dtype ")
+            input = input.to(torch.get_autocast_dtype(device_type))
+        if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
+            self._check_call(input, bias)
+            return _WithGradient.apply(input, bias, self)
+        return self._multiply(input, bias)
+
+    def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        """A call like the one before it needs no checks but the gate's, and has its plan."""
+        buffers = self._buffers  # a module's attributes are slow to read
+        tensors = (input, buffers["_elements"], buffers["_scales"], buffers["_global_scale_bits"], bias)
+        options = (self.format, self.activations, self.precision == "fast")
+        if gate.is_watched() or not (signature := gate.signature(tensors)):
+            self._check_call(input, bias)
+            return ops.linear(*tensors, *options)
+        key, multiplier = self._kept
+        if key != (signature, options):
+            self._check_call(input, bias)
+            multiplier = product.layer_multiplier(signature, *options)
+            vars(self)["_kept"] = (signature, options), multiplier
+        return multiplier.run_layer(tensors)
+
+    def _check_call(self, input: Tensor, bias: Tensor | None) -> None:
         check_tensor("input", input, WIDE_DTYPES)
         if input.shape[-1] != self.in_features:
             raise ValueError(f"input: expected shape (..., {self.in_features}), got {tuple(input.shape)}")
-        device_type, bias = input.device.type, self.bias
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            input = input.to(torch.get_autocast_dtype(device_type))
-        if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
-            return _WithGradient.apply(input, bias, self)
-        return _multiply(input, bias, self.weight, self.activations, self.precision)
+        check_formats(self.format, self.activations)
+        checks.one_of("precision", self.precision, ("exact", "fast"))
+        check_device("input", input, self._elements.device)
+        if bias is not None:
+            self._check_bias("bias", bias)
+            check_device("bias", bias, input.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
 
     def extra_repr(self) -> str:
         return (

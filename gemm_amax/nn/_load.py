@@ -11,8 +11,8 @@ import torch
 from tqdm.auto import tqdm
 
 from api_base import checks
-from gemm_amax import _formats
-from gemm_amax._tensor import WIDE_DTYPES, BlockScaledTensor
+from gemm_amax._api.tensor import WIDE_DTYPES, BlockScaledTensor
+from gemm_amax._core import formats
 from gemm_amax.nn import _foreign, _stored
 from gemm_amax.nn._checkpoint import Checkpoint
 from gemm_amax_kernels.common.formats import FORMATS
@@ -112,12 +112,12 @@ def _read_linear(
             f"{scales_name}: unknown convention; {_describe(scales)}, for {elements_name} in "
             f"{_describe(elements)}, is not MXFP8, MXFP4 or NVFP4"
         )
-    k, block = elements.shape[-1] * _formats.per_item(FORMATS[format].element), FORMATS[format].blocking.size
+    k, block = elements.shape[-1] * formats.per_item(FORMATS[format].element), FORMATS[format].blocking.size
     checks.require(k % block == 0, elements_name, f"whole blocks of {block} for {format}", f"K = {k}")
     shape = (*elements.shape[:-1], k // block)
     expected = f"shape {shape}, a plain (not swizzled) {format} scale for every {block} elements"
     checks.require(scales.shape == shape, scales_name, expected, tuple(scales.shape))
-    if _stored.has_global_scale(format):
+    if FORMATS[format].has_global_scale:
         return BlockScaledTensor.from_plain(elements, scales, format, _global_scale(checkpoint, global_name))
     checks.require(global_name not in checkpoint, global_name, f"no global scale for {format}", "one")
     return BlockScaledTensor.from_plain(elements, scales, format)

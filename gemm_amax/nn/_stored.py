@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 
 from api_base import checks
-from gemm_amax import _formats
-from gemm_amax._tensor import BlockScaledTensor, check_tensor
-from gemm_amax_kernels.common.formats import E8M0, FORMATS, ceil_div
+from gemm_amax._api.tensor import BlockScaledTensor, check_tensor
+from gemm_amax._core import formats
+from gemm_amax_kernels.common.formats import FORMATS, ceil_div
 
 VERSION = 1
 HEADER = "weight_format"
@@ -19,12 +19,8 @@ GLOBAL_SCALE = "weight_tensor_scale"
 ALL_KEYS = (HEADER, ELEMENTS, SCALES, GLOBAL_SCALE)
 
 
-def has_global_scale(format: str) -> bool:
-    return FORMATS[format].blocking.scale != E8M0
-
-
 def keys(format: str) -> tuple[str, ...]:
-    return ALL_KEYS if has_global_scale(format) else (HEADER, ELEMENTS, SCALES)
+    return ALL_KEYS if FORMATS[format].has_global_scale else (HEADER, ELEMENTS, SCALES)
 
 
 def write(weight: BlockScaledTensor) -> dict[str, torch.Tensor]:
@@ -68,8 +64,8 @@ def read(state: Mapping[str, torch.Tensor], prefix: str) -> BlockScaledTensor:
         checks.require(tensor.dtype == dtype and tensor.shape == shape, prefix + key, expected, got)
         return tensor
 
-    elements = part(ELEMENTS, torch.uint8, n, ceil_div(k, _formats.per_item(described.element)))
+    elements = part(ELEMENTS, torch.uint8, n, ceil_div(k, formats.per_item(described.element)))
     scales = part(SCALES, torch.uint8, n, ceil_div(k, described.blocking.size))
-    whole = part(GLOBAL_SCALE, torch.float32) if has_global_scale(format) else None
+    whole = part(GLOBAL_SCALE, torch.float32) if described.has_global_scale else None
     weight = BlockScaledTensor.from_plain(elements, scales.to(elements.device), format, whole)
     return dataclasses.replace(weight, _k=k)  # the bytes of packed fp4 cannot tell an odd K

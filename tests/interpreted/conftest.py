@@ -3,8 +3,6 @@ import zlib
 
 import pytest
 
-from api_base import cache, device
-from gemm_amax import _terms
 from tests.calls import forget_plans
 from tests.interpreted.harness import Blackwell
 
@@ -19,9 +17,7 @@ def seed(request):
 def blackwell(monkeypatch, seed):
     """Makes the library take CPU tensors for tensors on a Blackwell GPU."""
     stand_in = Blackwell(seed)
-    monkeypatch.setattr(device, "inspect", stand_in.inspect)
-    monkeypatch.setattr(cache, "load", stand_in.load)
-    monkeypatch.setattr(_terms, "as_argument", stand_in.noting_terms(_terms.as_argument))
+    stand_in.install(monkeypatch)
     forget_plans()
     yield stand_in
     forget_plans()

@@ -7,8 +7,9 @@ from pathlib import Path
 import torch
 
 from api_base import cache as kernel_cache
+from api_base import device, torch_compat
 from api_base.device import Device
-from api_base.kernel import Kernel
+from api_base.launches import Launches
 from tools.ptx_interpreter import GlobalMemory, Relaxed
 from tools.ptx_interpreter.runtime import Runtime, with_stand_in
 
@@ -47,7 +48,7 @@ def library(config, arch):
 
 
 class Blackwell:
-    """Stands in for `device.inspect` and `cache.load`. A test may set any attribute before it launches."""
+    """Stands in for the GPU and the kernel cache. A test may set any attribute before it launches."""
 
     def __init__(self, seed):
         self.arch = "sm_100a"
@@ -55,57 +56,35 @@ class Blackwell:
         self.seed = seed  # of the schedule; every launch gets the next
         self.relaxed = OUR_RELAXED_RULES
         self.edit = lambda ptx: ptx
-        self.traces, self.configs, self.entries = [], [], []  # of each launch
-        self.terms = ()
+        self.traces, self.configs, self.through_dlpack = [], [], []  # of each launch
 
-    def noting_terms(self, as_argument):
-        """Bias, alpha and global scales reach a kernel as addresses. It may read them too."""
+    def install(self, monkeypatch):
+        run = Launches.run
+        monkeypatch.setattr(
+            device, "inspect", lambda where: Device(self.arch, "PTX interpreter", self.sm_count)
+        )
+        monkeypatch.setattr(kernel_cache, "load", _LazyKernel)
+        monkeypatch.setattr(torch_compat, "current_device", lambda: None)
+        monkeypatch.setattr(torch_compat, "current_stream", lambda index: 0)
+        monkeypatch.setattr(Launches, "run", lambda *given: self._interpret(run, *given))
 
-        def noted(terms):
-            self.terms = terms or ()
-            return as_argument(terms)
-
-        return noted
-
-    def inspect(self, device):
-        return Device(self.arch, "PTX interpreter", self.sm_count, index=None)
-
-    def load(self, config, arch):
-        return _LazyKernel(self, config, arch)
+    def _interpret(self, run, plan, tensors, number=1.0, dlpack=False):
+        ((config, *_),) = plan.launches
+        built = library(config, self.arch)
+        self.seed += 1
+        options = (self.edit(built.ptx), memory_of(tensors), self.seed, self.relaxed)
+        with built.runtime.interpreting(*options) as traces:
+            run(plan, tensors, number, dlpack)
+        self.traces += traces
+        self.configs.append(config)
+        self.through_dlpack.append(dlpack)
 
 
 class _LazyKernel:
-    """An operator loads every tile that it may ever need. Only those that it binds are compiled."""
+    """A route loads every tile that it may ever need. Only those that a plan takes are compiled."""
 
-    def __init__(self, device, config, arch):
-        self.device, self.config, self.arch = device, config, arch
+    def __init__(self, config, arch):
+        self.key = config, arch
 
-    def layout_of(self, *tensors):
-        return library(self.config, self.arch).kernel.layout_of(*tensors)
-
-    def bind(self, dlpack, *settings):
-        device, built = self.device, library(self.config, self.arch)
-
-        def entry(name):
-            def call(*arguments):
-                device.entries.append(name)
-                getattr(built.kernel, name)(*arguments)
-
-            return call
-
-        bound = Kernel(*map(entry, Kernel._fields)).bind(dlpack, *settings)
-
-        def launch(buffers, stream):
-            device.seed += 1
-            options = (
-                device.edit(built.ptx),
-                memory_of([*buffers, *device.terms]),
-                device.seed,
-                device.relaxed,
-            )
-            with built.runtime.interpreting(*options) as traces:
-                bound(buffers, stream)
-            device.traces += traces
-            device.configs.append(self.config)
-
-        return launch
+    def __getattr__(self, name):
+        return getattr(library(*self.key).kernel, name)

@@ -181,7 +181,7 @@ def test_both_entries_on_both_architectures(format, tile, arch, dlpack, blackwel
     blackwell.edit = lambda ptx: texts.append(ptx) or ptx
     problem = Case(40, 48, 96, 1, format, padded=True).build("cpu")
     run(problem, GemmAmaxSm100, mma_tiler_mn=tile, cluster_shape_mn=(2, 1), dlpack=dlpack).check()
-    assert blackwell.entries == ["with_dlpack" if dlpack else "with_pointers"]
+    assert blackwell.through_dlpack == [dlpack]
     assert f".target {arch}" in texts[0]
 
 

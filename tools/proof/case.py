@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gemm_amax import _heuristics
+from gemm_amax._core import heuristics
 from gemm_amax_kernels.common.arguments import Affine, Bytes, Layout, Schedule, Sizes, Strides
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E4M3, E5M2, Number, ceil_div
 from gemm_amax_kernels.sm100.config import CTA_ROWS, GemmConfig
@@ -31,7 +31,7 @@ class Case:
 
     @property
     def schedule(self) -> Schedule:
-        return _heuristics.schedule(self.sizes, (CTA_ROWS, self.config.tile_n), self.cluster, self.clusters)
+        return heuristics.schedule(self.sizes, (CTA_ROWS, self.config.tile_n), self.cluster, self.clusters)
 
     @property
     def k_bytes(self) -> int:

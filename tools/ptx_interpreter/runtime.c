@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SUCCESS = 0, INVALID_VALUE = 1, NOT_FOUND = 500 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, NO_CONTEXT = 201, NOT_FOUND = 500 };
 enum { MAX_SHARED_OPT_IN = 97 };                                         /* a device attribute */
 enum { STATIC_SHARED = 1, MAX_DYNAMIC_SHARED = 8, CARVEOUT = 9, LARGE_CLUSTERS = 14 }; /* of a kernel */
 enum { SHARED_BYTES = 227 * 1024 };
@@ -17,6 +17,7 @@ struct kernel {
 };
 
 void *interpreter_launch, *interpreter_encode_tiled; /* set from Python */
+int interpreter_has_context = 1, interpreter_refuses_maps; /* for a test to change */
 
 int cudaLaunchKernelExC(const void *config, const struct kernel *kernel, void **arguments) {
   int (*launch)(const void *, const void *, void **) = interpreter_launch;
@@ -50,11 +51,20 @@ int cudaDeviceGetAttribute(int *value, int attribute, int device) {
   return attribute == MAX_SHARED_OPT_IN ? SUCCESS : INVALID_VALUE;
 }
 
+static int encode_tiled(void *map, int type, unsigned rank, void *address, void *sizes, void *strides,
+                        void *box, void *traversal, int interleave, int swizzle, int promotion, int fill) {
+  __typeof__(encode_tiled) *encode = interpreter_encode_tiled;
+  if (!interpreter_has_context) return NO_CONTEXT;
+  if (interpreter_refuses_maps) return INVALID_VALUE;
+  return encode(map, type, rank, address, sizes, strides, box, traversal, interleave, swizzle, promotion,
+                fill);
+}
+
 static int get_device(int *device, int ordinal) { return *device = ordinal, SUCCESS; }
 
 int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                      unsigned long long flags, int *status) {
-  *function = !strcmp(name, "cuTensorMapEncodeTiled") ? interpreter_encode_tiled
+  *function = !strcmp(name, "cuTensorMapEncodeTiled") ? (void *)encode_tiled
               : !strcmp(name, "cuKernelGetAttribute") ? (void *)kernel_attribute
               : !strcmp(name, "cuDeviceGet")          ? (void *)get_device
                                                       : NULL;
@@ -69,6 +79,7 @@ int cudaMemsetAsync(void *address, int value, size_t size, void *stream) {
 int cudaLibraryLoadData(void **library) { return *library = &interpreter_launch, SUCCESS; }
 int cudaLibraryUnload(void *library) { return SUCCESS; }
 int cudaGetDevice(int *device) { return *device = 0, SUCCESS; }
+int cudaSetDevice(int device) { return interpreter_has_context = 1, SUCCESS; }
 int cudaGetDeviceCount(int *count) { return *count = 1, SUCCESS; }
 int cudaDriverGetVersion(int *version) { return *version = 13000, SUCCESS; }
 int cudaGetLastError(void) { return SUCCESS; }

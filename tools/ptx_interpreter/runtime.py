@@ -77,6 +77,8 @@ class Runtime:
             "interpreter_encode_tiled": _ENCODE_TILED(self._guarded(_encode_tiled)),
         }
         loaded = ctypes.CDLL(str(library), os.RTLD_NOLOAD)
+        self.has_context = c_int.in_dll(loaded, "interpreter_has_context")
+        self.refuses_maps = c_int.in_dll(loaded, "interpreter_refuses_maps")
         for name, callback in self._callbacks.items():
             c_void_p.in_dll(loaded, name).value = ctypes.cast(callback, c_void_p).value
 
@@ -93,7 +95,7 @@ class Runtime:
             raise error
 
     def _guarded(self, function: Callable[..., None]) -> Callable[..., int]:
-        """An exception cannot pass through C, and the launcher aborts the process on some error codes."""
+        """An exception cannot pass through C."""
 
         def callback(*arguments: Any) -> int:
             try:

@@ -2,6 +2,7 @@
 
 Magnitudes order as their bits do when read as signed integers, with NaN above infinity and any negative
 starting value below zero. So an integer maximum finishes the job, in any order, with the same result.
+An amax that nobody wants has a null address.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ _INFINITY = 0x7F800000
 
 def prepare(amax: Int64, fresh: Int32) -> None:
     """For a launch that precedes the GEMM anyway. It clears a `fresh` amax, and makes any NaN positive."""
-    is_first = (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] == 0)
+    is_first = (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] == 0) & (amax != 0)
     (old,) = memory.load("global", amax, 4, when=is_first & (fresh == 0))
     is_nan = (old & _MAGNITUDE) > _INFINITY
     memory.store("global", amax, [old & _MAGNITUDE], 4, when=is_first & ((fresh != 0) | is_nan))
@@ -50,7 +51,7 @@ def _of_warp(largest: Float32) -> Int32:
 
 
 def publish_prepared(largest: Float32, amax: Int64) -> None:
-    """Merge a whole warp's values into an amax that `prepare` has seen, unless its address is null."""
+    """Merge a whole warp's values into an amax that `prepare` has seen."""
     wanted = (cute.arch.lane_idx() == 0) & (amax != 0)
     ptx.emit("red.global.max.s32 [$0], $1;", amax, _of_warp(largest), when=wanted)
 
@@ -59,7 +60,7 @@ def publish_prepared(largest: Float32, amax: Int64) -> None:
 def publish(largest: Float32, amax: Int64) -> None:
     """Merge a whole warp's values into any amax."""
     bits = _of_warp(largest)
-    if cute.arch.lane_idx() == 0:
+    if (cute.arch.lane_idx() == 0) & (amax != 0):
         (old,) = ptx.fetch([Int32], "atom.global.max.s32 $0, [$1], $2;", amax, bits)
         # A NaN with its sign set reads as a negative integer, and has just lost. Put one back.
         ptx.emit("red.global.max.s32 [$0], $1;", amax, Int32(_MAGNITUDE), when=(old & _MAGNITUDE) > _INFINITY)

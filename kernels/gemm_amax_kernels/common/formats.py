@@ -11,20 +11,24 @@ class Number:
 
     name: str
     bits: int
-    largest: float
+    whole_largest: int  # torch.compile(dynamic=True) would make a float field symbolic
+
+    @property
+    def largest(self) -> float:
+        return float(self.whole_largest)
 
     @property
     def top_exponent(self) -> int:
         return math.frexp(self.largest)[1] - 1
 
 
-F32 = Number("f32", 32, (2 - 2**-23) * 2.0**127)
-F16 = Number("f16", 16, 65504.0)
-BF16 = Number("bf16", 16, (2 - 2**-7) * 2.0**127)
-E4M3 = Number("e4m3", 8, 448.0)
-E5M2 = Number("e5m2", 8, 57344.0)
-E2M1 = Number("e2m1", 4, 6.0)
-E8M0 = Number("ue8m0", 8, 2.0**127)
+F32 = Number("f32", 32, 2**128 - 2**104)
+F16 = Number("f16", 16, 65504)
+BF16 = Number("bf16", 16, 2**128 - 2**120)
+E4M3 = Number("e4m3", 8, 448)
+E5M2 = Number("e5m2", 8, 57344)
+E2M1 = Number("e2m1", 4, 6)
+E8M0 = Number("ue8m0", 8, 2**127)
 
 WIDE = (F32, F16, BF16)
 OUTPUTS = (*WIDE, E4M3, E5M2, E2M1)
@@ -58,6 +62,7 @@ class Format:
     name: str
     element: Number
     blocking: Blocking
+    has_global_scale: bool = False  # a float32 over the blocks' scales, whose own range is short
 
 
 FORMATS = {
@@ -66,9 +71,17 @@ FORMATS = {
         Format("mxfp8", E4M3, MXFP8),
         Format("mxfp8_e5m2", E5M2, MXFP8),
         Format("mxfp4", E2M1, MXFP4),
-        Format("nvfp4", E2M1, NVFP4),
+        Format("nvfp4", E2M1, NVFP4, has_global_scale=True),
     )
 }
+
+
+class WeightByte(enum.Enum):
+    """What a byte of `matmul_fp8`'s weight means. Each is a sign, four bits e and three bits m."""
+
+    E4M3 = "e4m3"
+    NO_SUBNORMALS = "deepspeed"  # ±2^(e − 7) · (1 + m/8), from 2^-7 to 480, with no zero and no NaN
+    SUBNORMALS = "deepspeed_subnormals"  # the same, but ±m · 2^-9 where e is 0
 
 
 class Rounding(enum.Enum):

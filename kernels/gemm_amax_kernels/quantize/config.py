@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Strides
-from gemm_amax_kernels.common.formats import Format, Number
+from gemm_amax_kernels.common.formats import Format, Number, Rounding
 
 
 class Source(NamedTuple):
@@ -22,6 +22,12 @@ class ScaleRule(NamedTuple):
     offset: int
     largest_for_byte_zero: float
     infinity_byte: int
+
+    @classmethod
+    def of(cls, rounding: Rounding, element: Number) -> "ScaleRule":
+        return cls(
+            rounding.offset(element), rounding.largest_for_byte_zero(element), rounding.infinity_byte(element)
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import convert, memory, scheduler
-from gemm_amax_kernels.common.formats import BF16, ceil_div
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, ceil_div
 from gemm_amax_kernels.quantize.config import DequantizeConfig
 
 THREAD_ROWS, THREAD_K, WARPS = 4, 8, 8
@@ -47,14 +47,14 @@ def kernel(
     tile_row, tile_k = scheduler.divide(cute.arch.block_idx()[0], ceil_div(k, TILE_K))
     first_row = tile_row * TILE_ROWS + cute.arch.warp_idx() * THREAD_ROWS
     first_k = tile_k * TILE_K + cute.arch.lane_idx() * THREAD_K
+    atom, block = scheduler.divide(first_k // blocking.size, ATOM_BLOCKS)
+    atoms = scales + Int64(atom) * ATOM_BYTES  # those of one long row may span more than 32 bits
     whole = memory.load_factor(global_scale)
     for index in cutlass.range_constexpr(THREAD_ROWS):
         row = first_row + index
         inside = (row < rows) & (first_k < k)
         group = (Int64(row) * Int64(k) + Int64(first_k)) >> 3  # of 8 values, which take `bits` bytes
-        scale = memory.scale_address(
-            scales, rows, ceil_div(k, blocking.size), row, first_k // blocking.size, Int32(0)
-        )
+        scale = memory.scale_address(atoms, rows, ceil_div(k, blocking.size), row, block, Int32(0))
         words = memory.load("global.nc", elements + group * blocking.bits, blocking.bits, when=inside)
         words = scale_values(config, words, memory.load("global.nc", scale, 1, when=inside)[0], whole)
         for start in cutlass.range_constexpr(0, len(words), 4):

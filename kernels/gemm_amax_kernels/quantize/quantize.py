@@ -78,7 +78,7 @@ def kernel(
     k = tile_k * TILE_K + across * config.thread_k
     lines = (load_transposed if config.transposed else load_rows)(config, values, source, row, k)
     whole = Float32(1)
-    if cutlass.const_expr(config.format.blocking.scale != E8M0):
+    if cutlass.const_expr(config.format.has_global_scale):
         whole = scales.global_scale(memory.load("global.nc", amax_word, 4)[0].bitcast(Float32))
         memory.store("global", target.global_scale, [whole.bitcast(Uint32)], 4, when=(row == 0) & (k == 0))
     factors = choose_scales(config, lines, whole, rule, source, row, k)
@@ -191,7 +191,9 @@ def store_elements(
     line = Int64(stored_k >> to_bytes)
     first = target.elements + Int64(row) * line + Int64(k >> to_bytes)
     # A NaN factor would turn the zeros past K into NaN.
-    kept = masks(source.k - k, element.bits, config.thread_k * element.bits // 32)
+    kept = masks(
+        cutlass.min(source.k - k, config.thread_k), element.bits, config.thread_k * element.bits // 32
+    )
     for index in cutlass.range_constexpr(config.thread_rows):
         if (row + index < source.rows) & (k < stored_k):
             words = encode(config, row_values(config, lines, index), factors[index], kept)

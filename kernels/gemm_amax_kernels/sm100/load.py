@@ -47,7 +47,7 @@ def describe_elements(
     layout: Layout,
     team: Int32,
 ) -> TensorMap:
-    k_bytes = sizes.k * config.blocking.bits // 8
+    k_bytes = Int64(sizes.k) * config.blocking.bits // 8
     extents = (k_bytes, rows, sizes.l) if tile.k_major else (rows, k_bytes, sizes.l)
     return tma.describe(address, extents, layout.strides, tile.lines // team, tile.line_bytes)
 

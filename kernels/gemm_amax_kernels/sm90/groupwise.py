@@ -3,10 +3,12 @@
 from cutlass import Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import convert
-from gemm_amax_kernels.common.formats import BF16, E4M3
+from gemm_amax_kernels.common.formats import BF16, E4M3, F16, WeightByte
 
 GRANULE = 16  # N and the group size are multiples of this
 _EXPONENT_GAP = (127 - 7) << 7  # between the biases of bfloat16 and of DeepSpeed's byte
+_FLOAT16_GAIN = 2.0 ** (15 - 7)  # the same for float16, whose subnormals are then the byte's
+_SIGNS = 0x80008000
 
 
 def scale_address(scales: Int64, k: Int32, n: Int32, columns: Int32, group: Int32) -> Int64:
@@ -15,13 +17,18 @@ def scale_address(scales: Int64, k: Int32, n: Int32, columns: Int32, group: Int3
     return scales + 4 * Int64(granule // (Uint32(group) // GRANULE))
 
 
-def widen(word: Uint32, is_e4m3fn: bool) -> list[Float32]:
-    """Each of DeepSpeed's bytes is ±2^(e − 7) · (1 + m/8): there is no zero, no subnormal and no NaN."""
-    if is_e4m3fn:
+def widen(word: Uint32, byte: WeightByte) -> list[Float32]:
+    """DeepSpeed's bytes have no NaN, so they are moved into the fields of a wider type, two at a time."""
+    if byte == WeightByte.E4M3:
         return convert.widen([word], E4M3)
-    even, odd = (
-        (((spread >> 4) & 0x07F007F0) + _EXPONENT_GAP * 0x00010001) | (spread & Uint32(0x80008000))
-        for spread in (word << 8, word)
-    )
-    first, third, second, fourth = convert.widen([even, odd], BF16)
+    spreads = (word << 8, word)  # with bytes 0 and 2, or 1 and 3, at the top of their halves
+    if byte == WeightByte.SUBNORMALS:
+        pairs = [((spread >> 1) & 0x3F803F80) | (spread & Uint32(_SIGNS)) for spread in spreads]
+        values = [convert.multiply(value, Float32(_FLOAT16_GAIN)) for value in convert.widen(pairs, F16)]
+    else:
+        magnitudes = [((spread >> 4) & 0x07F007F0) + _EXPONENT_GAP * 0x00010001 for spread in spreads]
+        values = convert.widen(
+            [each | (spread & Uint32(_SIGNS)) for each, spread in zip(magnitudes, spreads, strict=True)], BF16
+        )
+    first, third, second, fourth = values
     return [first, second, third, fourth]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gemm_amax_kernels.common.formats import BF16, TERM_BYTES, Blocking, Number
+from gemm_amax_kernels.common.formats import BF16, TERM_BYTES, Blocking, Number, WeightByte
 
 SHARED_MEMORY_BYTES = 227 * 1024
 BF16_BYTES = 2
@@ -22,14 +22,14 @@ class DecodeConfig:
 
 @dataclass(frozen=True)
 class DecodeGroupwiseConfig:
-    is_e4m3fn: bool
+    byte: WeightByte
     output: Number
 
     module: ClassVar[str] = "gemm_amax_kernels.sm90.dense.decode_groupwise"
 
     @property
     def name(self) -> str:
-        return f"decode_groupwise_{'e4m3' if self.is_e4m3fn else 'deepspeed'}_{self.output.name}"
+        return f"decode_groupwise_{self.byte.value}_{self.output.name}"
 
 
 @dataclass(frozen=True)

@@ -71,9 +71,7 @@ def load_line(
     words = memory.load("global.nc", weights + Int64(k) * Int64(sizes.n) + Int64(n), SQUARE, when=k < sizes.k)
     address = groupwise.scale_address(scales, k, n, sizes.n, group)
     scale = memory.load("global.nc", address, 4, when=k < sizes.k)[0].bitcast(Float32)
-    return [
-        convert.multiply(value, scale) for word in words for value in groupwise.widen(word, config.is_e4m3fn)
-    ]
+    return [convert.multiply(value, scale) for word in words for value in groupwise.widen(word, config.byte)]
 
 
 def store_columns(

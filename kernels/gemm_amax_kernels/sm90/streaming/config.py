@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Strides
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E4M3, Blocking, Number
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E4M3, Blocking, Number, WeightByte
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (8, 16, 32, 64, 128)
@@ -60,9 +60,9 @@ class ScaledWeights:
 
 @dataclass(frozen=True)
 class GroupwiseWeights:
-    """N-major fp8, with a float32 scale for each group of consecutive bytes. DeepSpeed's has its own code."""
+    """N-major fp8, with a float32 scale for each group of consecutive bytes."""
 
-    is_e4m3fn: bool
+    byte: WeightByte
 
     line_bytes: ClassVar[int] = TILE_WEIGHTS
     # A stage has a scale for each k and each warp. The words to spare spread their copies over all banks.
@@ -72,7 +72,7 @@ class GroupwiseWeights:
 
     @property
     def name(self) -> str:
-        return "groupwise_e4m3" if self.is_e4m3fn else "groupwise_deepspeed"
+        return f"groupwise_{self.byte.value}"
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def decode(config: Any, loaded: Loaded, half: int) -> list[list[Uint32]]:
     rows: list[list[Uint32]] = [[], []]
     count = len(loaded.words) // 2
     for index in range(half * count, (half + 1) * count):
-        values = groupwise.widen(loaded.words[index], config.weights.is_e4m3fn)
+        values = groupwise.widen(loaded.words[index], config.weights.byte)
         factors = convert.widen(memory.load("shared", loaded.scales + 4 * 8 * index, 8), F32)
         for row, pairs in enumerate(rows):
             pairs += convert.narrow(list(map(convert.multiply, values[row::2], factors)), config.operand)

@@ -30,7 +30,7 @@ _ONE, _ONE_HALF = 0x3F80 * _BOTH_HALVES, 0x3F00 * _BOTH_HALVES
 def describe(
     kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Work
 ) -> tuple[TensorMap, TensorMap]:
-    extents = (sizes.k * kind.element.bits // 8, sizes.n, sizes.l)
+    extents = (Int64(sizes.k) * kind.element.bits // 8, sizes.n, sizes.l)
     return (
         tma.describe(elements, extents, work.weight_strides, TILE_WEIGHTS, kind.line_bytes, streamed=True),
         tma.describe_scales(scales, kind.blocking, sizes.n, sizes, kind.scale_bytes),

@@ -1,0 +1,100 @@
+"""The gate between a tensor and a kernel.
+
+A kernel sees only an address, and for many tensors the values are not what lies there: wrappers such as
+DTensor, lazily negated views, freed storage, the inputs of vmap. A plan is found by its tensors' signature,
+and only this module gives one, so no such tensor reaches a kernel.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from api_base import checks, torch_compat
+from api_base.tensors import ALIGNMENT, TensorDesc
+
+# For each tensor the fields of its `TensorDesc`, as a plain tuple, which is quicker to build. Or None.
+Signature = tuple[tuple | None, ...]
+_ORDINARY = (Tensor, torch.nn.Parameter)
+_OWN_MEMORY = "a tensor whose values lie in its own memory"
+
+
+def is_watched() -> bool:
+    """Whether something records or transforms torch's operators, and would miss a launch made beside them."""
+    return (
+        torch.compiler.is_compiling()
+        or torch_compat.count_dispatch_modes() > 0
+        or torch_compat.in_functorch_transform()
+        or torch_compat.in_jit_trace()
+        or torch_compat.in_forward_mode()
+    )
+
+
+def signature(tensors: Sequence[Any]) -> Signature | None:
+    """None unless each is None or an ordinary tensor. Every call runs this, so it is one flat loop."""
+    fields: list[tuple | None] = []
+    try:
+        for tensor in tensors:
+            if tensor is None:
+                fields.append(None)
+                continue
+            if type(tensor) not in _ORDINARY or tensor.is_neg():
+                return None
+            address = tensor.data_ptr()
+            if address == tensor.storage_offset() * tensor.itemsize and (tensor.numel() or tensor.is_meta):
+                return None  # its storage starts at the null address
+            fields.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % ALIGNMENT))
+    except RuntimeError:  # it has no storage, or no strides
+        return None
+    return tuple(fields)
+
+
+def admit(names: Sequence[str], tensors: Sequence[Any]) -> tuple[Sequence[Any], Signature]:
+    """Ordinary tensors on the same memory, and their signature. Raises for one that has no such form."""
+    if (found := signature(tensors)) and not torch_compat.in_forward_mode():
+        return tensors, found
+    named = zip(names, tensors, strict=True)
+    ordinary = [tensor if tensor is None else _ordinary(name, tensor) for name, tensor in named]
+    return ordinary, tuple(tensor if tensor is None else describe_sample(tensor) for tensor in ordinary)
+
+
+def describe_sample(tensor: Tensor) -> TensorDesc:
+    """For a tensor that no kernel will get."""
+    fields = (tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)
+    return TensorDesc(tuple(tensor.shape), *fields)
+
+
+def _ordinary(name: str, tensor: Any) -> Tensor:
+    check_kind(name, tensor)
+    if torch_compat.is_pending_collective(tensor):
+        tensor = tensor.wait()
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    checks.require(not is_wrapper, name, _OWN_MEMORY, f"a {type(tensor).__name__}")
+    checks.require(not tensor.is_neg(), name, _OWN_MEMORY, "a negated view (call `resolve_neg`)")
+    tensor = tensor.as_subclass(Tensor)
+    # No route serves the meta device, and that is the error to give for it.
+    checks.require(
+        tensor.is_meta or signature([tensor]) is not None, name, _OWN_MEMORY, "one with no storage"
+    )
+    return tensor
+
+
+def check_kind(name: str, tensor: Any) -> None:
+    """What neither a kernel nor torch's dispatcher can serve. torch.compile can trace this."""
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"{name}: expected a torch.Tensor, got {type(tensor).__name__}")
+    if torch_compat.is_dtensor(tensor):
+        raise ValueError(f"{name}: expected a local tensor, got a DTensor (call `to_local` or `full_tensor`)")
+    if torch_compat.in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but there is no forward-mode derivative: detach it")
+    if torch.compiler.is_compiling():
+        return
+    if tensor.layout != torch.strided or tensor.is_nested:
+        got = "a nested tensor" if tensor.is_nested else tensor.layout
+        raise ValueError(f"{name}: expected a dense tensor, got {got}")
+    # torch's own operators would crash on it.
+    if type(tensor) in _ORDINARY and not torch_compat.in_functorch_transform():
+        is_freed = not tensor.untyped_storage().nbytes() and tensor.numel()
+        checks.require(not is_freed, name, _OWN_MEMORY, "one with no storage")

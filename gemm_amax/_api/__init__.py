@@ -1,0 +1,1 @@
+"""The entries. Each checks its arguments, describes a problem, and runs the plan that a route made for it."""

@@ -1,0 +1,42 @@
+"""What a device can do."""
+
+from dataclasses import dataclass
+
+import torch
+
+from api_base import device as devices
+from gemm_amax import _routes
+from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem
+from gemm_amax_kernels.common.formats import BF16, FORMATS, Format
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """`formats` maps each format's name to "native", "decoded" or "unsupported"."""
+
+    device: str
+    architecture: str
+    backend: str | None
+    formats: dict[str, str]
+
+
+def capabilities(device: torch.device | str | int | None = None) -> Capabilities:
+    """Of `device`, or else of the current GPU, or else of the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    where = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if where.type == "cuda":
+        if (where.index or 0) >= torch.cuda.device_count():
+            raise RuntimeError(f"there is no {where}: torch sees {torch.cuda.device_count()} GPUs")
+        where = torch.device("cuda", torch.cuda.current_device() if where.index is None else where.index)
+    found = devices.inspect(where)
+    if found.arch not in _routes.TABLE or not found.can_load_kernels:
+        return Capabilities(found.name, found.arch, None, dict.fromkeys(FORMATS, "unsupported"))
+    support = {name: _support(format, found.arch) for name, format in FORMATS.items()}
+    return Capabilities(found.name, found.arch, _routes.TABLE[found.arch].name, support)
+
+
+def _support(format: Format, arch: str) -> str:
+    operand = Operand(format.element, format.blocking)
+    routes = _routes.serving(arch, Problem, operand, operand, Epilogue(BF16, Amax.FRESH))
+    return "native" if any(route.is_native for route in routes) else "decoded" if routes else "unsupported"

@@ -1,0 +1,135 @@
+"""The product of tensors that carry their scales."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from api_base import checks, gate
+from api_base.tensors import ALIGNMENT, TensorDesc
+from gemm_amax._api import ops, product
+from gemm_amax._api.tensor import (
+    WIDE_DTYPES,
+    BlockScaledTensor,
+    as_scalar,
+    check_device,
+    check_tensor,
+    is_symbolic,
+)
+from gemm_amax_kernels.common.formats import FORMATS
+
+_OUT_DTYPES = (*WIDE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
+_PLAIN_DTYPES = (torch.bfloat16, torch.float16)
+# The formats of A that go with each format of B.
+PARTNERS = {b.name: [a.name for a in FORMATS.values() if a.blocking == b.blocking] for b in FORMATS.values()}
+
+
+def gemm(
+    a: BlockScaledTensor | torch.Tensor,
+    b: BlockScaledTensor,
+    *,
+    bias: torch.Tensor | None = None,
+    alpha: torch.Tensor | float | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    precision: str = "exact",
+    out: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return C = alpha · (a @ b.mT) + bias, and max|C| before it is rounded, as a 0-d float32.
+
+    `a` is (..., K), block-scaled or plain 16-bit, and `b` is (N, K); or they are (..., M, K) and (..., N, K).
+    `alpha` is a number, or a tensor of 1 or N elements. `precision="fast"` permits a relative error of 1e-3
+    where that gains speed. `out`, if given, receives C in its own dtype. No gradient flows through this.
+    """
+    _check_operands(a, b)
+    n, device = b._elements.shape[-2], b.device
+    checks.one_of("precision", precision, ("exact", "fast"))
+    checks.one_of("out_dtype", out_dtype, _OUT_DTYPES)
+    if out is not None:
+        _check_out(out, (*a.shape[:-1], n), device)
+        out_dtype = out.dtype
+    if isinstance(a, BlockScaledTensor):
+        left, sfa, a_format, a_global = a._elements, a._blocked_scales, a.format, a.global_scale
+    else:
+        left, sfa, a_format, a_global = a, None, None, None
+    factor, alpha = _split_alpha(alpha, n, device)
+    _check_bias(bias, n, device)
+    fast, sfb, b_global = precision == "fast", b._blocked_scales, b.global_scale
+    tensors = (left, b._elements, sfa, sfb, a_global, b_global, alpha, bias)
+
+    if gate.is_watched() or not (signature := gate.signature(tensors)):
+        for name, tensor in (("a.global_scale", a_global), ("b.global_scale", b_global)):
+            if tensor is not None:
+                gate.check_kind(name, tensor)
+        parts = (sfa, a_format, sfb, b.format, a_global, b_global, factor, alpha, bias)
+        c, amax = ops.gemm(left, b._elements, out_dtype, fast, *parts)
+    else:
+        target = out if out is not None and _is_free_for_c(out, tensors) else None
+        c, amax = product.gemm(tensors, signature, out_dtype, fast, a_format, b.format, factor, target)
+        if c is out:
+            increment_version(out)
+    return (c if out is None or c is out else out.copy_(c)), amax
+
+
+def _is_free_for_c(out: torch.Tensor, inputs: Sequence[torch.Tensor | None]) -> bool:
+    if not gate.signature([out]) or not out.is_contiguous() or out.data_ptr() % ALIGNMENT:
+        return False
+    storages = [each.untyped_storage().data_ptr() for each in inputs if each is not None]
+    return out.untyped_storage().data_ptr() not in storages
+
+
+def _check_operands(a: Any, b: Any) -> None:
+    if not isinstance(b, BlockScaledTensor):
+        raise ValueError(f"b: expected a BlockScaledTensor, as from quantize(), got {type(b).__name__}")
+    if not isinstance(a, BlockScaledTensor):
+        check_tensor("a", a, _PLAIN_DTYPES)
+    elif a.format not in PARTNERS[b.format]:
+        raise ValueError(f"a: expected a format that goes with b's {b.format}, got {a.format}")
+    check_device("a", a, b.device)
+    a_shape, b_shape = a.shape, b.shape
+    if len(b_shape) < 2:
+        raise ValueError(f"b: expected shape (N, K) or (..., N, K), got {tuple(b_shape)}")
+    if a_shape[-1] != b_shape[-1]:
+        raise ValueError(f"a: expected the K of b, {b_shape[-1]}, got K = {a_shape[-1]}")
+    if len(b_shape) > 2 and a_shape[:-2] != b_shape[:-2]:
+        raise ValueError(
+            f"a: expected the batch dimensions of b, {tuple(b_shape[:-2])}, got shape {tuple(a_shape)}"
+        )
+
+
+def _check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    check_tensor("out", out, _OUT_DTYPES)
+    check_device("out", out, device)
+    if out.shape != shape:
+        raise ValueError(f"out: expected shape {shape}, got {tuple(out.shape)}")
+    checks.require(not out.requires_grad, "out", "a tensor that does not require grad", "one that does")
+    if not out.is_contiguous():
+        checks.distinct_elements("out", TensorDesc(shape, out.stride(), out.dtype, device))
+
+
+def _check_bias(bias: torch.Tensor | None, n: int, device: torch.device) -> None:
+    if bias is None:
+        return
+    check_tensor("bias", bias, WIDE_DTYPES)
+    check_device("bias", bias, device)
+    if bias.shape != (n,):
+        raise ValueError(f"bias: expected shape {(n,)}, got {tuple(bias.shape)}")
+
+
+def _split_alpha(alpha: Any, n: int, device: torch.device) -> tuple[float, torch.Tensor | None]:
+    """A number travels with the launch, and a tensor is read by the kernel."""
+    if alpha is None:
+        return 1.0, None
+    if isinstance(alpha, (int, float)):
+        # As an op's argument, a number that changes would cost a compile for each value.
+        return (1.0, as_scalar("alpha", alpha, device)) if is_symbolic(alpha) else (float(alpha), None)
+    if not (isinstance(alpha, torch.Tensor) and alpha.is_floating_point()):
+        got = alpha.dtype if isinstance(alpha, torch.Tensor) else type(alpha).__name__
+        raise ValueError(f"alpha: expected a number or a floating-point tensor, got {got}")
+    gate.check_kind("alpha", alpha)
+    check_device("alpha", alpha, device)
+    if alpha.numel() != 1 and (alpha.numel() != n or alpha.shape[-1] != n):
+        raise ValueError(
+            f"alpha: expected one element, or one for each of {n} columns, got shape {tuple(alpha.shape)}"
+        )
+    return 1.0, alpha.detach().float().reshape(alpha.numel())

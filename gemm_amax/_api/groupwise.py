@@ -1,0 +1,46 @@
+"""The product of 16-bit activations and (K, N) fp8 weights that are scaled in groups."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn.functional import pad
+
+from api_base.gate import Signature
+from api_base.tensors import ALIGNMENT, aligned, describe, padded_line
+from gemm_amax import _routes
+from gemm_amax._core import formats, validation
+from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.problem import GroupwiseProblem, ProductStrides
+from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.common.formats import WeightByte
+
+
+def weight_byte(dtype: torch.dtype, subnormals: bool) -> WeightByte:
+    if dtype != torch.uint8:
+        return WeightByte.E4M3
+    return WeightByte.SUBNORMALS if subnormals else WeightByte.NO_SUBNORMALS
+
+
+def _plan(signature: Signature, group: int, subnormals: bool) -> Plan:
+    inp, weight, _ = map(describe, signature)
+    (m, k), n = inp.shape, weight.shape[1]
+    sizes = Sizes(m, n, k, 1)
+    validation.check_limits(sizes)
+    lines = (Bytes(padded_line(size)) for size in (2 * k, n, 2 * n))
+    strides = ProductStrides(*(Strides(line, line) for line in lines))
+    number, byte = formats.number_of(inp.dtype), weight_byte(weight.dtype, subnormals)
+    device = _routes.supported_device(inp.device, "matmul_fp8")
+    return _routes.plan(GroupwiseProblem(sizes, strides, number, byte, group), device)
+
+
+def multiply(
+    tensors: Sequence[torch.Tensor], signature: Signature, group: int, subnormals: bool = False
+) -> torch.Tensor:
+    """(M, K) × (K, N)."""
+    inp, weight, scale = tensors
+    plan = remember(_plan, signature, group, subnormals)
+    c = inp.new_empty((inp.shape[0], weight.shape[1]))
+    if padding := -inp.shape[1] % (ALIGNMENT // 2):
+        inp = pad(inp, (0, padding))
+    plan.run((c, aligned(inp), aligned(weight), scale.contiguous()))
+    return c

@@ -1,0 +1,179 @@
+"""The operator classes."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch.autograd.graph import increment_version
+
+from api_base import APIBase, checks, device, gate, streams
+from api_base.device import Device
+from api_base.gate import Signature
+from api_base.tensors import DLPACK_HAS_NARROW_FLOATS, TensorDesc, describe
+from gemm_amax import _routes
+from gemm_amax._core import validation
+from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.problem import Amax, Tiling
+from gemm_amax._core.validation import NAMES
+
+
+class Settings(NamedTuple):
+    """What an operator's samples and options fix, once they have passed."""
+
+    samples: tuple[TensorDesc, ...]
+    sf_vec_size: int
+    tiling: Tiling
+    device: Device
+
+
+class Prepared(NamedTuple):
+    plan: Plan
+    swapped: bool
+    check_overlap: Callable[[Sequence[torch.Tensor]], None]
+
+    def run(self, tensors: Sequence[torch.Tensor], dlpack: bool = False) -> None:
+        a, b, sfa, sfb, c, amax = tensors
+        self.plan.run((c, amax, b, a, sfb, sfa) if self.swapped else (c, amax, a, b, sfa, sfb), 1.0, dlpack)
+
+
+def prepare(signature: Signature, settings: Settings, amax: Amax = Amax.MERGED) -> Prepared:
+    given = list(map(describe, signature))
+    for name, tensor, sample in zip(NAMES, given, settings.samples, strict=True):
+        checks.require(tensor is not None, name, "a torch.Tensor", "NoneType")
+        checks.require(
+            tensor.dtype == sample.dtype, name, f"its sample's dtype, {sample.dtype}", tensor.dtype
+        )
+        checks.same_device({"its sample": sample, name: tensor})
+    problem, swapped = validation.check_problem(given, torch.float32, settings.sf_vec_size)
+    problem = problem._replace(epilogue=problem.epilogue._replace(amax=amax), tiling=settings.tiling)
+    return Prepared(_routes.plan(problem, settings.device), swapped, validation.overlap_check(given))
+
+
+def _describe_sample(name: str, sample: Any) -> TensorDesc:
+    """A description may stand in for the tensor."""
+    if isinstance(sample, TensorDesc):
+        return sample
+    gate.check_kind(name, sample)
+    return gate.describe_sample(sample)
+
+
+class _Operator(APIBase):
+    """C[m,n,l] = Σₖ (A[m,k,l]·SFA[m,k/v,l]) · (B[n,k,l]·SFB[n,k/v,l]), and amax = max|C|."""
+
+    _archs: ClassVar[Collection[str]]
+    _advice: ClassVar[str] = "GemmAmax runs on Hopper, on Blackwell and on the CPU."
+
+    def __init__(
+        self,
+        sample_a: torch.Tensor,
+        sample_b: torch.Tensor,
+        sample_sfa: torch.Tensor,
+        sample_sfb: torch.Tensor,
+        sample_c: torch.Tensor,
+        sample_amax: torch.Tensor,
+        acc_dtype: torch.dtype = torch.float32,
+        mma_tiler_mn: tuple[int, int] | None = None,
+        cluster_shape_mn: tuple[int, int] | None = None,
+        sf_vec_size: int = 32,
+        *,
+        dlpack: bool | None = None,
+    ) -> None:
+        self._acc_dtype, self._sf_vec_size, self._dlpack = acc_dtype, sf_vec_size, dlpack
+        self._tile, self._cluster = mma_tiler_mn, cluster_shape_mn
+        # The samples are not kept, so what is wrong with them must be noted now for check_support.
+        samples = (sample_a, sample_b, sample_sfa, sample_sfb, sample_c, sample_amax)
+        self._complaint = None
+        try:
+            self._samples = tuple(map(_describe_sample, NAMES, samples))
+        except ValueError as error:
+            self._complaint = str(error)
+
+    def _check(self) -> None:
+        if self._complaint:
+            raise ValueError(self._complaint)
+        validation.check_problem(self._samples, self._acc_dtype, self._sf_vec_size)
+        tiling = validation.check_tiling(self._tile, self._cluster)
+        checks.one_of("dlpack", self._dlpack, (None, True, False))
+        target = device.inspect(self._samples[0].device)
+        device.require_arch(target, self._archs, type(self).__name__, self._advice)
+        if self._dlpack and not DLPACK_HAS_NARROW_FLOATS and target.arch != device.CPU:
+            raise RuntimeError(f"dlpack=True needs torch 2.10 or later, and this is {torch.__version__}")
+        self._settings = Settings(self._samples, self._sf_vec_size, tiling, target)
+
+    def _compile(self) -> None:
+        self._kept: tuple[Signature, Prepared] = (
+            self._samples,
+            remember(prepare, self._samples, self._settings),
+        )
+
+    def execute(
+        self,
+        a_tensor: torch.Tensor,
+        b_tensor: torch.Tensor,
+        sfa_tensor: torch.Tensor,
+        sfb_tensor: torch.Tensor,
+        c_tensor: torch.Tensor,
+        amax_tensor: torch.Tensor,
+        current_stream: Any = None,
+        skip_compile: bool = False,
+    ) -> None:
+        """Write C, and raise `amax_tensor` to max|C| if that is larger.
+
+        The tensors need the dtypes and the device of the samples. Their sizes and strides may differ.
+        """
+        if not self._compiled:
+            self._require_compiled(skip_compile)
+        given, signature = gate.admit(
+            NAMES, (a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor, amax_tensor)
+        )
+        kept_signature, prepared = self._kept
+        if signature != kept_signature:
+            prepared = remember(prepare, signature, self._settings)
+            self._kept = signature, prepared
+        prepared.check_overlap(given)
+        increment_version(given[4:])
+        if current_stream is None:
+            prepared.run(given, bool(self._dlpack))
+        else:
+            streams.run_on(current_stream, prepared.run, given, bool(self._dlpack))
+
+
+class GemmAmax(_Operator):
+    """Block-scaled GEMM with amax, on whatever the tensors are on: Blackwell, Hopper or the CPU.
+
+    A heuristic chooses `mma_tiler_mn` and `cluster_shape_mn` where they are None. Only Blackwell follows
+    them to the letter.
+    """
+
+    _archs = tuple(_routes.TABLE)
+    _advice = _routes.ADVICE
+
+
+class GemmAmaxSm90(_Operator):
+    """`GemmAmax` for Hopper only."""
+
+    _archs = ("sm_90a",)
+
+
+class GemmAmaxSm100(_Operator):
+    """`GemmAmax` for SM100 and SM103 only, with the arguments and defaults of cudnn-frontend's class."""
+
+    _archs = ("sm_100a", "sm_103a")
+
+    def __init__(
+        self,
+        sample_a: torch.Tensor,
+        sample_b: torch.Tensor,
+        sample_sfa: torch.Tensor,
+        sample_sfb: torch.Tensor,
+        sample_c: torch.Tensor,
+        sample_amax: torch.Tensor,
+        acc_dtype: torch.dtype = torch.float32,
+        mma_tiler_mn: tuple[int, int] = (128, 128),
+        cluster_shape_mn: tuple[int, int] = (1, 1),
+        sf_vec_size: int = 32,
+        *,
+        dlpack: bool | None = None,
+    ) -> None:
+        samples = (sample_a, sample_b, sample_sfa, sample_sfb, sample_c, sample_amax)
+        super().__init__(*samples, acc_dtype, mma_tiler_mn, cluster_shape_mn, sf_vec_size, dlpack=dlpack)

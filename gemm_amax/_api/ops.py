@@ -1,0 +1,108 @@
+"""The torch custom ops, in `torch.ops.gemm_amax`. They take quantized tensors by their parts.
+
+An eager call on ordinary tensors skips the dispatcher. Every other call goes through it, so that tracers see
+the op and wrappers can unwrap themselves, and meets the gate on the other side.
+"""
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from api_base import checks, gate
+from gemm_amax._api import groupwise, product, quantizers
+from gemm_amax._core import formats
+from gemm_amax_kernels.common.formats import FORMATS
+
+# `torch.library.custom_op` would wrap each call in more Python than all the rest of it takes.
+_LIBRARY = torch.library.Library("gemm_amax", "DEF")
+
+
+def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """`implementation` takes the tensors, their signature and the other arguments. `fake` gives shapes."""
+    name = _LIBRARY.define(schema)
+    parameters = re.findall(r"(\w+)\?? (\w+)[,)=]", schema)
+    names = [parameter for kind, parameter in parameters if kind == "Tensor"]
+    tensors_of = operator.itemgetter(*(i for i, (kind, _) in enumerate(parameters) if kind == "Tensor"))
+    others = [i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"]
+
+    def others_of(arguments: tuple[Any, ...]) -> list[Any]:
+        """The dispatcher leaves out last ones that have their defaults."""
+        return [arguments[index] for index in others if index < len(arguments)]
+
+    def dispatched(*arguments: Any) -> Any:
+        return implementation(*gate.admit(names, tensors_of(arguments)), *others_of(arguments))
+
+    def shapes(*arguments: Any) -> Any:
+        """One tensor on the meta device brings the whole call here, where nothing is computed."""
+        first, *rest = tensors_of(arguments)
+        for other_name, other in zip(names[1:], rest, strict=True):
+            if other is not None:
+                checks.same_device({names[0]: first, other_name: other})
+        return fake(*arguments)
+
+    _LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # no gradient flows through any
+    torch.library.register_fake(f"gemm_amax::{name}", shapes, lib=_LIBRARY)
+    op = getattr(torch.ops.gemm_amax, name).default
+
+    def call(*arguments: Any) -> Any:
+        if not gate.is_watched() and (signature := gate.signature(tensors := tensors_of(arguments))):
+            return implementation(tensors, signature, *others_of(arguments))
+        return op(*arguments)
+
+    return call
+
+
+def _fake_quantize(values: Tensor, format: str, *others: Any) -> quantizers.Parts:
+    return quantizers.empty_parts(values, quantizers.part_shapes(values.shape, FORMATS[format]))
+
+
+def _fake_dequantize(elements: Tensor, scales: Tensor, whole: Any, format: str, dtype: torch.dtype) -> Tensor:
+    k = elements.shape[-1] * formats.per_item(FORMATS[format].element)
+    return elements.new_empty((*elements.shape[:-1], k), dtype=dtype)
+
+
+def _fake_gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype, *others: Any) -> tuple[Tensor, Tensor]:
+    return b.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype), b.new_empty((), dtype=torch.float32)
+
+
+def _fake_linear(input: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return input.new_empty((*input.shape[:-1], weight.shape[0]))
+
+
+def _fake_matmul_fp8(inp: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return inp.new_empty((inp.shape[0], weight.shape[1]))
+
+
+quantize = _define(
+    "quantize(Tensor x, str format, str rounding, Tensor? amax) -> (Tensor, Tensor, Tensor)",
+    quantizers.quantize,
+    _fake_quantize,
+)
+dequantize = _define(
+    "dequantize(Tensor data, Tensor scales, Tensor? global_scale, str format, ScalarType dtype) -> Tensor",
+    quantizers.dequantize,
+    _fake_dequantize,
+)
+gemm = _define(
+    "gemm(Tensor a, Tensor b, ScalarType out_dtype, bool fast, Tensor? a_scales, str? a_format, "
+    "Tensor b_scales, str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, "
+    "Tensor? bias) -> (Tensor, Tensor)",
+    product.gemm,
+    _fake_gemm,
+)
+linear = _define(
+    "linear(Tensor input, Tensor weight, Tensor scales, Tensor? global_scale, Tensor? bias, str format, "
+    "str? activations, bool fast) -> Tensor",
+    product.linear,
+    _fake_linear,
+)
+matmul_fp8 = _define(
+    "matmul_fp8(Tensor inp, Tensor weight, Tensor scale, SymInt group, bool subnormals=False) -> Tensor",
+    groupwise.multiply,
+    _fake_matmul_fp8,
+)

@@ -1,0 +1,134 @@
+"""Quantizing and dequantizing on whatever device the tensors are on.
+
+A quantized tensor is three parts here. `elements` is contiguous uint8, with rows padded by zeros to a
+multiple of `K_GRANULE` elements. `scales` is flat uint8: the blocked layout of one matrix that has the rows
+of all leading dimensions. `whole` is the global scale.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from api_base.gate import Signature
+from api_base.tensors import ALIGNMENT, TensorDesc, aligned, describe
+from gemm_amax import _routes
+from gemm_amax._core import formats, layouts, validation
+from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
+from gemm_amax_kernels.common.arguments import Bytes, Strides
+from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, Format, Rounding, ceil_div
+from gemm_amax_kernels.quantize.config import QuantizeConfig
+
+Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def part_shapes(shape: Sequence[int], format: Format) -> Shapes:
+    """Formats with no global scale leave the last part without elements."""
+    *leading, k = shape
+    row_bytes = ceil_div(k, K_GRANULE) * (K_GRANULE * format.blocking.bits // 8)
+    scale_bytes = layouts.blocked_bytes(1, math.prod(leading), ceil_div(k, format.blocking.size))
+    return (*leading, row_bytes), (scale_bytes,), () if format.has_global_scale else (0,)
+
+
+def empty_parts(like: torch.Tensor, shapes: Shapes) -> Parts:
+    return (
+        like.new_empty(shapes[0], dtype=torch.uint8),
+        like.new_empty(shapes[1], dtype=torch.uint8),
+        like.new_empty(shapes[2], dtype=torch.float32),
+    )
+
+
+class _Reading(NamedTuple):
+    """How the kernel reads the values, with strides in elements."""
+
+    rows_per_batch: int
+    line: int
+    batch: int
+    transposed: bool
+
+
+def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The stride of these dimensions taken as one, if they can be."""
+    steps = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
+    merged = all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(steps))
+    return (steps[-1][1] if steps else 0) if merged else None
+
+
+def _in_place(values: TensorDesc) -> _Reading | None:
+    """None if the kernel's loads do not fit."""
+    shape, strides = values.shape, values.stride
+    batch: int | None
+    if strides[-1] == 1:
+        line, batch, rows_per_batch = _one_stride(shape[:-1], strides[:-1]), 0, 1
+        extent, per_load = shape[-1], ALIGNMENT // values.dtype.itemsize
+    elif len(shape) > 1 and strides[-2] == 1:
+        line, batch, rows_per_batch = strides[-1], _one_stride(shape[:-2], strides[:-2]), shape[-2]
+        extent, per_load = rows_per_batch, QuantizeConfig.thread_rows
+    else:
+        return None
+    if line is None or batch is None or extent % per_load or line % per_load or batch % per_load:
+        return None
+    return None if values.misalignment else _Reading(rows_per_batch, line, batch, strides[-1] != 1)
+
+
+class Quantizer:
+    """`quantize`, for values of one description."""
+
+    def __init__(self, fields: tuple, format_name: str, rounding: str) -> None:
+        values, format = describe(fields), FORMATS[format_name]
+        rows, k, width = math.prod(values.shape[:-1]), values.shape[-1], values.dtype.itemsize
+        in_place = _in_place(values)
+        self._padding = None if in_place or not values.numel else -k % K_GRANULE
+        reading = in_place or _Reading(1, k + -k % K_GRANULE, 0, False)
+        problem = QuantizeProblem(
+            (rows, k, reading.rows_per_batch),
+            Strides(Bytes(reading.line * width), Bytes(reading.batch * width)),
+            formats.number_of(values.dtype),
+            reading.transposed,
+            format,
+            Rounding[rounding],
+        )
+        self._plan = _routes.plan(problem, _routes.supported_device(values.device, "quantize"))
+        self._needs_amax, self.shapes = format.has_global_scale, part_shapes(values.shape, format)
+
+    def run(self, values: torch.Tensor, amax: torch.Tensor | None = None) -> Parts:
+        if self._needs_amax and amax is None:
+            amax = (
+                torch.linalg.vector_norm(values.detach(), torch.inf)
+                if values.numel()
+                else values.new_zeros(())
+            )
+            amax = amax.float()
+        parts = empty_parts(values, self.shapes)
+        if self._padding is not None:
+            values = aligned(pad(values, (0, self._padding)))
+        self._plan.run((values, amax, *parts))
+        return parts
+
+
+def quantize(tensors: Sequence[Any], signature: Signature, format: str, rounding: str) -> Parts:
+    """Of (values, amax)."""
+    return remember(Quantizer, signature[0], format, rounding).run(*tensors)
+
+
+def _dequantizing_plan(signature: Signature, format_name: str, dtype: torch.dtype) -> Plan:
+    format = FORMATS[format_name]
+    elements, blocked, whole = map(describe, signature)
+    sizes = validation.check_parts("the quantized tensor", format, elements, blocked, whole)
+    problem = DequantizeProblem(sizes, None, format, formats.number_of(dtype))
+    return _routes.plan(problem, _routes.supported_device(elements.device, "dequantize"))
+
+
+def dequantize(tensors: Sequence[Any], signature: Signature, format: str, dtype: torch.dtype) -> torch.Tensor:
+    """Of (elements, scales, whole). The rows keep their padding."""
+    plan = remember(_dequantizing_plan, signature, format, dtype)
+    elements, blocked, whole = tensors
+    k = elements.shape[-1] * formats.per_item(FORMATS[format].element)
+    values = elements.new_empty((*elements.shape[:-1], k), dtype=dtype)
+    plan.run((aligned(elements), blocked.contiguous(), whole, values))
+    return values

@@ -1,0 +1,1 @@
+"""What entries and routes share: problems, the rules that validate them, and plans."""

@@ -1,0 +1,35 @@
+"""A plan is a problem that is ready to run. All of them are kept in one cache."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+CAPACITY = 8192
+Prepared = TypeVar("Prepared")
+
+
+class Plan(Protocol):
+    """It owns its workspace. `api_base.launches.Launches` is the native kind."""
+
+    def run(self, tensors: Sequence[Any], number: float = 1.0, dlpack: bool = False) -> None:
+        """Only the addresses of the tensors count: their layouts are in the problem."""
+
+
+class InPyTorch(NamedTuple):
+    """A plan that calls `function(tensors, number)`."""
+
+    function: Callable[[Sequence[Any], float], None]
+
+    def run(self, tensors: Sequence[Any], number: float = 1.0, dlpack: bool = False) -> None:
+        with torch.no_grad():
+            self.function(tensors, number)
+
+
+def _call(prepare: Callable[..., Prepared], *key: Hashable) -> Prepared:
+    return prepare(*key)
+
+
+# `remember(prepare, *key)` is `prepare(*key)`, worked out once. A key starts with the gate's signature.
+remember: Any = functools.lru_cache(CAPACITY)(_call)

@@ -1,0 +1,95 @@
+"""The table of routes for each architecture, and the choice among them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from api_base import cache, device
+from api_base.device import CPU, Device
+from api_base.kernel import KernelConfig
+from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.problem import AnyProblem
+from gemm_amax._core.route import NEVER, Route
+from gemm_amax._routes.dequantizing import Dequantizing
+from gemm_amax._routes.quantize import Dequantize, Quantize
+from gemm_amax._routes.reference.groupwise import ReferenceGroupwise
+from gemm_amax._routes.reference.product import ReferenceProduct
+from gemm_amax._routes.reference.quantize import ReferenceDequantize, ReferenceQuantize
+from gemm_amax._routes.sm90.dense import Dense
+from gemm_amax._routes.sm90.fast import Fast
+from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
+from gemm_amax._routes.sm90.streaming import Streaming
+from gemm_amax._routes.sm100 import Tcgen05
+
+
+class Backend(NamedTuple):
+    name: str
+    routes: Sequence[Route[Any]]
+
+
+_REFERENCE: list[Route[Any]] = [
+    ReferenceProduct(),
+    ReferenceGroupwise(),
+    ReferenceQuantize(),
+    ReferenceDequantize(),
+]
+_HOPPER: list[Route[Any]] = [
+    Dense(),
+    Fast(),
+    Streaming(),
+    GroupwiseDense(),
+    GroupwiseStreaming(),
+    ReferenceGroupwise(),
+    Quantize(native_fp4=False),
+    Dequantize(),
+]
+_BLACKWELL: list[Route[Any]] = [
+    Tcgen05(),
+    Dequantizing(),
+    ReferenceGroupwise(),
+    Quantize(native_fp4=True),
+    Dequantize(),
+]
+TABLE = {
+    CPU: Backend("reference", _REFERENCE),
+    "sm_90a": Backend("sm90", _HOPPER),
+    "sm_100a": Backend("sm100", _BLACKWELL),
+    "sm_103a": Backend("sm100", _BLACKWELL),
+}
+ADVICE = "Move them to a supported GPU, or to the CPU for the reference."
+
+
+def supported_device(where: torch.device, who: str) -> Device:
+    found = device.inspect(where)
+    device.require_arch(found, TABLE, who, ADVICE)
+    return found
+
+
+def all_kernels(arch: str) -> list[KernelConfig]:
+    return list(dict.fromkeys(config for route in TABLE[arch].routes for config in route.all_kernels()))
+
+
+def serving(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
+    """The routes for problems of this kind, whatever their sizes and strides."""
+    routes = [route for route in TABLE[arch].routes if route.problem_type is problem_type]
+    return [route for route in routes if route.serves(problem_type(None, None, *kind))]
+
+
+def _loaded_routes(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
+    routes = serving(arch, problem_type, *kind)
+    for route in routes:
+        for config in route.kernels(problem_type(None, None, *kind)):
+            cache.load(config, arch)
+    return routes
+
+
+def plan(problem: AnyProblem, target: Device) -> Plan:
+    """By the route that is estimated to be quickest. No kernel ever gets an empty problem."""
+    routes = remember(_loaded_routes, target.arch, type(problem), *problem[2:])
+    if 0 in problem.sizes:
+        routes = serving(CPU, type(problem), *problem[2:])
+    times = [route.estimate(problem, target) for route in routes]
+    if min(times, default=NEVER) == NEVER:
+        raise NotImplementedError(f"the sizes {tuple(problem.sizes)} are beyond the kernels for {target}")
+    return routes[times.index(min(times))].plan(problem, target)

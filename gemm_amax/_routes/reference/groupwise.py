@@ -1,0 +1,62 @@
+"""`matmul_fp8`, and the bytes of its weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from api_base.device import CPU, Device
+from gemm_amax._core.plan import InPyTorch, Plan
+from gemm_amax._core.problem import GroupwiseProblem
+from gemm_amax._core.route import LAST_RESORT, Route
+from gemm_amax_kernels.common.formats import WeightByte
+
+MANTISSA_BITS = 3
+LARGEST = 480.0  # of DeepSpeed's bytes, whose code 127 it is
+_CODE_0, _CODE_8 = 2.0**-7, 2.0**-6  # with no subnormals
+_SUBNORMAL_STEP = _CODE_8 / 2**MANTISSA_BITS
+_CODE_0_AS_FLOAT32 = (127 - 7) << MANTISSA_BITS  # its exponent and mantissa fields, less the last 20 bits
+_DROPPED_BITS = 23 - MANTISSA_BITS
+
+
+def decode(weight: torch.Tensor, byte: WeightByte) -> torch.Tensor:
+    """As float32."""
+    if byte == WeightByte.E4M3:
+        return weight.float()
+    codes = (weight & 0x7F).int()
+    magnitudes = ((codes + _CODE_0_AS_FLOAT32) << _DROPPED_BITS).view(torch.float32)
+    if byte == WeightByte.SUBNORMALS:
+        magnitudes = torch.where(magnitudes < _CODE_8, codes.float() * _SUBNORMAL_STEP, magnitudes)
+    return torch.where(weight >= 0x80, -magnitudes, magnitudes)
+
+
+def encode(values: torch.Tensor, byte: WeightByte) -> torch.Tensor:
+    """The nearest of DeepSpeed's bytes to each float32, ties to even."""
+    magnitudes = values.abs().nan_to_num(LARGEST)
+    bits = magnitudes.clamp(_CODE_0, LARGEST).view(torch.int32)
+    rounded = (bits + (2 ** (_DROPPED_BITS - 1) - 1) + ((bits >> _DROPPED_BITS) & 1)) >> _DROPPED_BITS
+    codes = rounded - _CODE_0_AS_FLOAT32
+    if byte == WeightByte.SUBNORMALS:
+        codes = torch.where(magnitudes < _CODE_8, (magnitudes / _SUBNORMAL_STEP).round().int(), codes)
+    return codes.to(torch.uint8) | (values.signbit().to(torch.uint8) << 7)
+
+
+class ReferenceGroupwise(Route[GroupwiseProblem]):
+    """On a GPU it serves what no kernel does, and there cuBLAS multiplies."""
+
+    problem_type = GroupwiseProblem
+
+    def estimate(self, problem: GroupwiseProblem, device: Device) -> float:
+        return LAST_RESORT
+
+    def plan(self, problem: GroupwiseProblem, device: Device) -> Plan:
+        def multiply(tensors: Sequence[Any], _: float) -> None:
+            c, padded, weight, scale = tensors
+            groups = decode(weight, problem.byte).reshape(-1, problem.group) * scale.reshape(-1, 1)
+            a, scaled = padded[:, : problem.sizes.k], groups.to(c.dtype).reshape(weight.shape)
+            if c.device.type == CPU:
+                c.copy_((a.double() @ scaled.double()).float())
+            else:
+                c.copy_(torch.mm(a, scaled, out_dtype=torch.float32))
+
+        return InPyTorch(multiply)

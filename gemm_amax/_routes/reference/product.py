@@ -1,0 +1,79 @@
+"""The product, summed in float64."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from api_base.device import Device
+from gemm_amax._core import formats, layouts
+from gemm_amax._core.plan import InPyTorch, Plan
+from gemm_amax._core.problem import Amax, Buffers, Operand, Problem
+from gemm_amax._core.route import Route
+from gemm_amax_kernels.common.arguments import Sizes, Strides
+from gemm_amax_kernels.common.formats import ceil_div
+
+
+def _lines(tensor: torch.Tensor, shape: tuple[int, int, int], strides: Strides) -> torch.Tensor:
+    """What a kernel would find at the tensor's address: (batches, lines, items of a line)."""
+    return tensor.as_strided(shape, (strides.batch // tensor.itemsize, strides.line // tensor.itemsize, 1))
+
+
+def _values(
+    operand: Operand, strides: Strides, rows: int, sizes: Sizes, stored: torch.Tensor, blocked: torch.Tensor
+) -> torch.Tensor:
+    """(L, rows, K). float64 holds any element times any scale."""
+    blocking, k, l = operand.blocking, sizes.k, sizes.l
+    if operand.k_major:
+        elements = _lines(stored, (l, rows, k // formats.per_item(operand.number)), strides)
+    else:
+        elements = _lines(stored, (l, k, rows), strides).mT
+    values = formats.widen(elements, operand.number, torch.float64)
+    if blocking is None:
+        return values
+    codes = layouts.unblock(blocked, l, rows, ceil_div(k, blocking.size))
+    factors = formats.widen(codes, blocking.scale, torch.float64).repeat_interleave(blocking.size, dim=2)
+    return values * factors[..., :k]
+
+
+def _sums(problem: Problem, given: Buffers) -> torch.Tensor:
+    """(L, M, N) in float32."""
+    m, n, _, l = sizes = problem.sizes
+    if 0 in sizes:
+        return given.b.new_zeros((l, m, n), dtype=torch.float32)
+    a = _values(problem.a, problem.strides.a, m, sizes, given.a, given.sfa)
+    b = _values(problem.b, problem.strides.b, n, sizes, given.b, given.sfb)
+    return (a @ b.mT).float()
+
+
+def _with_terms(sums: torch.Tensor, given: Buffers, factor: float) -> torch.Tensor:
+    """With the roundings of the kernels. float64 stands in for their fused multiply-add."""
+    scale = sums.new_ones(())
+    for term in (given.a_global, given.b_global):
+        scale = scale if term is None else scale * term.view(torch.float32)
+    scale = scale * factor if given.alpha is None else scale * factor * given.alpha
+    return (sums.double() * scale + (0.0 if given.bias is None else given.bias)).float()
+
+
+def finish(problem: Problem, sums: torch.Tensor, given: Buffers, factor: float) -> None:
+    """The epilogue: from (L, M, N) sums in float32, to C and amax."""
+    epilogue = problem.epilogue
+    result = _with_terms(sums, given, factor) if epilogue.has_terms else sums
+    if result.numel():
+        rounded = formats.narrow(result, epilogue.output)
+        l, m, stored_n = rounded.shape
+        _lines(given.c.view(rounded.dtype), (l, m, stored_n), problem.strides.c).copy_(rounded)
+    if epilogue.amax:
+        largest = result.abs().max() if result.numel() else result.new_zeros(())
+        given.amax.copy_(largest if epilogue.amax == Amax.FRESH else torch.maximum(given.amax, largest))
+
+
+class ReferenceProduct(Route[Problem]):
+    problem_type = Problem
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        def multiply(tensors: Sequence[Any], factor: float) -> None:
+            given = Buffers(*tensors)
+            finish(problem, _sums(problem, given), given, factor)
+
+        return InPyTorch(multiply)

@@ -1,0 +1,116 @@
+"""Quantizing along the last axis. The kernels give the same bits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from api_base.device import Device
+from gemm_amax._core import formats, layouts
+from gemm_amax._core.plan import InPyTorch, Plan
+from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
+from gemm_amax._core.route import Route
+from gemm_amax_kernels.common.formats import (
+    E2M1,
+    E4M3,
+    E8M0,
+    K_GRANULE,
+    SMALLEST_E4M3_SCALE,
+    SMALLEST_GLOBAL_SCALE,
+    Format,
+    Number,
+    Rounding,
+    ceil_div,
+)
+
+_MANTISSA_BITS = 23
+
+
+def _divide(values: torch.Tensor, divisor: float) -> torch.Tensor:
+    """On a GPU, torch would multiply by the inverse of a Python number, which rounds twice."""
+    return values / values.new_full((), divisor)
+
+
+def _as_bytes(values: torch.Tensor, number: Number) -> torch.Tensor:
+    """A NaN's sign is left to chance on a CPU, and is always + on a GPU."""
+    return formats.narrow(values.masked_fill(values.isnan(), torch.nan), number).view(torch.uint8)
+
+
+def _power_of_two(
+    largest: torch.Tensor, element: Number, rounding: Rounding
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale bytes, and the factors that the values are multiplied by."""
+    exponent = ((largest.view(torch.int32) + rounding.offset(element)) >> _MANTISSA_BITS).clamp(min=0)
+    exponent = exponent.masked_fill(largest <= rounding.largest_for_byte_zero(element), 0)
+    exponent = exponent.masked_fill(largest.isinf(), rounding.infinity_byte(element))
+    codes = exponent.masked_fill(largest.isnan(), 255).to(torch.uint8)
+    return codes, 1 / formats.widen(codes, E8M0, torch.float32)
+
+
+def global_scale(amax: torch.Tensor) -> torch.Tensor:
+    return _divide(amax.reshape(()), E4M3.largest * E2M1.largest).clamp(min=SMALLEST_GLOBAL_SCALE)
+
+
+def _two_level(largest: torch.Tensor, whole: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = _as_bytes((_divide(largest, E2M1.largest) / whole).clamp(min=SMALLEST_E4M3_SCALE), E4M3)
+    return codes, (1 / whole) / formats.widen(codes, E4M3, torch.float32)
+
+
+def quantize(
+    values: torch.Tensor, format: Format, rounding: Rounding, whole: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Element bytes, padded with zeros to a multiple of `K_GRANULE` elements, and scale bytes."""
+    k, size = values.shape[-1], format.blocking.size
+    count = ceil_div(k, size)
+    blocks = formats.pad(values.float(), (count * size - k,)).unflatten(-1, (count, size))
+    largest = blocks.abs().amax(-1)
+    if whole is None:
+        codes, factors = _power_of_two(largest, format.element, rounding)
+    else:
+        codes, factors = _two_level(largest, whole)
+    scaled = (blocks * factors[..., None]).flatten(-2)[..., :k]
+    return _as_bytes(formats.pad(scaled, (-k % K_GRANULE,)), format.element).contiguous(), codes
+
+
+def dequantize(
+    elements: torch.Tensor,
+    codes: torch.Tensor,
+    whole: torch.Tensor | None,
+    format: Format,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    values = formats.widen(elements, format.element, torch.float32)
+    scales = formats.widen(codes, format.blocking.scale, torch.float32)
+    values = values * scales.repeat_interleave(format.blocking.size, dim=-1)[..., : values.shape[-1]]
+    return (values if whole is None else values * whole).to(dtype)
+
+
+class ReferenceQuantize(Route[QuantizeProblem]):
+    problem_type = QuantizeProblem
+
+    def plan(self, problem: QuantizeProblem, device: Device) -> Plan:
+        rows, k, _ = problem.sizes
+
+        def run(tensors: Sequence[Any], _: float) -> None:
+            values, amax, elements, blocked, whole = tensors
+            whole = whole.copy_(global_scale(amax)) if problem.format.has_global_scale else None
+            stored, codes = quantize(values[..., :k], problem.format, problem.rounding, whole)
+            elements.copy_(stored)
+            blocked.copy_(layouts.block(codes.reshape(1, rows, codes.shape[-1])))
+
+        return InPyTorch(run)
+
+
+class ReferenceDequantize(Route[DequantizeProblem]):
+    problem_type = DequantizeProblem
+
+    def plan(self, problem: DequantizeProblem, device: Device) -> Plan:
+        rows, k = problem.sizes
+        blocks = k // problem.format.blocking.size
+
+        def run(tensors: Sequence[Any], _: float) -> None:
+            elements, blocked, whole, values = tensors
+            codes = layouts.unblock(blocked, 1, rows, blocks).reshape(*elements.shape[:-1], blocks)
+            values.copy_(dequantize(elements, codes, whole, problem.format, values.dtype))
+
+        return InPyTorch(run)

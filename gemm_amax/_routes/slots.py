@@ -1,0 +1,34 @@
+"""A product's buffers as the slots of a native plan, and the launch arguments that are made of them."""
+
+from api_base import launches
+from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent
+from gemm_amax_kernels.common.arguments import Affine, Bytes
+from gemm_amax_kernels.common.formats import OUTPUTS
+
+AT = Buffers(*launches.addresses(len(Buffers._fields)))
+NULL = Bytes(0)
+NO_TERMS = Affine()
+
+
+def amax(epilogue: Epilogue) -> int:
+    return AT.amax if epilogue.amax else NULL
+
+
+def amax_to_prepare(epilogue: Epilogue) -> tuple[int, int]:
+    """For a first launch that calls `amax.prepare`: the word, and whether to clear it."""
+    return amax(epilogue), int(epilogue.amax == Amax.FRESH)
+
+
+def terms(epilogue: Epilogue) -> Affine:
+    if not epilogue.has_terms:
+        return NO_TERMS
+    return Affine(
+        1,
+        launches.NUMBER,
+        AT.a_global if epilogue.a_global else NULL,
+        AT.b_global if epilogue.b_global else NULL,
+        AT.alpha if epilogue.alpha else NULL,
+        int(epilogue.alpha == Extent.EACH_ROW),
+        AT.bias if epilogue.bias else NULL,
+        OUTPUTS.index(epilogue.bias) if epilogue.bias else 0,
+    )

@@ -1,0 +1,86 @@
+"""The exact route for few rows of A: B is read as it is stored, and decoded in registers."""
+
+from api_base.device import Device
+from api_base.kernel import KernelConfig
+from api_base.launches import WORKSPACE, Launches
+from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import Problem, Tiling
+from gemm_amax._core.route import NEVER, Route
+from gemm_amax._routes import slots
+from gemm_amax._routes.slots import AT
+from gemm_amax._routes.sm90 import costs
+from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, E2M1, E4M3, E5M2, F16, MXFP8, OUTPUTS, ceil_div
+from gemm_amax_kernels.sm90.streaming.config import (
+    STEP_K,
+    TILE_TOKENS,
+    ScaledWeights,
+    StreamConfig,
+    TokensConfig,
+    Work,
+)
+
+_LARGEST_WORKSPACE = 2**35  # the tokens kernel has a thread for each 16 bytes, and counts them in 31 bits
+
+
+def _stream(problem: Problem, tile_tokens: int) -> StreamConfig:
+    return StreamConfig(ScaledWeights(problem.blocking, problem.b.number), tile_tokens)
+
+
+def _tokens(problem: Problem) -> TokensConfig:
+    return TokensConfig(problem.a.blocking or problem.a.number, problem.blocking.bits)
+
+
+def _parts(problem: Problem) -> int:
+    return 2 if problem.a.number == F16 else 1
+
+
+def _token_line(problem: Problem) -> Bytes:
+    return Bytes(2 * ceil_div(problem.sizes.k, STEP_K) * STEP_K)
+
+
+def _choose(problem: Problem, device: Device) -> costs.Streaming:
+    m, n, k, l = problem.sizes
+    return costs.streaming(Sizes(m * _parts(problem), n, k, l), device)
+
+
+class Streaming(Route[Problem]):
+    problem_type = Problem
+
+    def serves(self, problem: Problem) -> bool:
+        """Asking for a tile or a cluster shape is asking for the dense kernel."""
+        return problem.a.k_major and problem.b.k_major and problem.tiling == Tiling()
+
+    def kernels(self, problem: Problem) -> list[KernelConfig]:
+        return [_tokens(problem), *(_stream(problem, tile) for tile in TILE_TOKENS)]
+
+    def all_kernels(self) -> list[KernelConfig]:
+        tokens = [TokensConfig(blocking, blocking.bits) for blocking in BLOCKINGS]
+        tokens += [TokensConfig(number, bits) for number in (BF16, F16) for bits in (4, 8)]
+        scaled = [ScaledWeights(blocking, E2M1 if blocking.bits == 4 else E4M3) for blocking in BLOCKINGS]
+        scaled += [ScaledWeights(MXFP8, E5M2)]
+        return [*tokens, *(StreamConfig(kind, tile) for kind in scaled for tile in TILE_TOKENS)]
+
+    def estimate(self, problem: Problem, device: Device) -> float:
+        m, n, k, l = problem.sizes
+        token_bytes = m * _token_line(problem)
+        # With a tiny K, the padding of the tokens could outgrow the dense route's workspace.
+        is_wasteful = problem.a.number != F16 and token_bytes > 2 * (m + n) * k
+        return NEVER if is_wasteful or l * token_bytes > _LARGEST_WORKSPACE else _choose(problem, device).time
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        sizes, strides, epilogue = problem.sizes, problem.strides, problem.epilogue
+        parts, line, (_, tile, splits) = _parts(problem), _token_line(problem), _choose(problem, device)
+        token_strides = Strides(line, Bytes(sizes.m * parts * line))
+        work = Work(splits, parts, 0, OUTPUTS.index(epilogue.output), token_strides, strides.b, strides.c)
+        rewrite = (
+            AT.a,
+            AT.sfa,
+            WORKSPACE,
+            *slots.amax_to_prepare(epilogue),
+            sizes,
+            problem.a.layout(strides.a),
+        )
+        multiply = (WORKSPACE, AT.b, AT.sfb, AT.c, slots.amax(epilogue), slots.terms(epilogue), sizes, work)
+        launches = [(_tokens(problem), *rewrite), (_stream(problem, tile), *multiply)]
+        return Launches(device, launches, sizes.l * token_strides.batch)

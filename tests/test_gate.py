@@ -1,0 +1,248 @@
+"""Whatever a tensor is, every entry gives the right result for it or says why not."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
+
+from gemm_amax import BlockScaledTensor, GemmAmax, gemm, gemm_amax_wrapper, mxfp, quantize
+from gemm_amax.fp8_gemm import matmul_fp8, quantize_weight
+from gemm_amax.nn import BlockScaledLinear
+from tests.calls import compiled
+from tests.cases import Case
+from tests.quantized import assert_same_bits, normal
+
+M, N, K = 4, 32, 64
+OPERATOR_NAMES = ("a", "b", "sfa", "sfb", "c", "amax")
+
+
+def with_global_scale(weight, global_scale):
+    return BlockScaledTensor(weight._elements, weight._blocked_scales, global_scale, "nvfp4", K)
+
+
+def entries(device):
+    """By name: a function of some tensors, and ordinary ones to call it with."""
+    x, w, bias = normal(M, K).to(device).bfloat16(), normal(N, K, seed=1).to(device), normal(N).to(device)
+    weight, scalar = quantize(w, "nvfp4"), bias[0].abs()
+    layer, problem = BlockScaledLinear(weight, bias), Case(16, 32, 64).build(device)
+    op = compiled(problem)
+
+    def call_layer(input, bias):
+        return torch.func.functional_call(layer, {"bias": bias}, (input,))
+
+    def call_gemm(a, bias, alpha, global_scale, out):
+        return gemm(a, with_global_scale(weight, global_scale), bias=bias, alpha=alpha, out=out)
+
+    def execute(a, b, sfa, sfb, c, amax):
+        op.execute(a, b, sfa, sfb, c, amax)
+        return c, amax
+
+    def by_name(*names):
+        return dict(zip(names, (tensor.clone() for tensor in problem.tensors), strict=False))
+
+    groupwise = dict(zip(("weight", "scale"), quantize_weight(w.T, 32), strict=True))
+    terms = {"bias": bias, "alpha": bias.flip(0), "global_scale": scalar}
+    parts = dict(zip(("tensor", "scale"), mxfp.downcast_to_mxfp(w, torch.uint8, 1), strict=True))
+    return {
+        "gemm": (call_gemm, {"a": x, **terms, "out": torch.zeros(M, N, device=device)}),
+        "quantize": (lambda x, amax: quantize(x, "nvfp4", amax=amax).dequantize(), {"x": x, "amax": scalar}),
+        "dequantize": (
+            lambda global_scale: with_global_scale(weight, global_scale).dequantize(),
+            {"global_scale": scalar},
+        ),
+        "layer": (call_layer, {"input": x, "bias": bias}),
+        "matmul_fp8": (
+            lambda **named: matmul_fp8(**named, quantization_group_size=32),
+            {"inp": x, **groupwise},
+        ),
+        "downcast": (lambda src_tensor: mxfp.downcast_to_mxfp(src_tensor, torch.uint8, 1), {"src_tensor": w}),
+        "upcast": (lambda **named: mxfp.upcast_from_mxfp(**named, target_dtype=torch.half, axis=1), parts),
+        "execute": (execute, by_name(*OPERATOR_NAMES) | {"amax": torch.zeros(1, device=device)}),
+        "wrapper": (lambda **named: tuple(gemm_amax_wrapper(*named.values())), by_name(*OPERATOR_NAMES[:4])),
+    }
+
+
+ENTRIES = [
+    "gemm",
+    "quantize",
+    "dequantize",
+    "layer",
+    "matmul_fp8",
+    "downcast",
+    "upcast",
+    "execute",
+    "wrapper",
+]
+every_entry = pytest.mark.parametrize("entry", ENTRIES)
+
+
+def with_each_changed(entry, device, change, wanted=lambda tensor: True):
+    """For each argument: its name, a call with that one changed, and the result with none changed."""
+    function, ordinary = entries(device)[entry]
+    names = [name for name, tensor in ordinary.items() if wanted(tensor)]
+    assert names
+
+    def call(**changed):
+        return function(**{name: tensor.clone() for name, tensor in ordinary.items()} | changed)
+
+    return [
+        (name, lambda name=name: call(**{name: change(ordinary[name].clone())}), call()) for name in names
+    ]
+
+
+def as_ordinary(result):
+    if isinstance(result, tuple):
+        return tuple(map(as_ordinary, result))
+    result = result.wait() if isinstance(result, AsyncCollectiveTensor) else result
+    return result.as_subclass(torch.Tensor).resolve_neg()
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@every_entry
+@pytest.mark.parametrize(
+    "change", [lambda t: t.as_subclass(Tagged), AsyncCollectiveTensor], ids=["subclass", "collective"]
+)
+def test_a_tensor_that_can_unwrap_itself_gives_the_right_result(entry, change, device):
+    for _, call, expected in with_each_changed(entry, device, change):
+        assert_same_bits(as_ordinary(call()), expected)
+
+
+def is_wide(tensor):
+    return tensor.itemsize > 1
+
+
+@pytest.mark.parametrize("entry", ["gemm", "quantize", "dequantize", "layer", "matmul_fp8", "downcast"])
+def test_a_lazily_negated_view_is_read_as_its_values(entry, device):
+    for _, call, expected in with_each_changed(entry, device, lambda t: torch._neg_view(-t), is_wide):
+        assert_same_bits(as_ordinary(call()), expected)
+
+
+def test_execute_refuses_to_write_through_a_negated_view(device):
+    for name, call, _ in with_each_changed("execute", device, torch._neg_view, is_wide):
+        with pytest.raises(ValueError, match=f"^{name}: .*negated"):
+            call()
+
+
+@pytest.fixture
+def mesh(device):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh(device, (1,))
+    dist.destroy_process_group()
+
+
+@every_entry
+def test_a_dtensor_is_refused_by_name(entry, mesh, device):
+    for name, call, _ in with_each_changed(
+        entry, device, lambda t: DTensor.from_local(t, mesh, [Replicate()])
+    ):
+        with pytest.raises(ValueError, match=rf"^(b\.)?{name}: .*DTensor"):
+            call()
+
+
+def without_storage(tensor):
+    """As FSDP leaves a view of a parameter between uses. Its address is not null."""
+    flat = tensor.new_empty(64 + tensor.untyped_storage().nbytes())
+    view = flat.as_strided(tensor.shape, tensor.stride(), 64)
+    flat.untyped_storage().resize_(0)
+    return view
+
+
+@every_entry
+def test_freed_storage_is_refused(entry, device):
+    for _, call, _ in with_each_changed(entry, device, without_storage):
+        with pytest.raises(ValueError, match="no storage"):
+            call()
+
+
+@pytest.mark.parametrize("entry", ["gemm", "quantize", "layer", "matmul_fp8", "downcast", "execute"])
+def test_a_sparse_tensor_is_refused_by_name(entry, device):
+    for name, call, _ in with_each_changed(entry, device, torch.Tensor.to_sparse, is_wide):
+        with pytest.raises(ValueError, match=rf"^(b\.)?{name}: .*sparse"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "entry", ["gemm", "quantize", "dequantize", "layer", "matmul_fp8", "downcast", "execute"]
+)
+def test_a_tangent_is_refused_by_name(entry, device):
+    with forward_ad.dual_level():
+        for name, call, _ in with_each_changed(
+            entry, device, lambda t: forward_ad.make_dual(t, t.clone()), is_wide
+        ):
+            with pytest.raises(NotImplementedError, match=rf"^(b\.)?{name} has a tangent"):
+                call()
+
+
+def test_jvp_of_a_layer_is_refused_and_vmap_is_right(device):
+    function, arguments = entries(device)["layer"]
+    x, bias = arguments.values()
+    with pytest.raises(NotImplementedError, match="tangent"):
+        torch.func.jvp(lambda x: function(x, bias), (x,), (x,))
+    assert_same_bits(
+        torch.vmap(lambda row: function(row, bias))(x), torch.stack([function(row, bias) for row in x])
+    )
+
+
+def test_a_jit_trace_does_not_lose_the_product(device):
+    layer = BlockScaledLinear(quantize(normal(N, K).to(device), "mxfp4"))
+    first, second = (normal(M, K, seed=seed).to(device).bfloat16() for seed in (1, 2))
+    layer(first)
+    with pytest.warns((torch.jit.TracerWarning, DeprecationWarning)):
+        traced = torch.jit.trace(layer, first)
+    assert_same_bits(traced(second), layer(second))
+
+
+@pytest.mark.parametrize(
+    ("global_scale", "message"),
+    [
+        (torch.ones((), dtype=torch.bfloat16), "bfloat16"),
+        (torch.ones(3), r"\(3,\)"),
+        (torch.ones((), device="meta"), "meta"),
+    ],
+)
+def test_a_replaced_global_scale_is_checked(global_scale, message, device):
+    weight = quantize(normal(N, K).to(device), "nvfp4")
+    weight.global_scale = global_scale if global_scale.is_meta else global_scale.to(device)
+    for call in (weight.dequantize, lambda: gemm(weight, weight)):
+        with pytest.raises(ValueError, match=f"global.*{message}"):
+            call()
+
+
+@pytest.mark.parametrize(("entry", "name"), [("gemm", "out"), ("execute", "c"), ("execute", "amax")])
+def test_autograd_sees_what_is_written(entry, name, device):
+    function, arguments = entries(device)[entry]
+    loss = (torch.ones((), device=device, requires_grad=True) * arguments[name]).sum()
+    function(**arguments)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("strides", [(N - 1, 1), (1, 1), (2, 4), (0, 1)], ids=str)
+def test_an_out_that_overlaps_itself_is_refused(strides, device):
+    function, arguments = entries(device)["gemm"]
+    with pytest.raises(ValueError, match=r"^out: .*overlap"):
+        function(**arguments | {"out": torch.zeros(4 * M * N, device=device).as_strided((M, N), strides)})
+
+
+@every_entry
+def test_a_warm_call_from_a_new_thread(entry, device):
+    """Such a thread has no CUDA context until the runtime has a reason to give it one."""
+    function, arguments = entries(device)[entry]
+    expected = function(**arguments)
+    function(**arguments)  # leaves free blocks, so that the allocator need not call CUDA either
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(lambda: function(**arguments)).result(), expected)
+
+
+def test_an_operator_takes_a_subclass_as_a_sample(device):
+    problem = Case().build(device)
+    GemmAmax(*(tensor.as_subclass(Tagged) for tensor in problem.tensors))(*problem.tensors)
+    problem.check()
