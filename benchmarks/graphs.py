@@ -38,7 +38,7 @@ def replay(
         return Batch(run_all, laps * len(weights))
 
     # Capturing waits for the first run, where a failure counts against this contender alone.
-    captured = functools.cache(lambda: _capture(run_all, warm_up=lambda: call(weights[0])))
+    captured = functools.cache(lambda: _capture(run_all))
 
     def run() -> object:
         graph, result = captured()
@@ -53,7 +53,7 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _capture(work: Call, warm_up: Call) -> tuple[torch.cuda.CUDAGraph, object]:
+def _capture(work: Call) -> tuple[torch.cuda.CUDAGraph, object]:
     """Unlike `torch.cuda.graph`, this empties the allocator's cache only when it must, since that is slow."""
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
@@ -61,7 +61,7 @@ def _capture(work: Call, warm_up: Call) -> tuple[torch.cuda.CUDAGraph, object]:
         torch.cuda.empty_cache()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_capture_stream()):
-        warm_up()
+        work()  # What a first call on any weight prepares must stay out of the graph.
         torch.cuda.synchronize()
         graph.capture_begin()
         try:

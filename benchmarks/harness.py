@@ -38,7 +38,7 @@ class Case:
     name: str
     contenders: Sequence[Contender | Absent]
     m: int | None = None
-    """Set in a sweep, whose cases of one name differ in M alone. Its first contender is the one reported."""
+    """Set in a sweep, whose cases of one name differ in M alone."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class Suite:
     """The contenders that speeds are relative to. The plot uses the first."""
     no_grad: bool = False
     """Checks and timing run inside one `torch.no_grad()`, so that no call pays for entering it."""
+    sweeps_every_contender: bool = False
+    """A sweep's report then has a table for each case. Otherwise it shows the first contender alone."""
 
 
 @dataclass(frozen=True)

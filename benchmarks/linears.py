@@ -27,6 +27,7 @@ class Recipe:
 
     weights: Format
     activations: Format | None = None
+    precision: str = "exact"
 
     @property
     def name(self) -> str:
@@ -34,7 +35,8 @@ class Recipe:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"activations": self.activations.name.lower() if self.activations else None}
+        activations = self.activations.name.lower() if self.activations else None
+        return {"activations": activations, "precision": self.precision}
 
     def layer(self, weight: Operand, bias: Tensor | None = None) -> BlockScaledLinear:
         return BlockScaledLinear(ours.as_tensor(weight), bias, **self.options)

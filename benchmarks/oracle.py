@@ -23,14 +23,15 @@ class Product:
             self._c += bias
         self._amax = self._c.abs().max().item()
 
-    def check_c(self, c: torch.Tensor) -> None:
+    def check_c(self, c: torch.Tensor, slack: float = 0.0) -> None:
+        """`slack` widens the tolerance, for a contender that is inexact by design."""
         shape = tuple(self._c.shape)
         if c.shape not in (shape, (*shape, 1)) or c.dtype != torch.bfloat16:
             raise WrongResultError(f"C is {c.dtype} {tuple(c.shape)}, expected bfloat16 {shape}")
         # Row by row, so that one bad tile is not lost in a large matrix.
         errors = (c.reshape(shape).double() - self._c).norm(dim=1) / self._c.norm(dim=1)
         c.fill_(torch.nan)
-        _require_small("a row of C", errors.max().item())
+        _require_small("a row of C", errors.max().item(), TOLERANCE + slack)
 
     def check_c_and_amax(self, result: Iterable[torch.Tensor]) -> None:
         c, amax = result
@@ -40,6 +41,6 @@ class Product:
         _require_small("amax", amax_error)
 
 
-def _require_small(what: str, error: float) -> None:
-    if not error <= TOLERANCE:  # NaN fails too.
-        raise WrongResultError(f"{what} has relative error {error:.1e}, expected at most {TOLERANCE:.1e}")
+def _require_small(what: str, error: float, bound: float = TOLERANCE) -> None:
+    if not error <= bound:  # NaN fails too.
+        raise WrongResultError(f"{what} has relative error {error:.1e}, expected at most {bound:.1e}")

@@ -86,7 +86,7 @@ def _full_table(rows: Sequence[Row], baselines: Sequence[str]) -> list[list[str]
 def _markdown(suite: Suite, rows: Sequence[Row], environment: Environment) -> str:
     baselines = [name for name in suite.baselines if any(name in row.speedup for row in rows)]
     if sweeps.is_sweep(rows):
-        body = [*map(_format_table, sweeps.tables(rows, baselines)), sweeps.legend(rows)]
+        body = [*map(_format_table, sweeps.tables(suite, rows, baselines)), sweeps.legend(suite, rows)]
     else:
         body = [_format_table(_full_table(rows, baselines)), LEGEND]
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items() if version)

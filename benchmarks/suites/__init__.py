@@ -7,6 +7,7 @@ from benchmarks.suites import (
     generate,
     host,
     layer_host,
+    layers,
     llama,
     model,
     new_m,
@@ -17,5 +18,5 @@ from benchmarks.suites import (
 
 _PRODUCTS = (gemm, decode, llama, fp8, quantize)
 _HOST_TIME = (host, layer_host, new_m, stack_host)
-_MODELS = (model, generate, train)
+_MODELS = (layers, model, generate, train)
 SUITES = {module.SUITE.name: module.SUITE for module in (*_PRODUCTS, *_HOST_TIME, *_MODELS)}
