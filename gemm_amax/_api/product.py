@@ -81,6 +81,12 @@ def _by_batch(blocked: Tensor | None, operand: Operand, rows: int, sizes: Sizes)
     return aligned(layouts.regroup(blocked, (1, sizes.l * rows), (sizes.l, rows), blocks))
 
 
+def _for_each_row(whole: Tensor | None, elements: Tensor) -> Tensor | None:
+    return (
+        whole if whole is None or whole.numel() == 1 else whole.expand(*elements.shape[:-1], 1).contiguous()
+    )
+
+
 def _fitter(given: Inputs, options: Options, problem: Problem) -> Fit | None:
     """What copies the tensors into the form that the problem describes. None if they have it."""
     m, n, k, l = sizes = problem.sizes
@@ -90,20 +96,28 @@ def _fitter(given: Inputs, options: Options, problem: Problem) -> Fit | None:
         not quantizer
         and (plain is None or (given.a.dtype == plain and given.a.shape[-1] == k))
         and (l == 1 or (n % ATOM_ROWS == 0 and (plain is not None or m % ATOM_ROWS == 0)))
+        and (not given.a_global or given.a_global.numel in (1, l * m))
+        and (not given.b_global or given.b_global.numel in (1, l * n))
         and all(each is None or each.is_contiguous for each in given)
         and not any(each and each.misalignment for each in given[:4])
     )
 
     def fit(tensors: Sequence[Any]) -> Sequence[Any]:
-        a, b, sfa, sfb, a_global, *others = tensors
+        a, b, sfa, sfb, a_global, b_global, *others = tensors
         if quantizer:
             a, sfa, whole = quantizer.run(a)
             a_global = whole if problem.epilogue.a_global else None
         elif plain:
             a = a.to(plain) if a.shape[-1] == k else pad(a.to(plain), (0, k - a.shape[-1]))
         blocked = _by_batch(sfa, problem.a, m, sizes), _by_batch(sfb, problem.b, n, sizes)
-        terms = (each if each is None else each.contiguous() for each in (a_global, *others))
-        return aligned(a), aligned(b), *blocked, *terms
+        wholes = _for_each_row(a_global, a), _for_each_row(b_global, b)
+        return (
+            aligned(a),
+            aligned(b),
+            *blocked,
+            *wholes,
+            *(each if each is None else each.contiguous() for each in others),
+        )
 
     return None if is_ready else fit
 

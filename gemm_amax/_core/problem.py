@@ -12,11 +12,15 @@ from gemm_amax_kernels.common.formats import E5M2, Blocking, Format, Number, Rou
 
 
 class Operand(NamedTuple):
-    """Elements of type `number`, which are plain unless they have a `blocking`."""
+    """Elements of type `number`, which are plain unless they have a `blocking`.
+
+    A plain A may be `rounded_to` a format on its way, as `quantize(per_row=True)` would.
+    """
 
     number: Number
     blocking: Blocking | None = None
     k_major: bool = True
+    rounded_to: Format | None = None
 
     def layout(self, strides: Strides) -> Layout:
         """As a kernel learns it."""
@@ -91,7 +95,8 @@ class Problem(NamedTuple):
 class Buffers(NamedTuple):
     """What the plan of a `Problem` runs on: tensors, or their slots. The factor is the plan's number.
 
-    Scales are blocked, matrix by matrix. The last four are contiguous, and float32 but for the bias.
+    Scales are blocked, matrix by matrix. The last four are contiguous, and float32 but for the bias. A
+    global scale has one value, or one for each row of each matrix.
     """
 
     c: Any

@@ -38,7 +38,7 @@ class Dequantizing(Route[Problem]):
 
     def serves(self, problem: Problem) -> bool:
         """Only `gemm` has a plain A, and its operands are contiguous."""
-        return problem.a.blocking is None
+        return problem.a.blocking is None and not problem.a.rounded_to
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
         return Dequantize().kernels(_decoding(problem))

@@ -25,10 +25,12 @@ def terms(epilogue: Epilogue) -> Affine:
     return Affine(
         1,
         launches.NUMBER,
-        AT.a_global if epilogue.a_global else NULL,
+        AT.a_global if epilogue.a_global == Extent.ONE else NULL,
         AT.b_global if epilogue.b_global else NULL,
         AT.alpha if epilogue.alpha else NULL,
         int(epilogue.alpha == Extent.EACH_ROW),
         AT.bias if epilogue.bias else NULL,
         OUTPUTS.index(epilogue.bias) if epilogue.bias else 0,
+        AT.a_global if epilogue.a_global == Extent.EACH_ROW else NULL,
+        int(epilogue.b_global == Extent.EACH_ROW),
     )

@@ -8,7 +8,7 @@ import torch
 from api_base.device import Device
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
-from gemm_amax._core.problem import Amax, Buffers, Operand, Problem
+from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, Operand, Problem
 from gemm_amax._core.route import Route
 from gemm_amax_kernels.common.arguments import Sizes, Strides
 from gemm_amax_kernels.common.formats import ceil_div
@@ -46,11 +46,16 @@ def _sums(problem: Problem, given: Buffers) -> torch.Tensor:
     return (a @ b.mT).float()
 
 
-def _with_terms(sums: torch.Tensor, given: Buffers, factor: float) -> torch.Tensor:
+def _with_terms(sums: torch.Tensor, epilogue: Epilogue, given: Buffers, factor: float) -> torch.Tensor:
     """With the roundings of the kernels. float64 stands in for their fused multiply-add."""
-    scale = sums.new_ones(())
-    for term in (given.a_global, given.b_global):
-        scale = scale if term is None else scale * term.view(torch.float32)
+    (l, m, n), scale = sums.shape, sums.new_ones(())
+    if epilogue.a_global == Extent.EACH_ROW:
+        sums = sums * given.a_global.view(l, m, 1)
+    elif epilogue.a_global:
+        scale = given.a_global.view(())
+    if epilogue.b_global:
+        shape = (l, 1, n) if epilogue.b_global == Extent.EACH_ROW else ()
+        scale = scale * given.b_global.view(torch.float32).view(shape)
     scale = scale * factor if given.alpha is None else scale * factor * given.alpha
     return (sums.double() * scale + (0.0 if given.bias is None else given.bias)).float()
 
@@ -58,7 +63,7 @@ def _with_terms(sums: torch.Tensor, given: Buffers, factor: float) -> torch.Tens
 def finish(problem: Problem, sums: torch.Tensor, given: Buffers, factor: float) -> None:
     """The epilogue: from (L, M, N) sums in float32, to C and amax."""
     epilogue = problem.epilogue
-    result = _with_terms(sums, given, factor) if epilogue.has_terms else sums
+    result = _with_terms(sums, epilogue, given, factor) if epilogue.has_terms else sums
     if result.numel():
         rounded = formats.narrow(result, epilogue.output)
         l, m, stored_n = rounded.shape
@@ -70,6 +75,9 @@ def finish(problem: Problem, sums: torch.Tensor, given: Buffers, factor: float) 
 
 class ReferenceProduct(Route[Problem]):
     problem_type = Problem
+
+    def serves(self, problem: Problem) -> bool:
+        return not problem.a.rounded_to
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         def multiply(tensors: Sequence[Any], factor: float) -> None:

@@ -4,7 +4,7 @@ from api_base.device import Device
 from api_base.kernel import KernelConfig
 from api_base.launches import WORKSPACE, Launches
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import Operand, Problem, ProductStrides, Tiling
+from gemm_amax._core.problem import Extent, Operand, Problem, ProductStrides, Tiling
 from gemm_amax._core.route import Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
@@ -23,7 +23,12 @@ class Fast(Route[Problem]):
     problem_type = Problem
 
     def serves(self, problem: Problem) -> bool:
-        return problem.fast and problem.a == problem.b and problem.b in _FOLDABLE
+        return (
+            problem.fast
+            and problem.epilogue.a_global != Extent.EACH_ROW
+            and problem.a == problem.b
+            and problem.b in _FOLDABLE
+        )
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
         return [FoldConfig(problem.blocking), GemmConfig(problem.epilogue.output, _TILE[1], E4M3)]

@@ -1,4 +1,5 @@
 """What `gemm` adds to the product: C = sum × scale + bias, with one scale and one bias for each column.
+A row may have a scale too, which comes first.
 
 An epilogue's threads each need many columns. So they fetch one or two apiece, and share them through a
 table in shared memory.
@@ -23,15 +24,21 @@ def _bias_as(number: Number, affine: Affine, column: Int32) -> tuple[Boolean, Fl
     return chosen, convert.widen(words, number)[0]
 
 
-def fetch_terms(affine: Affine, column: Int32, columns: Int32) -> ColumnTerms:
+def fetch_terms(affine: Affine, column: Int32, columns: Int32, batch: Int32) -> ColumnTerms:
     """A column past the last gets the last one's terms."""
     column = cutlass.min(column, columns - 1)
-    scale = memory.load_factor(affine.a_global) * memory.load_factor(affine.b_global)
+    weight = (Int64(batch) * Int64(columns) + Int64(column)) * Int64(affine.b_step)
+    scale = memory.load_factor(affine.a_global) * memory.load_factor(affine.b_global, weight)
     scale = scale * affine.factor * memory.load_factor(affine.alpha, column * affine.alpha_step)
     bias = Float32(0)
     for number in WIDE:
         bias = cutlass.select_(*_bias_as(number, affine, column), bias)
     return scale, bias
+
+
+def fetch_row_scale(affine: Affine, row: Int32, rows: Int32, batch: Int32) -> Float32:
+    """A row past the last gets the last one's."""
+    return memory.load_factor(affine.a_rows, Int64(batch) * Int64(rows) + Int64(cutlass.min(row, rows - 1)))
 
 
 def share(table: Int32, threads: int, terms: list[ColumnTerms], columns: int) -> None:

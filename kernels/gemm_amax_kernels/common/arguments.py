@@ -5,6 +5,8 @@ Sizes, strides, the fp8 flavour and the cluster shape are all here, so none of t
 
 from typing import NamedTuple, NewType
 
+from gemm_amax_kernels.common.formats import Number, Rounding
+
 # An `int` field is 32 bits wide in a kernel, and a `Bytes` field 64.
 Bytes = NewType("Bytes", int)
 
@@ -34,9 +36,10 @@ class Layout(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """C = sum × (a_global × b_global × factor × alpha[column × alpha_step]) + bias[column], if `active`.
+    """C = (sum × a_rows[row]) × (a_global × b_global[column] × factor × alpha[column]) + bias[column].
 
-    An address of 0 leaves its term out. `bias_type` is an index into `formats.OUTPUTS`.
+    That is if `active`. An address of 0 leaves its term out, and a step of 0 gives all columns the first
+    value. `a_rows` and `b_global` run on through the batches. `bias_type` is an index into `formats.OUTPUTS`.
     """
 
     active: int = 0
@@ -47,6 +50,22 @@ class Affine(NamedTuple):
     alpha_step: int = 0
     bias: Bytes = Bytes(0)
     bias_type: int = 0
+    a_rows: Bytes = Bytes(0)
+    b_step: int = 0
+
+
+class ScaleRule(NamedTuple):
+    """A `Rounding`, for one type of element."""
+
+    offset: int
+    largest_for_byte_zero: float
+    infinity_byte: int
+
+    @classmethod
+    def of(cls, rounding: Rounding, element: Number) -> "ScaleRule":
+        return cls(
+            rounding.offset(element), rounding.largest_for_byte_zero(element), rounding.infinity_byte(element)
+        )
 
 
 class Schedule(NamedTuple):

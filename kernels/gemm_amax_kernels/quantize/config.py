@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Strides
-from gemm_amax_kernels.common.formats import Format, Number, Rounding
+from gemm_amax_kernels.common.formats import Format, Number
 
 
 class Source(NamedTuple):
@@ -14,20 +14,6 @@ class Source(NamedTuple):
     k: int
     rows_per_batch: int
     strides: Strides
-
-
-class ScaleRule(NamedTuple):
-    """A `Rounding`, for one type of element."""
-
-    offset: int
-    largest_for_byte_zero: float
-    infinity_byte: int
-
-    @classmethod
-    def of(cls, rounding: Rounding, element: Number) -> "ScaleRule":
-        return cls(
-            rounding.offset(element), rounding.largest_for_byte_zero(element), rounding.infinity_byte(element)
-        )
 
 
 @dataclass(frozen=True)

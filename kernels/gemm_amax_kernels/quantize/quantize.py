@@ -14,10 +14,10 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import amax, convert, memory, ptx, scheduler
+from gemm_amax_kernels.common import amax, convert, memory, ptx, scales, scheduler
+from gemm_amax_kernels.common.arguments import ScaleRule
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E8M0, K_GRANULE, ceil_div
-from gemm_amax_kernels.quantize import scales
-from gemm_amax_kernels.quantize.config import QuantizeConfig, ScaleRule, Source
+from gemm_amax_kernels.quantize.config import QuantizeConfig, Source
 
 TILE_K = 128
 LANES_ALONG_K = TILE_K // QuantizeConfig.thread_k

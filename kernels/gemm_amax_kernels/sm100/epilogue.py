@@ -41,10 +41,11 @@ def store_tiles(
         tile = scheduler.find_tile(schedule, seat, patch, CTA_ROWS, config.tile_n)
         part = Tile(tile.row + warp * WARP_ROWS, tile.column, tile.batch)
         if terms.active:
-            share_terms(config, terms, tile.column, sizes.n)
+            share_terms(config, terms, tile, sizes.n)
+        row_scale = affine.fetch_row_scale(terms, part.row + cute.arch.lane_idx(), sizes.m, tile.batch)
         shared.accumulator_ring(config).wait_full(tile_turn)
         tcgen05.fence_after_sync()
-        with_row = store_tile(config, tmem, c_map, terms, sizes, part, warp, tile_turn, largest)
+        with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_turn, largest)
         # Rows and columns outside C hold products of padding, which may be NaN.
         largest = cutlass.select_(part.row + cute.arch.lane_idx() < sizes.m, with_row, largest)
         tile_turn += 1
@@ -52,11 +53,12 @@ def store_tiles(
     staging.drain()
 
 
-def share_terms(config: GemmConfig, terms: Affine, first_column: Int32, n: Int32) -> None:
+def share_terms(config: GemmConfig, terms: Affine, tile: Tile, n: Int32) -> None:
     thread = cute.arch.thread_idx()[0]
-    columns = [first_column + thread + start for start in range(0, config.tile_n, CTA_ROWS)]
+    columns = [tile.column + thread + start for start in range(0, config.tile_n, CTA_ROWS)]
     table = memory.shared_base() + config.terms_offset
-    affine.share(table, CTA_ROWS, [affine.fetch_terms(terms, column, n) for column in columns], config.tile_n)
+    fetched = [affine.fetch_terms(terms, column, n, tile.batch) for column in columns]
+    affine.share(table, CTA_ROWS, fetched, config.tile_n)
 
 
 def store_tile(
@@ -64,6 +66,7 @@ def store_tile(
     tmem: Int32,
     c_map: TensorMap,
     terms: Affine,
+    row_scale: Float32,
     sizes: Sizes,
     part: Tile,
     warp: Int32,
@@ -81,7 +84,7 @@ def store_tile(
         values = tcgen05.load_chunk(acc + column)
         if chunk + 1 == plan.chunks_before_release:
             release_accumulator(config, tile_turn)
-        values = finish_chunk(config, values, terms.active, column)
+        values = finish_chunk(config, values, terms.active, row_scale, column)
         largest = include_chunk(largest, values, sizes.n - part.column - column)
         box, place = divmod(chunk, chunks_per_box)
         if place == 0:
@@ -104,16 +107,16 @@ def release_accumulator(config: GemmConfig, tile_turn: Int32) -> None:
 
 @cute.jit
 def finish_chunk(
-    config: Constexpr[GemmConfig], values: list[Float32], active: Int32, column: Int32
+    config: Constexpr[GemmConfig], values: list[Float32], active: Int32, row_scale: Float32, column: Int32
 ) -> list[Float32]:
     if active:
-        values = apply_terms(memory.shared_base() + config.terms_offset, values, column)
+        values = apply_terms(memory.shared_base() + config.terms_offset, values, row_scale, column)
     return values
 
 
-def apply_terms(table: Int32, values: list[Float32], column: Int32) -> list[Float32]:
+def apply_terms(table: Int32, values: list[Float32], row_scale: Float32, column: Int32) -> list[Float32]:
     terms = [each for index in range(0, len(values), 2) for each in affine.read_pair(table, column + index)]
-    return list(map(affine.apply, values, terms))
+    return list(map(affine.apply, (value * row_scale for value in values), terms))
 
 
 @cute.jit

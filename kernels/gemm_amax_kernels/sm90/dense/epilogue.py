@@ -32,14 +32,18 @@ def fetch_factors(
 ) -> list[Float32]:
     """One column's scale and bias, then any scales of the thread's two rows. The MMAs hide these loads."""
     column = tile.column + cute.arch.thread_idx()[0]
-    scale, bias = affine.fetch_terms(factors.terms, column, sizes.n)
+    scale, bias = affine.fetch_terms(factors.terms, column, sizes.n, tile.batch)
+    row = tile.row + warp * config.warp_rows + wgmma.first_of_thread()[0]
     if config.operand.bits == 16:
-        return [scale, bias]
+        return [
+            scale,
+            bias,
+            *(affine.fetch_row_scale(factors.terms, each, sizes.m, tile.batch) for each in (row, row + 8)),
+        ]
 
     def row_scale(scales: Int64, row: Int32, rows: Int32) -> Float32:
         return memory.load_factor(scales, Int64(tile.batch) * Int64(rows) + Int64(cutlass.min(row, rows - 1)))
 
-    row = tile.row + warp * config.warp_rows + wgmma.first_of_thread()[0]
     rows = [row_scale(factors.a_row_scales, each, sizes.m) for each in (row, row + 8)]
     return [scale * row_scale(factors.b_row_scales, column, sizes.n), bias, *rows]
 

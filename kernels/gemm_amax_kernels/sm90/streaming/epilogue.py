@@ -48,7 +48,10 @@ def first_column(place: Place) -> Int32:
 
 
 def fetch_terms(terms: Affine, sizes: Sizes, place: Place) -> list[affine.ColumnTerms]:
-    return [affine.fetch_terms(terms, first_column(place) + index, sizes.n) for index in range(LANE_COLUMNS)]
+    return [
+        affine.fetch_terms(terms, first_column(place) + index, sizes.n, place.batch)
+        for index in range(LANE_COLUMNS)
+    ]
 
 
 def lines_of_warp(
@@ -63,7 +66,8 @@ def lines_of_warp(
 def store_tokens(
     config: Constexpr[StreamConfig],
     c: Int64,
-    terms: list[affine.ColumnTerms],
+    terms: Affine,
+    column_terms: list[affine.ColumnTerms],
     sizes: Sizes,
     work: Work,
     place: Place,
@@ -73,12 +77,13 @@ def store_tokens(
     column, largest = first_column(place), Float32(0)
     first, end = lines_of_warp(config, sizes, work, place, warp)
     for line in cutlass.range(first, end, config.math_warps * work.splits * work.parts, unroll=1):
+        token = (place.token_row + line) >> (work.parts - 1)
+        row_scale = affine.fetch_row_scale(terms, token, sizes.m, place.batch)
         sums = add_splits(config, line, work.splits)
         if work.parts == 2:
             sums = add_parts(sums, add_splits(config, line + 1, work.splits))
-        values = finish(sums, terms, sizes.n - column)
+        values = finish([total * row_scale for total in sums], column_terms, sizes.n - column)
         largest = amax.of([largest, *values])
-        token = (place.token_row + line) >> (work.parts - 1)
         row = memory.line_address(c, work.c_strides, token, place.batch)
         if column < sizes.n:
             for index in cutlass.range_constexpr(len(OUTPUTS)):

@@ -188,7 +188,7 @@ def compute_tile(
 
     epilogue.leave_sums(config, acc, crew, decoder(config).thread_rows(member))
     barriers.sync_cluster()
-    largest = epilogue.store_tokens(config, c, column_terms, sizes, work, place, warp)
+    largest = epilogue.store_tokens(config, c, terms, column_terms, sizes, work, place, warp)
     cute.arch.cluster_arrive_relaxed()
     first, end = epilogue.lines_of_warp(config, sizes, work, place, warp)
     if first < end:

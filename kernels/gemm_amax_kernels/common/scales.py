@@ -6,13 +6,13 @@ import cutlass
 from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.common import convert, ptx
+from gemm_amax_kernels.common.arguments import ScaleRule
 from gemm_amax_kernels.common.formats import (
     E2M1,
     E4M3,
     SMALLEST_E4M3_SCALE,
     SMALLEST_GLOBAL_SCALE,
 )
-from gemm_amax_kernels.quantize.config import ScaleRule
 
 _MANTISSA_BITS = 23
 _LARGEST_BYTE, _NAN_BYTE = 254, 255
