@@ -7,8 +7,8 @@ import torch
 
 from api_base import checks
 from gemm_amax._api import ops
+from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.groupwise import weight_byte
-from gemm_amax._api.tensor import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._routes.reference.groupwise import LARGEST, encode
 
 __all__ = ["matmul_fp8", "quantize_weight"]

@@ -11,7 +11,8 @@ import torch
 
 from api_base import checks
 from gemm_amax._api import ops
-from gemm_amax._api.tensor import WIDE_DTYPES, BlockScaledTensor, check_device, check_tensor
+from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
+from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core import formats
 from gemm_amax._routes.reference import quantize as reference
 from gemm_amax_kernels.common.formats import FORMATS, MXFP8, Format, Rounding, ceil_div

@@ -9,14 +9,8 @@ from torch.autograd.graph import increment_version
 from api_base import checks, gate
 from api_base.tensors import ALIGNMENT, TensorDesc
 from gemm_amax._api import ops, product
-from gemm_amax._api.tensor import (
-    WIDE_DTYPES,
-    BlockScaledTensor,
-    as_scalar,
-    check_device,
-    check_tensor,
-    is_symbolic,
-)
+from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor, is_symbolic
+from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax_kernels.common.formats import FORMATS
 
 _OUT_DTYPES = (*WIDE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)

@@ -9,10 +9,10 @@ from torch.nn.functional import pad
 
 from api_base import checks, gate, torch_compat
 from gemm_amax._api import ops
+from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_format, check_tensor
 from gemm_amax._core import formats, layouts
-from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, WIDE, Format, ceil_div
+from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, Format, ceil_div
 
-WIDE_DTYPES = tuple(formats.dtype_of(number) for number in WIDE)
 _ROUNDINGS = {"rceil": "UP", "floor": "FLOOR"}
 _SAVED_VERSION = 1
 
@@ -134,22 +134,6 @@ torch_compat.register_pytree_node(
 )
 
 
-def check_format(format: Any) -> Format:
-    checks.one_of("format", format, FORMATS)
-    return FORMATS[format]
-
-
-def check_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...]) -> None:
-    gate.check_kind(name, tensor)
-    checks.one_of(name, tensor.dtype, dtypes, "dtype ")
-    checks.require(tensor.dim() > 0, name, "at least 1 dimension", "a scalar")
-
-
-def check_device(name: str, tensor: Any, device: torch.device) -> None:
-    if tensor.device != device:
-        raise ValueError(f"{name}: expected the device of the other arguments, {device}, got {tensor.device}")
-
-
 def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> int:
     """Returns K."""
     check_tensor("data", data, (formats.dtype_of(format.element), torch.uint8))
@@ -162,32 +146,6 @@ def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> in
             f"scales: expected shape {expected} for {format.name} with K = {k}, got {tuple(scales.shape)}"
         )
     return k
-
-
-def is_symbolic(number: float) -> bool:
-    """Whether torch.compile is tracing for any value of it."""
-    return torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(
-        number
-    )
-
-
-def as_scalar(name: str, value: Any, device: torch.device, move: bool = False) -> torch.Tensor:
-    """A 0-d float32 tensor, made without waiting for the device."""
-    if isinstance(value, (int, float)):
-        if is_symbolic(value):  # `full` would fix it, where arithmetic does not
-            return torch.ones((), dtype=torch.float32, device=device) * value
-        return torch.full((), value, dtype=torch.float32, device=device)
-    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() == 1):
-        got = (
-            f"{value.dtype} of shape {tuple(value.shape)}"
-            if isinstance(value, torch.Tensor)
-            else type(value).__name__
-        )
-        raise ValueError(f"{name}: expected a number or a floating-point tensor of one element, got {got}")
-    gate.check_kind(name, value)
-    if not move:
-        check_device(name, value, device)
-    return value.detach().to(device, torch.float32).reshape(())
 
 
 def quantize(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gemm_amax._api.tensor import WIDE_DTYPES, check_device, check_tensor
+from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax.float8 import _fsdp
 from gemm_amax.float8._config import Cast, Float8LinearConfig, check_type, products
 from gemm_amax.float8._products import LinearFunction

@@ -9,7 +9,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from api_base import checks
-from gemm_amax._api.tensor import WIDE_DTYPES, check_tensor
+from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax.nn._linear import BlockScaledLinear, check_formats
 
 # These pass their layer's `.weight` to a function of their own. Not every torch has both.

@@ -9,15 +9,9 @@ from torch import Tensor
 from api_base import checks, gate
 from api_base.tensors import ALIGNMENT
 from gemm_amax._api import ops, product
+from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_format, check_tensor
 from gemm_amax._api.gemm import PARTNERS
-from gemm_amax._api.tensor import (
-    WIDE_DTYPES,
-    BlockScaledTensor,
-    check_device,
-    check_format,
-    check_tensor,
-    quantize,
-)
+from gemm_amax._api.tensor import BlockScaledTensor, quantize
 from gemm_amax.nn import _stored
 from gemm_amax_kernels.common.formats import FORMATS
 

@@ -11,7 +11,8 @@ import torch
 from tqdm.auto import tqdm
 
 from api_base import checks
-from gemm_amax._api.tensor import WIDE_DTYPES, BlockScaledTensor
+from gemm_amax._api.arguments import WIDE_DTYPES
+from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core import formats
 from gemm_amax.nn import _foreign, _stored
 from gemm_amax.nn._checkpoint import Checkpoint

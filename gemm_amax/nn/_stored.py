@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import torch
 
 from api_base import checks
-from gemm_amax._api.tensor import BlockScaledTensor, check_tensor
+from gemm_amax._api.arguments import check_tensor
+from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS, ceil_div
 
