@@ -43,5 +43,5 @@ class Recipe:
 
 
 def rounded(x: Tensor, activations: Format | None) -> Tensor:
-    """The values of (M, K) activations as a layer multiplies them."""
-    return x if activations is None else Expected(x, activations).values
+    """The values of (M, K) activations as a layer multiplies them: each token has its own global scale."""
+    return x if activations is None else Expected(x, activations, per_row=True).values

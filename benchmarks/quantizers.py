@@ -21,7 +21,7 @@ class Expected:
     The checks poison what they have read, so that a result left in reused memory cannot pass.
     """
 
-    def __init__(self, x: torch.Tensor, format: Format) -> None:
+    def __init__(self, x: torch.Tensor, format: Format, per_row: bool = False) -> None:
         def divide(dividend: torch.Tensor, divisor: float) -> torch.Tensor:
             # Given a Python number, CUDA would multiply by its reciprocal.
             return dividend / torch.tensor(divisor, device=x.device)
@@ -29,7 +29,7 @@ class Expected:
         blocks = x.contiguous().float().unflatten(1, (-1, format.block))
         block_amax = blocks.abs().amax(-1)
         ideal = divide(block_amax, format.largest)
-        self.format, self.amax = format, block_amax.max()
+        self.format, self.amax = format, block_amax.amax(1, keepdim=True) if per_row else block_amax.max()
         if format == NVFP4:
             limits = torch.finfo(format.scale_dtype)
             self.global_scale = divide(self.amax, limits.max * format.largest)

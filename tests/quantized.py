@@ -4,7 +4,7 @@ Arithmetic is float64, rounded to float32 wherever the definition says so. The l
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -41,12 +41,15 @@ def unpack(data):
 
 @dataclass
 class Plain:
-    """A block-scaled tensor as uint8 codes: one for each element, and one for each block."""
+    """A block-scaled tensor as uint8 codes: one for each element, and one for each block.
+
+    The global scale is a number, or a float32 tensor that broadcasts to (..., rows, 1).
+    """
 
     format: str
     codes: torch.Tensor
     scales: torch.Tensor
-    global_scale: float | None = None
+    global_scale: float | torch.Tensor | None = None
 
     @property
     def data(self):
@@ -58,8 +61,12 @@ class Plain:
         scales = oracle.decode(self.scales, format.scale).repeat_interleave(format.block, dim=-1)
         return oracle.decode(self.codes, format.a) * scales[..., : self.codes.shape[-1]]
 
+    def factor(self):
+        """The global scale, in float64."""
+        return to_float32(1.0 if self.global_scale is None else self.global_scale).to(self.codes.device)
+
     def dequantize(self, dtype=torch.float32):
-        return oracle.round_to(to_float32(to_float32(self.values()) * (self.global_scale or 1.0)), dtype)
+        return oracle.round_to(to_float32(to_float32(self.values()) * self.factor()), dtype)
 
     def tensor(self, device=None):
         """The library's tensor over a copy of these bytes. For fp4, K must be even."""
@@ -70,7 +77,8 @@ class Plain:
         )
 
     def rows(self, count):
-        return Plain(self.format, self.codes[:count], self.scales[:count], self.global_scale)
+        whole = self.global_scale[:count] if torch.is_tensor(self.global_scale) else self.global_scale
+        return Plain(self.format, self.codes[:count], self.scales[:count], whole)
 
     def check(self, q):
         """`q` has exactly these bytes, in the documented form."""
@@ -83,6 +91,9 @@ class Plain:
         assert_identical(bits(q.data).cpu(), self.data.cpu())
         if self.global_scale is None:
             assert q.global_scale is None
+        elif torch.is_tensor(self.global_scale):
+            assert (q.global_scale.dtype, q.global_scale.shape) == (torch.float32, self.global_scale.shape)
+            assert_identical(q.global_scale.cpu(), self.global_scale.cpu())
         else:
             assert (q.global_scale.dtype, q.global_scale.shape) == (torch.float32, ())
             assert q.global_scale.item() == self.global_scale
@@ -91,7 +102,8 @@ class Plain:
 def read(q):
     """The bytes of one of the library's tensors."""
     codes = unpack(bits(q.data))[..., : q.shape[-1]] if FORMATS[q.format].a == E2M1 else bits(q.data)
-    return Plain(q.format, codes, bits(q.scales), None if q.global_scale is None else q.global_scale.item())
+    whole = q.global_scale
+    return Plain(q.format, codes, bits(q.scales), whole if whole is None or whole.dim() else whole.item())
 
 
 def quantize(x, format, rounding="rceil", amax=None):
@@ -120,6 +132,19 @@ def quantize(x, format, rounding="rceil", amax=None):
     sign_bit = 0x8 if element == E2M1 else 0x80
     codes = (codes + sign_bit * blocks.signbit().to(torch.uint8)).masked_fill(is_nan[..., None], sign_bit - 1)
     return Plain(format, codes.flatten(-2)[..., :k], scale_codes, global_scale)
+
+
+def quantize_rows(x, format, amax=None):
+    """What `per_row=True` must give: each row, quantized alone."""
+    if format != "nvfp4":
+        return quantize(x, format)
+    rows = x.reshape(-1, x.shape[-1])
+    amaxes = [None] * len(rows) if amax is None else amax.flatten().tolist()
+    alone = [quantize(row, format, amax=each) for row, each in zip(rows, amaxes, strict=True)]
+    parts = zip(
+        *((each.codes, each.scales, torch.tensor([each.global_scale])) for each in alone), strict=True
+    )
+    return Plain(format, *(torch.stack(part).view(*x.shape[:-1], -1) for part in parts))
 
 
 def _exponents(block_amax, largest, rounding):
@@ -168,17 +193,25 @@ def exact_operands(m, n, k, pair, device, batch=()):
     return a, exact_operand((*batch, n, k), pair[1], device, seed=m + n + 1)
 
 
+def with_global_scales(operand, shape, seed=0):
+    """The operand under global scales of this shape, which all differ and use every bit of a float32."""
+    scales = normal(*shape, seed=seed + 2000).exp2().to(operand.codes.device)
+    return replace(operand, global_scale=scales if scales.numel() != 1 else scales.item())
+
+
 def as_argument(operand, device=None):
     return operand.tensor(device) if isinstance(operand, Plain) else operand.to(device or operand.device)
 
 
 def product(a, b, bias=None, alpha=None):
-    """C in float64. The factor on the sums is the float32 one; nothing else is rounded."""
+    """C in float64. The factor on the sums is the float32 one, and so are sums under A's row of scales."""
     a, b = (read(x) if isinstance(x, BlockScaledTensor) else x for x in (a, b))
-    a_values, a_scale = (a.values(), a.global_scale) if isinstance(a, Plain) else (a.double(), None)
-    sums = a_values @ b.values().mT
+    a_values, a_scale = (a.values(), a.factor()) if isinstance(a, Plain) else (a.double(), to_float32(1.0))
+    sums, b_scale = a_values @ b.values().mT, b.factor()
+    if a_scale.numel() != 1:
+        sums, a_scale = to_float32(sums * a_scale), to_float32(1.0)
     alpha = to_float32(1.0 if alpha is None else alpha).to(sums.device).flatten()
-    factor = to_float32(to_float32((a_scale or 1.0) * (b.global_scale or 1.0)).item() * alpha)
+    factor = to_float32(to_float32(a_scale.item() * (b_scale.mT if b_scale.dim() > 1 else b_scale)) * alpha)
     return sums * factor + (0.0 if bias is None else bias.double())
 
 

@@ -51,6 +51,10 @@ def entries(device):
     return {
         "gemm": (call_gemm, {"a": x, **terms, "out": torch.zeros(M, N, device=device)}),
         "quantize": (lambda x, amax: quantize(x, "nvfp4", amax=amax).dequantize(), {"x": x, "amax": scalar}),
+        "quantize_rows": (
+            lambda x, amax: quantize(x, "nvfp4", amax=amax, per_row=True).dequantize(),
+            {"x": x, "amax": bias[:M].abs()},
+        ),
         "dequantize": (
             lambda global_scale: with_global_scale(weight, global_scale).dequantize(),
             {"global_scale": scalar},
@@ -70,6 +74,7 @@ def entries(device):
 ENTRIES = [
     "gemm",
     "quantize",
+    "quantize_rows",
     "dequantize",
     "layer",
     "matmul_fp8",
@@ -205,6 +210,8 @@ def test_a_jit_trace_does_not_lose_the_product(device):
     [
         (torch.ones((), dtype=torch.bfloat16), "bfloat16"),
         (torch.ones(3), r"\(3,\)"),
+        (torch.ones(N), rf"\({N},\)"),
+        (torch.ones(N - 1, 1), rf"\({N - 1}, 1\)"),
         (torch.ones((), device="meta"), "meta"),
     ],
 )

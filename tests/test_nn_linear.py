@@ -41,7 +41,7 @@ def test_output(format, quantizes_input, dtype, device):
     layer = BlockScaledLinear.from_linear(linear, format, activations=format if quantizes_input else None)
     x = tokens(device, 2, 3, K, dtype=dtype)
     rounded = x.bfloat16() if dtype == torch.float32 else x
-    a = quantized.quantize(x, format) if quantizes_input else rounded.cpu()
+    a = quantized.quantize_rows(x, format) if quantizes_input else rounded.cpu()
     weight, bias = quantized.quantize(linear.weight.detach(), format), linear.bias.detach().cpu()
     reference = quantized.product(a, weight, bias).to(device)
     assert_rounds(layer(x).detach(), reference, dtype)
@@ -55,6 +55,15 @@ def test_odd_sizes(shape, device):
     assert layer(x).shape == (*shape[:-1], 13)
     if x.numel():
         assert_rounds(layer(x), quantized.product(x, layer.weight, layer.bias), torch.bfloat16)
+
+
+@pytest.mark.parametrize("m", [6, 300])
+@pytest.mark.parametrize("padding", [torch.nan, 1e6])
+def test_a_padding_row_does_not_change_the_real_ones(padding, m, device):
+    layer, x = make(device=device, activations="nvfp4"), tokens(device, 2, m // 2, K)
+    expected = layer(x)
+    x[:, -1] = padding
+    assert_same_bits(layer(x)[:, :-1], expected[:, :-1])
 
 
 @pytest.mark.parametrize(("format", "nbytes"), [("mxfp8", 33792), ("mxfp4", 17408), ("nvfp4", 18436)])

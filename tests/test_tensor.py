@@ -16,7 +16,16 @@ from tests import oracle, quantized
 from tests.calls import python
 from tests.cases import BOUND, FORMATS, assert_identical, bits
 from tests.oracle import E2M1, E4M3, E5M2, E8M0
-from tests.quantized import ALL_FORMATS, FLOATS, Plain, assert_same_bits, exact_operand, label, varied
+from tests.quantized import (
+    ALL_FORMATS,
+    FLOATS,
+    Plain,
+    assert_same_bits,
+    exact_operand,
+    label,
+    varied,
+    with_global_scales,
+)
 
 SAVED = Path(__file__).with_name("saved_tensors_v1.pt")
 
@@ -59,6 +68,27 @@ def test_global_scale_as_a_tensor(shape, device):
     plain = exact_operand((4, 32), "nvfp4", device)
     global_scale = torch.full(shape, plain.global_scale, device=device)
     plain.check(BlockScaledTensor.from_plain(plain.data, plain.scales, "nvfp4", global_scale))
+
+
+@formats
+@pytest.mark.parametrize("scales", [(), (133, 1), (2, 1, 1, 1), (3, 1, 1), (2, 3, 133, 1)], ids=label)
+def test_global_scales_that_broadcast_to_the_rows(format, scales, device):
+    plain = with_global_scales(exact_operand((2, 3, 133, 70), format, "cpu"), scales)
+    for q in (plain.tensor(device), plain.tensor().to(device)):
+        plain.check(q)
+        assert q.global_scale.device.type == device
+        for dtype in FLOATS:
+            assert_identical(q.dequantize(dtype).double().cpu(), plain.dequantize(dtype))
+
+
+def test_a_row_of_global_scales_may_be_a_view_or_another_float(device):
+    plain = exact_operand((40, 64), "mxfp8", device)
+    rows = quantized.normal(40, 2, device=device).bfloat16()
+    plain.global_scale = rows[:, 1:].float()
+    for given in (rows[:, 1:], rows.float()[:, 1:], rows.double()[:, 1:].requires_grad_()):
+        q = BlockScaledTensor.from_plain(plain.data, plain.scales, "mxfp8", given)
+        plain.check(q)
+        assert_identical(q.dequantize().double(), plain.dequantize())
 
 
 @formats
@@ -169,7 +199,11 @@ def zeros(*shape, dtype=torch.uint8):
         ({"scales": zeros(4, 4).to("meta")}, "scales"),
         ({"global_scale": torch.ones(2)}, "global_scale"),
         ({"global_scale": "1"}, "global_scale"),
-        ({"format": "mxfp4", "scales": zeros(4, 2), "global_scale": 2.0}, "global_scale"),
+        ({"global_scale": torch.ones(4)}, "global_scale"),
+        ({"global_scale": torch.ones(4, 4)}, "global_scale"),
+        ({"global_scale": torch.ones(3, 1)}, "global_scale"),
+        ({"global_scale": torch.ones(1, 4, 1)}, "global_scale"),
+        ({"global_scale": torch.ones(4, 1, dtype=torch.int32)}, "global_scale"),
     ],
 )
 def test_from_plain_refusals(change, name):

@@ -76,6 +76,23 @@ def test_plain_parts_inside_a_graph(format, device):
     assert_same_bits(traced(function)(x), function(x))
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_global_scales_for_each_row(dynamic, device):
+    def function(x, weight, channels):
+        q = quantize(x, "nvfp4", per_row=True)
+        given = quantize(x, "nvfp4", amax=x.abs().amax(-1) / 2, per_row=True)
+        by_channel = BlockScaledTensor.from_plain(weight.data, weight.scales, "nvfp4", channels)
+        return q, given.dequantize(), gemm(q, by_channel)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(function, fullgraph=True, backend=counter, dynamic=dynamic)
+    for m in (5, 130, 33):
+        x, w, bias = inputs(m, device)
+        arguments = x, quantize(w, "nvfp4", per_row=True), bias[:, None]
+        assert_same_bits(compiled(*arguments), function(*arguments))
+    assert counter.frame_count <= 2
+
+
 def test_weight_only_with_every_option(device):
     def function(x, weight, bias, alpha, out):
         c, amax = gemm(x, weight, bias=bias, alpha=alpha, precision="fast", out=out[..., 1:])
@@ -156,7 +173,8 @@ def test_opcheck(format, device):
     def function(x, w, bias):
         weight = quantize(w, format, amax=bias[0].abs())
         scaled = gemm(quantize(x.mT, format), weight, bias=bias, alpha=bias, out_dtype=torch.float32)
-        return scaled, gemm(x.mT, weight), weight.dequantize(torch.bfloat16), layer(x.mT)
+        by_row = quantize(x.mT, format, per_row=True).dequantize()
+        return scaled, gemm(x.mT, weight), weight.dequantize(torch.bfloat16), layer(x.mT), by_row
 
     x, w, bias = varied(2, 75, 5).to(device), varied(133, 75).to(device), normal(133).to(device)
     layer = BlockScaledLinear(quantize(w, format), bias, activations=format)

@@ -1,11 +1,12 @@
 """Checks and conversions of the arguments that several entries take. torch.compile can trace all of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from api_base import checks, gate
-from gemm_amax._core import formats
+from gemm_amax._core import formats, validation
 from gemm_amax_kernels.common.formats import FORMATS, WIDE, Format
 
 WIDE_DTYPES = tuple(formats.dtype_of(number) for number in WIDE)
@@ -34,20 +35,49 @@ def is_symbolic(number: float) -> bool:
     )
 
 
+def _is_floating(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _describe(value: Any) -> str:
+    is_tensor = isinstance(value, torch.Tensor)
+    return f"{value.dtype} of shape {tuple(value.shape)}" if is_tensor else type(value).__name__
+
+
 def as_scalar(name: str, value: Any, device: torch.device, move: bool = False) -> torch.Tensor:
     """A 0-d float32 tensor, made without waiting for the device."""
     if isinstance(value, (int, float)):
         if is_symbolic(value):  # `full` would fix it, where arithmetic does not
             return torch.ones((), dtype=torch.float32, device=device) * value
         return torch.full((), value, dtype=torch.float32, device=device)
-    if not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() == 1):
-        got = (
-            f"{value.dtype} of shape {tuple(value.shape)}"
-            if isinstance(value, torch.Tensor)
-            else type(value).__name__
-        )
-        raise ValueError(f"{name}: expected a number or a floating-point tensor of one element, got {got}")
+    if not (_is_floating(value) and value.numel() == 1):
+        expected = "a number or a floating-point tensor of one element"
+        raise ValueError(f"{name}: expected {expected}, got {_describe(value)}")
     gate.check_kind(name, value)
     if not move:
         check_device(name, value, device)
     return value.detach().to(device, torch.float32).reshape(())
+
+
+def as_global_scale(value: Any, shape: Sequence[int], device: torch.device) -> torch.Tensor | None:
+    """For a tensor of this shape: None, 0-d if it is one value, or else broadcasting to (..., rows, 1)."""
+    if value is None:
+        return None
+    if isinstance(value, (int, float)) or (_is_floating(value) and value.numel() == 1):
+        return as_scalar("global_scale", value, device, move=True)
+    if not (_is_floating(value) and validation.broadcasts_to_rows(value.shape, shape)):
+        expected = f"a number, or a floating-point tensor that broadcasts to {(*shape[:-1], 1)}"
+        raise ValueError(f"global_scale: expected {expected}, got {_describe(value)}")
+    gate.check_kind("global_scale", value)
+    return value.detach().to(device, torch.float32)
+
+
+def as_row_values(name: str, value: Any, x: torch.Tensor) -> torch.Tensor:
+    """float32 of shape (..., rows, 1), from one value for each row of `x`."""
+    rows = tuple(x.shape[:-1])
+    if not (_is_floating(value) and tuple(value.shape) == (rows if value.dim() < x.dim() else (*rows, 1))):
+        expected = f"a floating-point tensor of shape {rows} or {(*rows, 1)}, one value for each row"
+        raise ValueError(f"{name}: expected {expected}, got {_describe(value)}")
+    gate.check_kind(name, value)
+    check_device(name, value, x.device)
+    return value.detach().float().reshape(*rows, 1)

@@ -57,8 +57,10 @@ def _define(schema: str, implementation: Callable[..., Any], fake: Callable[...,
     return call
 
 
-def _fake_quantize(values: Tensor, format: str, *others: Any) -> quantizers.Parts:
-    return quantizers.empty_parts(values, quantizers.part_shapes(values.shape, FORMATS[format]))
+def _fake_quantize(
+    values: Tensor, format: str, rounding: str, amax: Any, per_row: bool = False
+) -> quantizers.Parts:
+    return quantizers.empty_parts(values, quantizers.part_shapes(values.shape, FORMATS[format], per_row))
 
 
 def _fake_dequantize(elements: Tensor, scales: Tensor, whole: Any, format: str, dtype: torch.dtype) -> Tensor:
@@ -79,7 +81,8 @@ def _fake_matmul_fp8(inp: Tensor, weight: Tensor, *others: Any) -> Tensor:
 
 
 quantize = _define(
-    "quantize(Tensor x, str format, str rounding, Tensor? amax) -> (Tensor, Tensor, Tensor)",
+    "quantize(Tensor x, str format, str rounding, Tensor? amax, bool per_row=False) "
+    "-> (Tensor, Tensor, Tensor)",
     quantizers.quantize,
     _fake_quantize,
 )

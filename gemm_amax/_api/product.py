@@ -60,7 +60,7 @@ def _describe_problem(given: Inputs, options: Options) -> Problem:
     a_global = _extent(given.a_global)
     if name := options.a_format or options.activations:
         a = Operand(FORMATS[name].element, FORMATS[name].blocking)
-        a_global = Extent.ONE if options.activations and FORMATS[name].has_global_scale else a_global
+        a_global = Extent.EACH_ROW if options.activations and FORMATS[name].has_global_scale else a_global
     else:
         number = formats.number_of(given.a.dtype)
         a = Operand(BF16 if number == F32 else number)  # float16 could overflow
@@ -90,7 +90,7 @@ def _for_each_row(whole: Tensor | None, elements: Tensor) -> Tensor | None:
 def _fitter(given: Inputs, options: Options, problem: Problem) -> Fit | None:
     """What copies the tensors into the form that the problem describes. None if they have it."""
     m, n, k, l = sizes = problem.sizes
-    quantizer = remember(Quantizer, given.a, options.activations, "UP") if options.activations else None
+    quantizer = remember(Quantizer, given.a, options.activations, "UP", True) if options.activations else None
     plain = None if problem.a.blocking else formats.dtype_of(problem.a.number)
     is_ready = (
         not quantizer

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from api_base.gate import Signature
 from api_base.tensors import ALIGNMENT, TensorDesc, aligned, describe
 from gemm_amax import _routes
+from gemm_amax._api.arguments import as_row_values
 from gemm_amax._core import formats, layouts, validation
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
@@ -27,12 +28,13 @@ Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 Shapes = tuple[tuple[int, ...], ...]
 
 
-def part_shapes(shape: Sequence[int], format: Format) -> Shapes:
+def part_shapes(shape: Sequence[int], format: Format, per_row: bool = False) -> Shapes:
     """Formats with no global scale leave the last part without elements."""
     *leading, k = shape
     row_bytes = ceil_div(k, K_GRANULE) * (K_GRANULE * format.blocking.bits // 8)
     scale_bytes = layouts.blocked_bytes(1, math.prod(leading), ceil_div(k, format.blocking.size))
-    return (*leading, row_bytes), (scale_bytes,), () if format.has_global_scale else (0,)
+    whole = (*leading, 1) if per_row else ()
+    return (*leading, row_bytes), (scale_bytes,), whole if format.has_global_scale else (0,)
 
 
 def empty_parts(like: torch.Tensor, shapes: Shapes) -> Parts:
@@ -79,9 +81,10 @@ def _in_place(values: TensorDesc) -> _Reading | None:
 class Quantizer:
     """`quantize`, for values of one description."""
 
-    def __init__(self, fields: tuple, format_name: str, rounding: str) -> None:
+    def __init__(self, fields: tuple, format_name: str, rounding: str, per_row: bool = False) -> None:
         values, format = describe(fields), FORMATS[format_name]
         rows, k, width = math.prod(values.shape[:-1]), values.shape[-1], values.dtype.itemsize
+        self._per_row = per_row and format.has_global_scale
         in_place = _in_place(values)
         self._padding = None if in_place or not values.numel else -k % K_GRANULE
         reading = in_place or _Reading(1, k + -k % K_GRANULE, 0, False)
@@ -92,18 +95,21 @@ class Quantizer:
             reading.transposed,
             format,
             Rounding[rounding],
+            self._per_row,
         )
         self._plan = _routes.plan(problem, _routes.supported_device(values.device, "quantize"))
-        self._needs_amax, self.shapes = format.has_global_scale, part_shapes(values.shape, format)
+        self._needs_amax, self.shapes = format.has_global_scale, part_shapes(values.shape, format, per_row)
+
+    def _amax(self, values: torch.Tensor) -> torch.Tensor:
+        if not values.numel():
+            return values.new_zeros(self.shapes[2], dtype=torch.float32)
+        if self._per_row:
+            return torch.linalg.vector_norm(values.detach(), torch.inf, -1, keepdim=True).float().contiguous()
+        return torch.linalg.vector_norm(values.detach(), torch.inf).float()
 
     def run(self, values: torch.Tensor, amax: torch.Tensor | None = None) -> Parts:
         if self._needs_amax and amax is None:
-            amax = (
-                torch.linalg.vector_norm(values.detach(), torch.inf)
-                if values.numel()
-                else values.new_zeros(())
-            )
-            amax = amax.float()
+            amax = self._amax(values)
         parts = empty_parts(values, self.shapes)
         if self._padding is not None:
             values = aligned(pad(values, (0, self._padding)))
@@ -111,23 +117,32 @@ class Quantizer:
         return parts
 
 
-def quantize(tensors: Sequence[Any], signature: Signature, format: str, rounding: str) -> Parts:
+def quantize(
+    tensors: Sequence[Any], signature: Signature, format: str, rounding: str, per_row: bool = False
+) -> Parts:
     """Of (values, amax)."""
-    return remember(Quantizer, signature[0], format, rounding).run(*tensors)
+    values, amax = tensors
+    if per_row and amax is not None:  # the op can be called directly, and its kernel would read on
+        amax = as_row_values("amax", amax, values).contiguous()
+    return remember(Quantizer, signature[0], format, rounding, per_row).run(values, amax)
 
 
-def _dequantizing_plan(signature: Signature, format_name: str, dtype: torch.dtype) -> Plan:
+def _dequantizing_plan(signature: Signature, format_name: str, dtype: torch.dtype) -> tuple[Plan, bool]:
+    """And whether it takes a global scale for each row."""
     format = FORMATS[format_name]
     elements, blocked, whole = map(describe, signature)
     sizes = validation.check_parts("the quantized tensor", format, elements, blocked, whole)
-    problem = DequantizeProblem(sizes, None, format, formats.number_of(dtype))
-    return _routes.plan(problem, _routes.supported_device(elements.device, "dequantize"))
+    per_row = whole is not None and whole.numel != 1
+    problem = DequantizeProblem(sizes, None, format, formats.number_of(dtype), per_row)
+    return _routes.plan(problem, _routes.supported_device(elements.device, "dequantize")), per_row
 
 
 def dequantize(tensors: Sequence[Any], signature: Signature, format: str, dtype: torch.dtype) -> torch.Tensor:
     """Of (elements, scales, whole). The rows keep their padding."""
-    plan = remember(_dequantizing_plan, signature, format, dtype)
+    plan, per_row = remember(_dequantizing_plan, signature, format, dtype)
     elements, blocked, whole = tensors
+    if per_row:
+        whole = whole.expand(*elements.shape[:-1], 1).contiguous()
     k = elements.shape[-1] * formats.per_item(FORMATS[format].element)
     values = elements.new_empty((*elements.shape[:-1], k), dtype=dtype)
     plan.run((aligned(elements), blocked.contiguous(), whole, values))

@@ -9,7 +9,15 @@ from torch.nn.functional import pad
 
 from api_base import checks, gate, torch_compat
 from gemm_amax._api import ops
-from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_format, check_tensor
+from gemm_amax._api.arguments import (
+    WIDE_DTYPES,
+    as_global_scale,
+    as_row_values,
+    as_scalar,
+    check_device,
+    check_format,
+    check_tensor,
+)
 from gemm_amax._core import formats, layouts
 from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, Format, ceil_div
 
@@ -78,17 +86,13 @@ class BlockScaledTensor:
         format: str,
         global_scale: torch.Tensor | float | None = None,
     ) -> "BlockScaledTensor":
-        """From elements and (..., rows, K/block) scales, in their dtypes or uint8. `data` may be shared."""
+        """From elements and (..., rows, K/block) scales, in their dtypes or uint8. `data` may be shared.
+
+        `global_scale` is one value, or a tensor that broadcasts to (..., rows, 1).
+        """
         described = check_format(format)
         k = _check_parts(data, scales, described)
-        if global_scale is not None:
-            checks.require(
-                described.has_global_scale,
-                "global_scale",
-                f"None, as {format} has no global scale",
-                "a value",
-            )
-            global_scale = as_scalar("global_scale", global_scale, data.device, move=True)
+        global_scale = as_global_scale(global_scale, data.shape, data.device)
         elements = data.detach().view(torch.uint8)
         if padding := -k % K_GRANULE // formats.per_item(described.element):
             elements = pad(elements, (0, padding))
@@ -149,17 +153,25 @@ def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> in
 
 
 def quantize(
-    x: torch.Tensor, format: str, *, rounding: str = "rceil", amax: torch.Tensor | float | None = None
+    x: torch.Tensor,
+    format: str,
+    *,
+    rounding: str = "rceil",
+    amax: torch.Tensor | float | None = None,
+    per_row: bool = False,
 ) -> BlockScaledTensor:
     """Quantize float32, float16 or bfloat16 along the last dimension.
 
     `format` is "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4". `rounding` chooses an MX block's scale: "rceil"
     never saturates, and "floor" is the OCP rule. `amax` is max|x| if you have it, as from `gemm`, and saves
-    NVFP4 a pass over `x`.
+    NVFP4 a pass over `x`. `per_row` gives NVFP4 a global scale for each row, as if each were quantized alone;
+    `amax` then has one value for each row.
     """
     check_tensor("x", x, WIDE_DTYPES)
     has_global_scale = check_format(format).has_global_scale
     checks.one_of("rounding", rounding, _ROUNDINGS)
-    amax = None if amax is None else as_scalar("amax", amax, x.device)
-    elements, scales, whole = ops.quantize(x, format, _ROUNDINGS[rounding], amax)
+    checks.one_of("per_row", per_row, (False, True))
+    if amax is not None:
+        amax = as_row_values("amax", amax, x) if per_row else as_scalar("amax", amax, x.device)
+    elements, scales, whole = ops.quantize(x, format, _ROUNDINGS[rounding], amax, bool(per_row))
     return BlockScaledTensor(elements, scales, whole if has_global_scale else None, format, x.shape[-1])

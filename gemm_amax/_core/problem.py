@@ -122,7 +122,10 @@ class GroupwiseProblem(NamedTuple):
 
 
 class QuantizeProblem(NamedTuple):
-    """It runs on (values, amax, elements, scales, global scale). Transposed values are not K-major."""
+    """It runs on (values, amax, elements, scales, global scale). Transposed values are not K-major.
+
+    With `per_row`, amax and the global scale are contiguous, with one value for each row.
+    """
 
     sizes: tuple[int, int, int]  # all rows, K, and the rows of one matrix
     strides: Strides
@@ -130,6 +133,7 @@ class QuantizeProblem(NamedTuple):
     transposed: bool
     format: Format
     rounding: Rounding
+    per_row: bool = False
 
 
 class DequantizeProblem(NamedTuple):
@@ -139,6 +143,7 @@ class DequantizeProblem(NamedTuple):
     strides: None
     format: Format
     number: Number
+    per_row: bool = False  # whether the global scale has one value for each row
 
 
 AnyProblem = Problem | GroupwiseProblem | QuantizeProblem | DequantizeProblem

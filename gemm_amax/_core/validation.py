@@ -164,9 +164,18 @@ def check_parts(
     shape = (layouts.blocked_bytes(1, rows, k // format.blocking.size),)
     if (scales.shape, scales.dtype, scales.device) != (shape, torch.uint8, elements.device):
         raise ValueError(f"{name}: expected {shape[0]} bytes of scales on {elements.device}, got {scales}")
-    # A layer keeps the bits as an integer.
-    if whole and (
-        whole.dtype not in (torch.float32, torch.int32) or whole.numel != 1 or whole.device != elements.device
+    if whole and not (
+        whole.dtype in (torch.float32, torch.int32)  # a layer keeps the bits as an integer
+        and whole.device == elements.device
+        and (whole.numel == 1 or broadcasts_to_rows(whole.shape, elements.shape))
     ):
-        raise ValueError(f"{name}: expected one float32 on {elements.device} as global_scale, got {whole}")
+        expected = f"float32 on {elements.device} that broadcasts to {(*elements.shape[:-1], 1)}"
+        raise ValueError(f"{name}: expected a global_scale of {expected}, got {whole}")
     return rows, k
+
+
+def broadcasts_to_rows(shape: Sequence[int], of: Sequence[int]) -> bool:
+    """Whether `shape` broadcasts to (..., rows, 1), for a tensor whose shape is `of`."""
+    target = (*of[:-1], 1)
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)

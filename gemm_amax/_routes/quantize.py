@@ -29,14 +29,19 @@ class Quantize(Route[QuantizeProblem]):
         self._native_fp4 = native_fp4
 
     def kernels(self, problem: QuantizeProblem) -> list[KernelConfig]:
-        return [QuantizeConfig(problem.format, problem.number, problem.transposed, self._native_fp4)]
+        return [
+            QuantizeConfig(
+                problem.format, problem.number, problem.transposed, self._native_fp4, problem.per_row
+            )
+        ]
 
     def all_kernels(self) -> list[KernelConfig]:
         return [
-            QuantizeConfig(format, number, transposed, self._native_fp4)
+            QuantizeConfig(format, number, transposed, self._native_fp4, per_row)
             for format in FORMATS.values()
             for number in WIDE
             for transposed in (False, True)
+            for per_row in ((False, True) if format.has_global_scale else (False,))
         ]
 
     def plan(self, problem: QuantizeProblem, device: Device) -> Plan:
@@ -57,4 +62,5 @@ class Dequantize(Route[DequantizeProblem]):
 
     def plan(self, problem: DequantizeProblem, device: Device) -> Plan:
         _check_limits(*problem.sizes)
-        return Launches(device, [(*self.kernels(problem), *launches.addresses(4), *problem.sizes)])
+        arguments = (*launches.addresses(4), *problem.sizes, int(problem.per_row))
+        return Launches(device, [(*self.kernels(problem), *arguments)])

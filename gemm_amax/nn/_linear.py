@@ -64,8 +64,8 @@ class BlockScaledLinear(torch.nn.Module):
     """`x @ weight.T + bias`, for a frozen (out_features, in_features) weight whose memory the layer shares.
 
     With `activations=None`, 16-bit inputs are multiplied as they are, and float32 is rounded to bfloat16.
-    With a format, inputs are quantized to it on each call. The output has the input's dtype, or autocast's.
-    `precision` is that of `gemm`. Gradients reach the input and the bias.
+    With a format, inputs are quantized to it on each call, each token by itself. The output has the input's
+    dtype, or autocast's. `precision` is that of `gemm`. Gradients reach the input and the bias.
     """
 
     _elements: Tensor

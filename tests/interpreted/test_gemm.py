@@ -8,7 +8,15 @@ import torch
 from gemm_amax import gemm, quantize
 from tests import quantized
 from tests.cases import assert_identical
-from tests.quantized import as_argument, check_result, exact_operands, normal, product
+from tests.quantized import (
+    as_argument,
+    check_result,
+    exact_operand,
+    exact_operands,
+    normal,
+    product,
+    with_global_scales,
+)
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 
@@ -57,3 +65,22 @@ def test_quantize_and_dequantize(blackwell, format, transposed):
     expected.check(q)
     assert_identical(q.dequantize().double(), expected.dequantize())
     assert [config.name.split("_")[0] for config in blackwell.configs] == ["quantize", "dequantize"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_quantize_and_dequantize_each_row_by_itself(blackwell, dtype, transposed):
+    x = quantized.varied(2, 68, 168, dtype=dtype) if transposed else quantized.varied(131, 168, dtype=dtype)
+    x[..., 1, 3], x[..., 3, :] = 1e6, 0
+    expected = quantized.quantize_rows(x, "nvfp4")
+    q = quantize(x.mT.contiguous().mT if transposed else x, "nvfp4", per_row=True)
+    expected.check(q)
+    assert_identical(q.dequantize().double(), expected.dequantize())
+    assert (blackwell.configs[0].per_row, blackwell.configs[0].transposed) == (True, transposed)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_dequantize_under_a_global_scale_for_each_matrix(blackwell, format):
+    plain = with_global_scales(exact_operand((3, 13, 288), format, "cpu"), (3, 1, 1))
+    assert_identical(plain.tensor().dequantize().double(), plain.dequantize())
+    assert len(blackwell.traces) == 1

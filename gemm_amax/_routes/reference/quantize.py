@@ -48,7 +48,7 @@ def _power_of_two(
 
 
 def global_scale(amax: torch.Tensor) -> torch.Tensor:
-    return _divide(amax.reshape(()), E4M3.largest * E2M1.largest).clamp(min=SMALLEST_GLOBAL_SCALE)
+    return _divide(amax, E4M3.largest * E2M1.largest).clamp(min=SMALLEST_GLOBAL_SCALE)
 
 
 def _two_level(largest: torch.Tensor, whole: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -93,7 +93,9 @@ class ReferenceQuantize(Route[QuantizeProblem]):
 
         def run(tensors: Sequence[Any], _: float) -> None:
             values, amax, elements, blocked, whole = tensors
-            whole = whole.copy_(global_scale(amax)) if problem.format.has_global_scale else None
+            whole = (
+                whole.copy_(global_scale(amax).view_as(whole)) if problem.format.has_global_scale else None
+            )
             stored, codes = quantize(values[..., :k], problem.format, problem.rounding, whole)
             elements.copy_(stored)
             blocked.copy_(layouts.block(codes.reshape(1, rows, codes.shape[-1])))

@@ -24,6 +24,7 @@ class QuantizeConfig:
     source: Number
     transposed: bool
     native_fp4: bool
+    per_row: bool = False  # whether each row has its own amax and global scale
 
     module: ClassVar[str] = "gemm_amax_kernels.quantize.quantize"
     thread_rows: ClassVar[int] = 4
@@ -36,7 +37,8 @@ class QuantizeConfig:
 
     @property
     def name(self) -> str:
-        return f"quantize_{self.source.name}{'_transposed' * self.transposed}_to_{self.format.name}"
+        source = f"{self.source.name}{'_transposed' * self.transposed}"
+        return f"quantize_{source}_to_{self.format.name}{'_per_row' * self.per_row}"
 
 
 @dataclass(frozen=True)

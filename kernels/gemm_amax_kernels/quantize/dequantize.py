@@ -25,10 +25,15 @@ def launch(
     values: cute.Pointer,
     rows: Int32,
     k: Int32,
+    global_step: Int32,
     stream: CUstream,
 ) -> None:
-    """Both matrices are contiguous, and `k` is a multiple of 8. `global_scale` may be null."""
-    kernel(config, elements.toint(), scales.toint(), global_scale.toint(), values.toint(), rows, k).launch(
+    """Both matrices are contiguous, and `k` is a multiple of 8.
+
+    `global_scale` may be null. `global_step` is 1 if it has a value for each row, and 0 if it has one.
+    """
+    addresses = (elements.toint(), scales.toint(), global_scale.toint(), values.toint())
+    kernel(config, *addresses, rows, k, global_step).launch(
         grid=(ceil_div(rows, TILE_ROWS) * ceil_div(k, TILE_K), 1, 1), block=(32 * WARPS, 1, 1), stream=stream
     )
 
@@ -42,6 +47,7 @@ def kernel(
     values: Int64,
     rows: Int32,
     k: Int32,
+    global_step: Int32,
 ) -> None:
     blocking = config.format.blocking
     tile_row, tile_k = scheduler.divide(cute.arch.block_idx()[0], ceil_div(k, TILE_K))
@@ -49,12 +55,12 @@ def kernel(
     first_k = tile_k * TILE_K + cute.arch.lane_idx() * THREAD_K
     atom, block = scheduler.divide(first_k // blocking.size, ATOM_BLOCKS)
     atoms = scales + Int64(atom) * ATOM_BYTES  # those of one long row may span more than 32 bits
-    whole = memory.load_factor(global_scale)
     for index in cutlass.range_constexpr(THREAD_ROWS):
         row = first_row + index
         inside = (row < rows) & (first_k < k)
         group = (Int64(row) * Int64(k) + Int64(first_k)) >> 3  # of 8 values, which take `bits` bytes
         scale = memory.scale_address(atoms, rows, ceil_div(k, blocking.size), row, block, Int32(0))
+        whole = memory.load_factor(global_scale, cutlass.min(row, rows - 1) * global_step)
         words = memory.load("global.nc", elements + group * blocking.bits, blocking.bits, when=inside)
         words = scale_values(config, words, memory.load("global.nc", scale, 1, when=inside)[0], whole)
         for start in cutlass.range_constexpr(0, len(words), 4):

@@ -77,11 +77,8 @@ def kernel(
     row = tile_row * ATOM_ROWS + down * config.thread_rows
     k = tile_k * TILE_K + across * config.thread_k
     lines = (load_transposed if config.transposed else load_rows)(config, values, source, row, k)
-    whole = Float32(1)
-    if cutlass.const_expr(config.format.has_global_scale):
-        whole = scales.global_scale(memory.load("global.nc", amax_word, 4)[0].bitcast(Float32))
-        memory.store("global", target.global_scale, [whole.bitcast(Uint32)], 4, when=(row == 0) & (k == 0))
-    factors = choose_scales(config, lines, whole, rule, source, row, k)
+    wholes = global_scales(config, amax_word, target, source, row, k)
+    factors = choose_scales(config, lines, wholes, rule, source, row, k)
     store_scales(config, target, source, tile_row, tile_k)
     store_elements(config, lines, factors, target, source, row, k)
 
@@ -118,6 +115,26 @@ def load_transposed(config: QuantizeConfig, values: Int64, source: Source, row: 
     ]
 
 
+def global_scales(
+    config: QuantizeConfig, amax_word: Int64, target: Target, source: Source, row: Int32, k: Int32
+) -> list[Float32]:
+    """Those of a thread's rows. Each is stored by the thread that has the first value under it."""
+    if not config.format.has_global_scale:
+        return [Float32(1)] * config.thread_rows
+    if not config.per_row:
+        whole = scales.global_scale(memory.load("global.nc", amax_word, 4)[0].bitcast(Float32))
+        memory.store("global", target.global_scale, [whole.bitcast(Uint32)], 4, when=(row == 0) & (k == 0))
+        return [whole] * config.thread_rows
+    places = [((Int64(row) + index) * 4, row + index < source.rows) for index in range(config.thread_rows)]
+    words = [memory.load("global.nc", amax_word + offset, 4, when=inside)[0] for offset, inside in places]
+    wholes = [scales.global_scale(word.bitcast(Float32)) for word in words]
+    for whole, (offset, inside) in zip(wholes, places, strict=True):
+        memory.store(
+            "global", target.global_scale + offset, [whole.bitcast(Uint32)], 4, when=inside & (k == 0)
+        )
+    return wholes
+
+
 def row_values(config: QuantizeConfig, lines: Lines, row: int) -> list[Float32]:
     if not config.transposed:
         return convert.widen(lines[row], config.source)
@@ -137,7 +154,7 @@ def row_maxima(config: QuantizeConfig, lines: Lines) -> list[Float32]:
 def choose_scales(
     config: QuantizeConfig,
     lines: Lines,
-    whole: Float32,
+    wholes: list[Float32],
     rule: ScaleRule,
     source: Source,
     row: Int32,
@@ -147,7 +164,7 @@ def choose_scales(
     blocking, factors = config.format.blocking, []
     block, offset = scheduler.divide(k & (TILE_K - 1), blocking.size)
     first = memory.shared_base() + memory.scale_offset(row, block)
-    for index, largest in enumerate(row_maxima(config, lines)):
+    for index, (largest, whole) in enumerate(zip(row_maxima(config, lines), wholes, strict=True)):
         if blocking.size > config.thread_k:  # the neighbouring lane has the other half of the block
             largest = amax.of([largest, cute.arch.shuffle_sync_bfly(largest, 1)])
         is_mx = blocking.scale == E8M0
