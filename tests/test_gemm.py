@@ -24,13 +24,15 @@ from tests.quantized import (
     normal,
     product,
     varied,
+    with_global_scales,
 )
 
 SAME = [(format, format) for format in MAIN_FORMATS]
 E5M2_PAIRS = [("mxfp8_e5m2", "mxfp8_e5m2"), ("mxfp8", "mxfp8_e5m2"), ("mxfp8_e5m2", "mxfp8")]
+MIXED_WIDTHS = [("mxfp8", "mxfp4"), ("mxfp8_e5m2", "mxfp4")]
 WEIGHT_ONLY = list(itertools.product([torch.bfloat16, torch.float16], ALL_FORMATS))
-PAIRS = [*SAME, *E5M2_PAIRS, *WEIGHT_ONLY]
-FEW_PAIRS = [*SAME, (torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8")]
+PAIRS = [*SAME, *E5M2_PAIRS, *MIXED_WIDTHS, *WEIGHT_ONLY]
+FEW_PAIRS = [*SAME, ("mxfp8", "mxfp4"), (torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8")]
 
 all_pairs = pytest.mark.parametrize("pair", PAIRS, ids=label)
 few_pairs = pytest.mark.parametrize("pair", FEW_PAIRS, ids=label)
@@ -172,6 +174,66 @@ def test_a_missing_global_scale_is_one(m, device):
         check(**operands, alpha=0.3)
 
 
+def with_rows_scaled(sides, a, b, shapes=None):
+    """Each of the `sides` gets global scales of its shape in `shapes`, or else one for each row."""
+    operands = {"a": a, "b": b}
+    for seed, side in enumerate(sides):
+        shape = shapes[side] if shapes else (*operands[side].codes.shape[:-1], 1)
+        operands[side] = with_global_scales(operands[side], shape, seed)
+    return operands.values()
+
+
+scaled_sides = pytest.mark.parametrize(
+    ("pair", "sides"),
+    [(pair, sides) for pair in FEW_PAIRS for sides in (["b"] if pair[0] in FLOATS else ["a", "b", "ab"])],
+    ids=label,
+)
+
+
+@pytest.mark.every_route
+@scaled_sides
+@pytest.mark.parametrize("m", [1, 2, 9, 70, 257, 1100])
+def test_a_global_scale_for_each_row(pair, sides, m, device):
+    n, k = (261, 1190) if device == "cuda" else (13, 38)
+    a, b = with_rows_scaled(sides, *exact_operands(m, n, k, pair, device))
+    check(a, b)
+    check(a, b, alpha=-0.3)
+    check(a, b, torch.bfloat16, **per_column(n, device))
+
+
+@pytest.mark.every_route
+@scaled_sides
+@pytest.mark.parametrize(("m", "n", "k"), [(9, 133, 70), (300, 21, 96), (128, 256, 64)])
+def test_global_scales_in_a_batch(pair, sides, m, n, k, device):
+    operands = exact_operands(m, n, k, pair, device, (2, 3))
+    for shapes in (
+        {"a": (2, 3, m, 1), "b": (2, 3, n, 1)},
+        {"a": (2, 3, 1, 1), "b": (2, 3, 1, 1)},
+        {"a": (m, 1), "b": (2, 1, 1, 1)},
+        {"a": (3, 1, 1), "b": (n, 1)},
+    ):
+        check(*with_rows_scaled(sides, *operands, shapes), **per_column(n, device))
+
+
+@pytest.mark.parametrize("shape", [(2, 70, 1), (2, 1, 1), (70, 1)], ids=label)
+def test_global_scales_over_leading_dimensions_of_a(shape, device):
+    a, b = exact_operand((2, 70, 96), "nvfp4", device), exact_operand((40, 96), "nvfp4", device, seed=1)
+    check(with_global_scales(a, shape), b, **per_column(40, device))
+
+
+@pytest.mark.every_route
+@pytest.mark.parametrize("pair", [*SAME[:2], *MIXED_WIDTHS], ids=label)
+@small_and_large_m
+def test_one_global_scale_in_an_mx_format(pair, m, device):
+    operands = exact_operands(m, 45, 96, pair, device)
+    check(*with_rows_scaled("ab", *operands, {"a": (), "b": ()}), **per_column(45, device))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 32), (5, 0, 32), (5, 9, 0)])
+def test_empty_sizes_with_a_global_scale_for_each_row(m, n, k, device):
+    check(*with_rows_scaled("ab", *exact_operands(m, n, k, SAME[0], device)), **per_column(n, device))
+
+
 @small_and_large_m
 def test_joined_weights_keep_their_global_scales_through_alpha(m, device):
     a = exact_operand((m, 96), "nvfp4", device)
@@ -310,3 +372,13 @@ def test_plain_a_the_way_blackwell_takes_it(dtype, format, batch):
     with only_route(Dequantizing()):
         result = gemm(a, as_argument(b), bias=bias, alpha=0.3, out_dtype=torch.float32)
     check_within(5e-5, result, product(a, b, bias, 0.3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("sides", ["", "ab"])
+@pytest.mark.parametrize("pair", MIXED_WIDTHS, ids=label)
+def test_mixed_widths_the_way_blackwell_takes_them(pair, sides, batch):
+    a, b = with_rows_scaled(sides, *exact_operands(37, 133, 210, pair, "cuda", batch))
+    with only_route(Dequantizing()):
+        check(a, b, **per_column(133, "cuda"))

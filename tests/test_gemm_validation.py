@@ -64,7 +64,7 @@ def test_refusal(name, device):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [pair for pair in itertools.permutations(ALL_FORMATS, 2) if set(pair) != {"mxfp8", "mxfp8_e5m2"}],
+    [(a, b) for a, b in itertools.permutations(ALL_FORMATS, 2) if not a.startswith("mxfp8") or b == "nvfp4"],
 )
 def test_formats_that_do_not_go_together(first, second, device):
     out = torch.full((M, N), 7.0, device=device)

@@ -106,11 +106,16 @@ def test_torch_encoders_run_the_quantized_layers(device):
     assert (actual - expected).norm() <= 2**-8 * expected.norm()  # the layers' inputs become bfloat16
 
 
+def test_mxfp4_weights_take_mxfp8_activations():
+    model = quantize_model(stack(), "mxfp4", activations="mxfp8")
+    assert (model[0].format, model[0].activations) == ("mxfp4", "mxfp8")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"format": "int4"}, "format: expected one of"),
-        ({"format": "mxfp4", "activations": "mxfp8"}, "activations, for mxfp4 weights"),
+        ({"format": "mxfp8", "activations": "mxfp4"}, "activations, for mxfp8 weights"),
         ({"format": "mxfp4", "filter_fn": ["0"]}, "filter_fn: expected a function"),
         ({"format": "mxfp4"}, r"1\.weight: expected dtype"),
     ],

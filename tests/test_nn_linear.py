@@ -34,14 +34,20 @@ def assert_rounds(actual, reference, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=label)
-@pytest.mark.parametrize("quantizes_input", [False, True])
-@pytest.mark.parametrize("format", ALL_FORMATS)
-def test_output(format, quantizes_input, dtype, device):
+@pytest.mark.parametrize(
+    ("format", "activations"),
+    [
+        *((format, activations) for format in ALL_FORMATS for activations in (None, format)),
+        ("mxfp4", "mxfp8"),
+        ("mxfp4", "mxfp8_e5m2"),
+    ],
+)
+def test_output(format, activations, dtype, device):
     linear = nn.Linear(K, N, device=device, dtype=dtype)
-    layer = BlockScaledLinear.from_linear(linear, format, activations=format if quantizes_input else None)
+    layer = BlockScaledLinear.from_linear(linear, format, activations=activations)
     x = tokens(device, 2, 3, K, dtype=dtype)
     rounded = x.bfloat16() if dtype == torch.float32 else x
-    a = quantized.quantize_rows(x, format) if quantizes_input else rounded.cpu()
+    a = quantized.quantize_rows(x, activations) if activations else rounded.cpu()
     weight, bias = quantized.quantize(linear.weight.detach(), format), linear.bias.detach().cpu()
     reference = quantized.product(a, weight, bias).to(device)
     assert_rounds(layer(x).detach(), reference, dtype)

@@ -11,12 +11,16 @@ from api_base.tensors import ALIGNMENT, TensorDesc
 from gemm_amax._api import ops, product
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor, is_symbolic
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax_kernels.common.formats import FORMATS
 
 _OUT_DTYPES = (*WIDE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16)
 # The formats of A that go with each format of B.
-PARTNERS = {b.name: [a.name for a in FORMATS.values() if a.blocking == b.blocking] for b in FORMATS.values()}
+PARTNERS = {
+    "mxfp8": ("mxfp8", "mxfp8_e5m2"),
+    "mxfp8_e5m2": ("mxfp8", "mxfp8_e5m2"),
+    "mxfp4": ("mxfp4", "mxfp8", "mxfp8_e5m2"),
+    "nvfp4": ("nvfp4",),
+}
 
 
 def gemm(

@@ -1,6 +1,6 @@
-"""For tensor cores that multiply block-scaled operands only by each other: decode B, and call cuBLAS."""
+"""For a plain A, or operands of two widths, where no kernel takes them: decode, and call cuBLAS."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,19 +9,33 @@ from api_base.device import Device
 from api_base.kernel import KernelConfig
 from gemm_amax._core import layouts
 from gemm_amax._core.plan import InPyTorch, Plan
-from gemm_amax._core.problem import Buffers, DequantizeProblem, Problem
+from gemm_amax._core.problem import Buffers, DequantizeProblem, Operand, Problem
 from gemm_amax._core.route import LAST_RESORT, Route
 from gemm_amax._routes.quantize import Dequantize
 from gemm_amax._routes.reference import product
+from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import BF16, FORMATS
 
 
-def _decoding(problem: Problem, sizes: Any = None) -> DequantizeProblem:
-    b = problem.b
-    format = next(
-        each for each in FORMATS.values() if (each.element, each.blocking) == (b.number, b.blocking)
-    )
+def _decoding(operand: Operand, sizes: Any = None) -> DequantizeProblem:
+    kind = (operand.number, operand.blocking)
+    format = next(each for each in FORMATS.values() if (each.element, each.blocking) == kind)
     return DequantizeProblem(sizes, None, format, BF16)
+
+
+def _decoder(operand: Operand, rows: int, sizes: Sizes, device: Device) -> Callable[..., torch.Tensor]:
+    """From an operand's elements and scales to (L, rows, K) values. The epilogue applies its global scale."""
+    _, _, k, l = sizes
+    if operand.blocking is None:
+        return lambda values, _: values.view(l, rows, k)
+    plan, blocks = Dequantize().plan(_decoding(operand, (l * rows, k)), device), k // operand.blocking.size
+
+    def decode(elements: torch.Tensor, blocked: torch.Tensor) -> torch.Tensor:
+        values = elements.new_empty((l, rows, k), dtype=torch.bfloat16)
+        plan.run((elements, layouts.regroup(blocked, (l, rows), (1, l * rows), blocks), None, values))
+        return values
+
+    return decode
 
 
 def _sums(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -37,24 +51,24 @@ class Dequantizing(Route[Problem]):
     problem_type = Problem
 
     def serves(self, problem: Problem) -> bool:
-        """Only `gemm` has a plain A, and its operands are contiguous."""
-        return problem.a.blocking is None and not problem.a.rounded_to
+        """Only `gemm` and the layers have such pairs, and their operands are contiguous."""
+        return problem.a.blocking != problem.b.blocking and not problem.a.rounded_to
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
-        return Dequantize().kernels(_decoding(problem))
+        scaled = [each for each in (problem.a, problem.b) if each.blocking]
+        return [config for each in scaled for config in Dequantize().kernels(_decoding(each))]
 
     def estimate(self, problem: Problem, device: Device) -> float:
         return LAST_RESORT
 
     def plan(self, problem: Problem, device: Device) -> Plan:
-        m, n, k, l = problem.sizes
-        decode = Dequantize().plan(_decoding(problem, (l * n, k)), device)
+        sizes = problem.sizes
+        decode_a = _decoder(problem.a, sizes.m, sizes, device)
+        decode_b = _decoder(problem.b, sizes.n, sizes, device)
 
         def multiply(tensors: Sequence[Any], factor: float) -> None:
             given = Buffers(*tensors)
-            weights = given.b.new_empty((l, n, k), dtype=torch.bfloat16)
-            sfb = layouts.regroup(given.sfb, (l, n), (1, l * n), k // problem.blocking.size)
-            decode.run((given.b, sfb, None, weights))
-            product.finish(problem, _sums(given.a.view(l, m, k), weights.mT), given, factor)
+            sums = _sums(decode_a(given.a, given.sfa), decode_b(given.b, given.sfb).mT)
+            product.finish(problem, sums, given, factor)
 
         return InPyTorch(multiply)

@@ -13,6 +13,7 @@ from tests.quantized import (
     check_result,
     exact_operand,
     exact_operands,
+    label,
     normal,
     product,
     with_global_scales,
@@ -46,6 +47,49 @@ def test_one_alpha_in_a_batch(blackwell, alpha):
     a, b = exact_operands(40, 72, 64, ("nvfp4", "nvfp4"), "cpu", batch=(3,))
     check_result(gemm(as_argument(a), as_argument(b), alpha=alpha), product(a, b, alpha=alpha))
     assert len(blackwell.traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "format", "tile"),
+    [
+        ((), 70, 300, "nvfp4", (128, 128)),
+        ((3,), 41, 133, "mxfp8", (128, 128)),
+        ((2,), 300, 133, "mxfp4", (256, 128)),
+        ((2,), 520, 261, "nvfp4", (256, 256)),
+    ],
+    ids=label,
+)
+def test_a_global_scale_for_each_row_of_both(blackwell, batch, m, n, format, tile):
+    blackwell.sm_count = 2
+    a, b = exact_operands(m, n, 64, (format, format), "cpu", batch)
+    a, b = with_global_scales(a, (*batch, m, 1)), with_global_scales(b, (*batch, n, 1), seed=1)
+    terms = {"bias": normal(n, seed=1), "alpha": normal(n, seed=2)}
+    check_result(gemm(a.tensor(), b.tensor(), **terms), product(a, b, **terms))
+    assert [(config.tile_m, config.tile_n) for config in blackwell.configs] == [tile]
+
+
+@pytest.mark.parametrize(
+    "shapes", [((3, 1, 1), (3, 1, 1)), ((3, 40, 1), ()), ((), (72, 1))], ids=["matrices", "a", "b"]
+)
+def test_global_scales_that_broadcast(blackwell, shapes):
+    operands = exact_operands(40, 72, 64, ("nvfp4", "nvfp4"), "cpu", batch=(3,))
+    a, b = map(with_global_scales, operands, shapes, (0, 1))
+    check_result(gemm(a.tensor(), b.tensor(), out_dtype=torch.float32), product(a, b), torch.float32)
+    assert len(blackwell.traces) == 1
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("kind", ["mxfp8", "mxfp8_e5m2", torch.bfloat16, torch.float16], ids=label)
+def test_an_a_of_another_width_is_dequantized(blackwell, monkeypatch, kind, batch):
+    """A float32 product stands in for cuBLAS."""
+    monkeypatch.setattr(torch, "bmm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
+    a, b = exact_operands(13, 21, 70, (kind, "mxfp4"), "cpu", batch)
+    is_scaled = isinstance(kind, str)
+    a = with_global_scales(a, (*batch, 13, 1)) if is_scaled else a
+    b = with_global_scales(b, (*batch, 21, 1), seed=1)
+    terms = {"bias": normal(21, seed=1), "alpha": 0.3}
+    check_result(gemm(as_argument(a), b.tensor(), **terms), product(a, b, **terms))
+    assert [config.format.name for config in blackwell.configs] == [kind] * is_scaled + ["mxfp4"]
 
 
 def test_the_bias_of_padding_does_not_reach_amax(blackwell):
