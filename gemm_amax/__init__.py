@@ -3,8 +3,10 @@
 from gemm_amax import float8, fp8_gemm, mxfp, nn
 from gemm_amax._api.capabilities import capabilities
 from gemm_amax._api.gemm import gemm
+from gemm_amax._api.joining import cat, interleave, stack
 from gemm_amax._api.operators import GemmAmax, GemmAmaxSm90, GemmAmaxSm100
-from gemm_amax._api.tensor import BlockScaledTensor, quantize
+from gemm_amax._api.quantize import quantize
+from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._api.wrappers import gemm_amax_wrapper, gemm_amax_wrapper_sm100
 from gemm_amax._core.layouts import from_blocked, to_blocked
 
@@ -16,14 +18,17 @@ __all__ = [
     "GemmAmaxSm90",
     "GemmAmaxSm100",
     "capabilities",
+    "cat",
     "float8",
     "fp8_gemm",
     "from_blocked",
     "gemm",
     "gemm_amax_wrapper",
     "gemm_amax_wrapper_sm100",
+    "interleave",
     "mxfp",
     "nn",
     "quantize",
+    "stack",
     "to_blocked",
 ]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,14 @@ EXACT_BOUND = 5e-5
 def make(format="nvfp4", device="cpu", n=N, k=K, seed=0, **options):
     weight = quantize(varied(n, k, seed=seed).to(device), format)
     return BlockScaledLinear(weight, normal(n, seed=seed + 2).to(device), **options)
+
+
+def make_scaled(format, scales, device="cpu", seed=0, **options):
+    """A layer whose global scale has the shape `scales`, or is missing."""
+    layer = make(format, device, seed=seed)
+    whole = None if scales is None else normal(*scales, seed=seed + 3).exp2()
+    weight = BlockScaledTensor.from_plain(layer.weight.data, layer.weight.scales, format, whole)
+    return BlockScaledLinear(weight, layer.bias, **options)
 
 
 def tokens(device, *shape, dtype=torch.bfloat16, seed=7):
@@ -98,6 +107,56 @@ def test_casts_change_only_the_bias(cast, device):
     assert model(tokens(device, dtype=model[1].bias.dtype)).isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+def test_the_weights_dtype_is_what_a_dense_layers_would_be(dtype, device):
+    dense = nn.Linear(K, N, bias=False, dtype=dtype)
+    layer = BlockScaledLinear.from_linear(dense, "nvfp4")
+    for change in (lambda model: model.to(device), *CASTS.values(), nn.Module.share_memory, copy.deepcopy):
+        assert layer.weight.dtype == dense.weight.dtype
+        layer, dense = change(layer), change(dense)
+    layer.load_state_dict(make().state_dict(), strict=False)
+    assert layer.weight.dtype == torch.float16
+    assert layer.double().weight.dtype == torch.float16  # the layer takes no float64
+
+
+@pytest.mark.parametrize("m", [5, 300])
+@pytest.mark.parametrize("scales", [(), (N, 1)], ids=str)
+@pytest.mark.parametrize("quantizes_input", [False, True])
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_a_weight_with_global_scales(format, quantizes_input, scales, m, device):
+    layer = make_scaled(format, scales, activations=format if quantizes_input else None).half().to(device)
+    assert_same_bits(layer.weight.global_scale, normal(*scales, seed=3).exp2())
+    x, weight = tokens(device, m, K, dtype=torch.float32).requires_grad_(), quantized.read(layer.weight)
+    a = quantize(x, format, per_row=True) if quantizes_input else x.detach().bfloat16()
+    y, grad = layer(x), tokens(device, m, N, dtype=torch.float32, seed=1)
+    assert_rounds(y.detach(), quantized.product(a, weight, layer.bias), torch.float32)
+    y.backward(grad)
+    expected = grad.double() @ weight.dequantize()
+    assert (x.grad - expected).norm() <= 1e-6 * expected.norm()
+    for duplicate in (copy.deepcopy, pickled):
+        assert_same_bits(duplicate(layer)(x), y)
+
+
+@pytest.mark.parametrize(("format", "activations"), [("nvfp4", "nvfp4"), ("mxfp4", "mxfp8")])
+def test_a_compiled_layer_with_a_row_of_global_scales(format, activations, device):
+    layer = make_scaled(format, (N, 1), device, activations=activations)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for m in (5, 9):
+        x = tokens(device, m, K).requires_grad_()
+        outputs = compiled(x), layer(x)
+        assert_same_bits(*((y, *torch.autograd.grad(y.square().sum(), x)) for y in outputs))
+        layer.load_state_dict(make(format, seed=3).state_dict())
+    torch.compiler.reset()
+
+
+def test_a_layer_pickled_before_weights_had_a_dtype(device):
+    layer, x = make(device=device), tokens(device)
+    del layer._weight_dtype
+    loaded = pickled(layer)
+    assert_same_bits(loaded(x), make(device=device)(x))
+    assert (loaded.weight.dtype, loaded.half().weight.dtype) == (torch.bfloat16, torch.float16)
+
+
 def test_the_plan_that_a_layer_keeps_never_outlives_a_change(device):
     layer, x = make(device=device), tokens(device)
     changes = [
@@ -175,8 +234,9 @@ def test_compiled_gradients_equal_eager(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("activations", [None, "nvfp4"])
-def test_a_cuda_graph_sees_new_inputs_and_newly_loaded_weights(activations):
-    layer, other = (make(device="cuda", seed=seed, activations=activations) for seed in (0, 3))
+@pytest.mark.parametrize("scales", [(), (N, 1)], ids=str)
+def test_a_cuda_graph_sees_new_inputs_and_newly_loaded_weights(activations, scales):
+    layer, other = (make_scaled("nvfp4", scales, "cuda", seed, activations=activations) for seed in (0, 3))
     x, graph = tokens("cuda"), torch.cuda.CUDAGraph()
     layer(x)
     with torch.cuda.graph(graph):
@@ -211,6 +271,7 @@ WEIGHT = quantize(normal(N, K), "mxfp4")
         (lambda: BlockScaledLinear(WEIGHT, normal(K)), r"bias: expected shape \(40,\)"),
         (lambda: BlockScaledLinear(WEIGHT, normal(N).to("meta")), "bias: expected the weight's device"),
         (lambda: BlockScaledLinear(WEIGHT, activations="nvfp4"), "activations, for mxfp4 weights"),
+        (lambda: BlockScaledLinear(replace(WEIGHT, global_scale=normal(N))), r"global_scale: .*\(40, 1\)"),
         (lambda: BlockScaledLinear(WEIGHT, precision="rough"), "precision"),
         (lambda: BlockScaledLinear.from_linear(nn.ReLU(), "mxfp4"), "linear: expected an nn.Linear"),
         (lambda: BlockScaledLinear(WEIGHT)(normal(2, N)), r"input: expected shape \(..., 112\)"),

@@ -12,10 +12,11 @@ from gemm_amax import BlockScaledTensor
 from gemm_amax.nn import BlockScaledLinear, load_quantized, quantize_model
 from tests import quantized
 from tests.quantized import ALL_FORMATS, assert_same_bits, varied
-from tests.test_nn_linear import K, N, make, tokens
+from tests.test_nn_linear import K, N, make, make_scaled, tokens
 
-# Never write this file again: it stands for those that users have saved.
+# Never write these files again: they stand for those that users have saved.
 VERSION_1 = Path(__file__).with_name("saved_layers_v1.safetensors")
+VERSION_2 = Path(__file__).with_name("saved_layers_v2.safetensors")
 
 
 def header(**fields):
@@ -51,6 +52,56 @@ def test_version_1_still_loads():
         assert layer.bias.tolist() == [1, 2, 3]
 
 
+def test_version_2_still_loads():
+    """The values of version 1's file, under a global scale: one for MXFP8, and else one for each row."""
+    row = torch.tensor([6, -4, 3, -2, 1.5, -1, 0.5, 0]).repeat(5)[:39]
+    values = torch.stack([row, -row / 4, 2 * row])
+    model = nn.ModuleDict(
+        {format: BlockScaledLinear.from_linear(nn.Linear(39, 3), format) for format in ALL_FORMATS}
+    )
+    model.load_state_dict(load_file(VERSION_2))
+    weights = load_quantized(VERSION_2)
+    for format, layer in model.items():
+        factors = 1.5 if format == "mxfp8" else torch.tensor([[0.75], [3], [5]])
+        assert torch.equal(weights[format].dequantize(), values * factors)
+        assert torch.equal(layer.weight.dequantize(), values * factors)
+        assert layer.bias.tolist() == [1, 2, 3]
+
+
+SCALES = [None, (), (N, 1)]
+
+
+@pytest.mark.parametrize(("format", "versions"), [("nvfp4", [1, 1, 2]), ("mxfp8", [1, 2, 2])])
+def test_version_1_is_written_where_it_suffices(format, versions):
+    headers = [make_scaled(format, scales).half().state_dict()["weight_format"] for scales in SCALES]
+    assert [json.loads(bytes(each.tolist()))["version"] for each in headers] == versions
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("own", SCALES, ids=str)
+@pytest.mark.parametrize("stored", SCALES, ids=str)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_loading_a_global_scale_of_any_shape(format, stored, own, assign, device, tmp_path):
+    saved, layer = make_scaled(format, stored, device), make_scaled(format, own, device, seed=3)
+    save_file(saved.state_dict(), file := tmp_path / "layer.safetensors")
+    assert_same_bits(load_quantized(file)[""], saved.weight)
+    state, before, x = load_file(file, device if assign else "cpu"), layer.weight, tokens(device)
+    layer(x)
+    layer.load_state_dict(state, assign=assign)
+    if not assign:
+        state.get("weight_tensor_scale", torch.ones(())).zero_()
+    assert_same_bits((layer.weight, layer(x)), (saved.weight, saved(x)))
+    if own == stored and not assign:
+        assert_same_bits(before, saved.weight)
+
+
+def test_a_row_of_scales_loaded_in_inference_mode_works_outside_it():
+    layer, saved, x = make("mxfp8", seed=3), make_scaled("mxfp8", (N, 1)), tokens("cpu").requires_grad_()
+    with torch.inference_mode():
+        layer.load_state_dict(saved.state_dict())
+    assert_same_bits(*(torch.autograd.grad(each(x).sum(), x) for each in (layer, saved)))
+
+
 @pytest.mark.parametrize("k", [128, 75])
 @pytest.mark.parametrize("format", ALL_FORMATS)
 def test_round_trip_through_safetensors(format, k, device, tmp_path):
@@ -62,11 +113,12 @@ def test_round_trip_through_safetensors(format, k, device, tmp_path):
 
 
 @pytest.mark.parametrize("assign", [True, False])
-def test_loading_a_skeleton(assign, device, tmp_path):
-    saved = nn.Sequential(make(device=device))
+@pytest.mark.parametrize(("format", "scales"), [("nvfp4", ()), ("nvfp4", (N, 1)), ("mxfp4", (N, 1))], ids=str)
+def test_loading_a_skeleton(format, scales, assign, device, tmp_path):
+    saved = nn.Sequential(make_scaled(format, scales, device))
     save_file(saved.state_dict(), file := tmp_path / "model.safetensors")
     with torch.device("meta"):
-        model = quantize_model(nn.Sequential(nn.Linear(K, N)), "nvfp4")
+        model = quantize_model(nn.Sequential(nn.Linear(K, N)), format)
     if not assign:
         with pytest.raises(RuntimeError, match=r"0\.weight_elements: .* needs assign=True"):
             model.load_state_dict(saved.state_dict())
@@ -96,7 +148,12 @@ def changed(**parts):
 BAD_STATES = {
     "weight_format: expected nvfp4 .* got mxfp4": lambda: make("mxfp4").state_dict(),
     r"weight_format: expected nvfp4 of shape \(40, 112\), got .*111": lambda: make(k=111).state_dict(),
-    "weight_format: expected version 1, got 2": lambda: changed(weight_format=header(version=2)),
+    "weight_format: expected version 1 or 2, got 3": lambda: changed(weight_format=header(version=3)),
+    "weight_format: expected JSON.*'format'": lambda: changed(weight_format=header(version=2)),
+    r"weight_tensor_scale: .*shape \(\) for": lambda: changed(weight_tensor_scale=torch.ones(N, 1)),
+    r"weight_tensor_scale: .*shape \(\) or \(40, 1\)": lambda: changed(
+        weight_format=header(version=2, format="nvfp4", shape=[N, K]), weight_tensor_scale=torch.ones(N)
+    ),
     "weight_format: expected JSON": lambda: changed(weight_format=header(version=1)[:-1]),
     "weight_block_scales: expected torch.uint8": lambda: changed(weight_block_scales=torch.ones(N, 7)),
     "weight_elements: expected .*56": lambda: changed(weight_elements=torch.ones(N, 64, dtype=torch.uint8)),
@@ -114,6 +171,21 @@ def test_a_bad_state_is_refused_and_changes_nothing(message, assign):
     with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict(BAD_STATES[message](), assign=assign)
     assert_same_bits((layer.weight, layer.bias), (make(seed=5).weight, make(seed=5).bias))
+
+
+@pytest.mark.parametrize(
+    ("version", "message"), [(1, "weight_tensor_scale: expected none"), (2, "Missing.*weight_tensor_scale")]
+)
+def test_the_version_says_whether_an_mx_weight_has_a_global_scale(version, message, tmp_path):
+    state = make_scaled("mxfp8", (N, 1) if version == 1 else None, seed=3).state_dict()
+    state["weight_format"] = header(version=version, format="mxfp8", shape=[N, K])
+    layer = make("mxfp8")
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(state)
+    assert_same_bits((layer.weight, layer.bias), (make("mxfp8").weight, make("mxfp8").bias))
+    save_file(state, file := tmp_path / "layer.safetensors")
+    with pytest.raises(ValueError, match=r"^weight_tensor_scale: expected"):
+        load_quantized(file)
 
 
 def test_the_two_fp8_formats_are_told_apart():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from torch.utils import _pytree as pytree
 
 import gemm_amax
 from gemm_amax import BlockScaledTensor, from_blocked, gemm, quantize, to_blocked
@@ -28,11 +29,15 @@ from tests.quantized import (
 )
 
 SAVED = Path(__file__).with_name("saved_tensors_v1.pt")
+SAVED_V2 = SAVED.with_name("saved_tensors_v2.pt")
 
 formats = pytest.mark.parametrize("format", ALL_FORMATS)
 
 
-@pytest.mark.parametrize("name", ["BlockScaledTensor", "from_blocked", "gemm", "quantize", "to_blocked"])
+@pytest.mark.parametrize(
+    "name",
+    ["BlockScaledTensor", "cat", "from_blocked", "gemm", "interleave", "quantize", "stack", "to_blocked"],
+)
 def test_public_names(name):
     assert name in gemm_amax.__all__
 
@@ -117,6 +122,27 @@ def test_to_moves_every_part_and_keeps_an_odd_k(format, device):
         expected.check(q.to("cpu"))
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=label)
+def test_dtype_is_that_of_the_source(dtype, device):
+    q = quantize(varied(2, 3, 40, dtype=dtype).to(device), "nvfp4", per_row=True)
+    leaves, spec = pytree.tree_flatten(q)
+    rebuilt = pytree.tree_unflatten(leaves, pytree.treespec_loads(pytree.treespec_dumps(spec)))
+    for each in (q, q.to(device), q.cpu(), rebuilt, copy.deepcopy(q), save_and_load(q)):
+        assert (each.dtype, each.ndim, each.dequantize().dtype) == (dtype, 3, torch.float32)
+        assert_same_bits(each, q)
+    assert BlockScaledTensor.from_plain(q.data, q.scales, "nvfp4").dtype == torch.bfloat16
+    assert BlockScaledTensor(*leaves, "nvfp4", 40).dtype == torch.bfloat16
+
+
+@pytest.mark.gpu
+def test_cuda_and_cpu():
+    q = quantize(varied(3, 40, dtype=torch.float16), "nvfp4", per_row=True)
+    for moved, where in ((q.cuda(), "cuda"), (q.cuda(0), "cuda"), (q.cuda().cpu(), "cpu")):
+        assert {part.device.type for part in (moved.data, moved.scales, moved.global_scale)} == {where}
+        assert moved.dtype == torch.float16
+        assert_same_bits(moved, q)
+
+
 def save_and_load(q, **options):
     file = io.BytesIO()
     torch.save({"weight": q}, file)
@@ -160,6 +186,63 @@ def test_a_file_from_the_first_version_loads(format, device):
     expected = quantized.quantize(saved_source(), format)
     expected.check(q)
     assert_identical(q.dequantize().double().cpu(), expected.dequantize())
+
+
+def version_2_contents():
+    """By name: the bytes and the dtype of each tensor in the file."""
+    x = saved_source()
+    by_matrix = quantized.quantize(x, "mxfp4")
+    by_matrix.global_scale = torch.tensor([0.75, 3.0]).view(2, 1, 1)
+    one = quantized.quantize(x, "mxfp8")
+    one.global_scale = 1.5
+    return {
+        "rows": (quantized.quantize_rows(x, "nvfp4"), torch.float32),
+        "matrices": (by_matrix, torch.bfloat16),
+        "one": (one, torch.bfloat16),
+        "float16": (quantized.quantize(x, "mxfp8_e5m2"), torch.float16),
+    }
+
+
+def test_a_file_from_the_second_version_loads(device):
+    """Never write this file again either."""
+    loaded = torch.load(SAVED_V2, weights_only=True, map_location=device)
+    for name, (expected, dtype) in version_2_contents().items():
+        expected.check(loaded[name])
+        assert loaded[name].dtype == dtype
+        assert loaded[name].__getstate__()["version"] == 2
+        assert_identical(loaded[name].dequantize().double().cpu(), expected.dequantize())
+
+
+@formats
+def test_version_1_is_written_where_it_suffices(format):
+    state = quantize(varied(4, 33), format).__getstate__()
+    assert (state["version"], set(state)) == (1, {"version", "data", "scales", "format", "global_scale", "k"})
+    assert torch.load(SAVED, weights_only=True)[format].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"version": 3}, RuntimeError, "a newer gemm-amax.*version 3"),
+        ({"version": None}, ValueError, "version number"),
+        ({"version": "2"}, ValueError, "version number"),
+        ({"dtype": None}, ValueError, "'dtype' in version 2"),
+        ({"dtype": "int8"}, ValueError, "dtype: .*int8"),
+        ({"scales": None}, ValueError, "'scales' in version 2"),
+        ({"scales": torch.ones(4, 2, dtype=torch.uint8)}, ValueError, "scales: expected shape"),
+        ({"data": [1]}, ValueError, "data: expected a torch.Tensor"),
+        ({"format": "int4"}, ValueError, "format: .*int4"),
+        ({"k": 35}, ValueError, "k: .*17 bytes, got 35"),
+        ({"k": 33.0}, ValueError, "k: "),
+        ({"global_scale": torch.ones(3, 1)}, ValueError, r"global_scale: .*\(4, 1\)"),
+    ],
+)
+def test_a_bad_state_is_refused_and_changes_nothing(change, error, message):
+    state = quantize(varied(4, 33), "nvfp4", per_row=True).__getstate__() | change
+    q = quantize(varied(2, 64), "mxfp8")
+    with pytest.raises(error, match=message):
+        q.__setstate__({key: value for key, value in state.items() if value is not None})
+    quantized.quantize(varied(2, 64), "mxfp8").check(q)
 
 
 def test_importing_the_package_is_all_that_loading_needs():

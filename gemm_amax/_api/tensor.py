@@ -1,19 +1,17 @@
-"""Tensors that carry their scales, and the function that makes them."""
+"""Tensors that carry their scales."""
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
 from api_base import checks, gate, torch_compat
-from gemm_amax._api import ops
+from gemm_amax._api import indexing, ops, saved
 from gemm_amax._api.arguments import (
     WIDE_DTYPES,
     as_global_scale,
-    as_row_values,
-    as_scalar,
     check_device,
     check_format,
     check_tensor,
@@ -21,16 +19,14 @@ from gemm_amax._api.arguments import (
 from gemm_amax._core import formats, layouts
 from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, Format, ceil_div
 
-_ROUNDINGS = {"rceil": "UP", "floor": "FLOOR"}
-_SAVED_VERSION = 1
-
 
 @dataclass(eq=False, repr=False)
 class BlockScaledTensor:
     """Narrow elements, with a scale for each block of them along the last dimension.
 
     `quantize` and `from_plain` make one. It is stored as the kernels read it, and `data` and `scales` give
-    its parts as checkpoints keep them.
+    its parts as checkpoints keep them. `global_scale` is None, 0-d, or float32 that broadcasts to
+    (..., rows, 1). `dtype` is the wide type that it stands for.
     """
 
     _elements: torch.Tensor
@@ -38,10 +34,17 @@ class BlockScaledTensor:
     global_scale: torch.Tensor | None
     format: str
     _k: int
+    dtype: torch.dtype = saved.UNKNOWN_DTYPE
+
+    __iter__ = None  # or `__getitem__` would make it pass for a list of its rows
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self._elements.shape[:-1], self._k))
+
+    @property
+    def ndim(self) -> int:
+        return self._elements.dim()
 
     @property
     def device(self) -> torch.device:
@@ -73,10 +76,37 @@ class BlockScaledTensor:
         checks.require(
             not isinstance(device, torch.dtype), "device", "a device (`dequantize` takes a dtype)", device
         )
-        whole = None if self.global_scale is None else self.global_scale.to(device)
-        return BlockScaledTensor(
-            self._elements.to(device), self._blocked_scales.to(device), whole, self.format, self._k
+        return self._moved(lambda part: part.to(device))
+
+    def cpu(self) -> "BlockScaledTensor":
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int | None = None) -> "BlockScaledTensor":
+        return self._moved(lambda part: part.cuda(device))
+
+    def _moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "BlockScaledTensor":
+        whole = None if self.global_scale is None else move(self.global_scale)
+        parts = move(self._elements), move(self._blocked_scales), whole
+        return BlockScaledTensor(*parts, self.format, self._k, self.dtype)
+
+    def __getitem__(self, index: Any) -> "BlockScaledTensor":
+        """A copy of the part that integers, slices and `...` choose. K may be cut only between blocks."""
+        format = FORMATS[self.format]
+        rows, start, stop = indexing.resolve(index, self.shape, format)
+
+        def cut(part: torch.Tensor, per_item: int) -> torch.Tensor:
+            return part[(*rows, slice(start // per_item, ceil_div(stop, per_item)))]
+
+        # Blocked scales have no views. Were the rest shared, loading into a layer made of the result would
+        # overwrite this tensor's elements and not its scales.
+        elements = cut(self._elements, formats.per_item(format.element))
+        elements = elements.clone(memory_format=torch.contiguous_format)
+        codes = cut(self.scales.view(torch.uint8), format.blocking.size)
+        whole = indexing.select_global_scale(
+            as_global_scale(self.global_scale, self.shape, self.device), rows
         )
+        whole = None if whole is None else whole.clone()
+        return assemble(elements, codes, whole, self.format, stop - start, self.dtype)
 
     @classmethod
     def from_plain(
@@ -90,52 +120,67 @@ class BlockScaledTensor:
 
         `global_scale` is one value, or a tensor that broadcasts to (..., rows, 1).
         """
-        described = check_format(format)
-        k = _check_parts(data, scales, described)
-        global_scale = as_global_scale(global_scale, data.shape, data.device)
-        elements = data.detach().view(torch.uint8)
-        if padding := -k % K_GRANULE // formats.per_item(described.element):
-            elements = pad(elements, (0, padding))
-        codes = scales.detach().view(torch.uint8).reshape(1, math.prod(scales.shape[:-1]), scales.shape[-1])
-        return cls(elements.contiguous(), layouts.block(codes), global_scale, format, k)
+        k = _check_parts(data, scales, check_format(format))
+        elements, codes = data.detach().view(torch.uint8), scales.detach().view(torch.uint8)
+        return cls(*_stored_parts(elements, codes, global_scale, format), format, k)
 
     def __repr__(self) -> str:
         return f"BlockScaledTensor({self.format}, shape={tuple(self.shape)}, device={self.device})"
 
-    # What is saved is the plain parts, so that the layout in memory is free to change.
     def __getstate__(self) -> dict[str, Any]:
         parts = {"data": self.data.view(torch.uint8), "scales": self.scales.view(torch.uint8)}
-        return {
-            "version": _SAVED_VERSION,
-            **parts,
-            "format": self.format,
-            "global_scale": self.global_scale,
-            "k": self._k,
-        }
+        others = {"format": self.format, "global_scale": self.global_scale, "k": self._k}
+        return saved.write(parts | others, self.dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] != _SAVED_VERSION:
-            raise RuntimeError(f"a newer gemm-amax saved this BlockScaledTensor (version {state['version']})")
-        loaded = self.from_plain(state["data"], state["scales"], state["format"], state["global_scale"])
-        vars(self).update(vars(loaded), _k=state["k"])
+        arguments, k, dtype = saved.read(state)
+        vars(self).update(vars(self.from_plain(*arguments)), _k=k, dtype=dtype)
 
 
 # Saved files name the class by its public path.
 BlockScaledTensor.__module__ = "gemm_amax"
 torch.serialization.add_safe_globals([BlockScaledTensor])
+
+
+def _context(q: BlockScaledTensor) -> list[Any]:
+    """torch.export writes it as JSON."""
+    return [q.format, q._k, saved.DTYPE_NAMES[q.dtype]]
+
+
+def _unflatten(parts: Iterable[Any], context: list[Any]) -> BlockScaledTensor:
+    (elements, scales, whole), (format, k, dtype) = parts, context
+    return BlockScaledTensor(elements, scales, whole, format, k, saved.DTYPES[dtype])
+
+
+_PARTS = ("_elements", "_blocked_scales", "global_scale")
 torch_compat.register_pytree_node(
     BlockScaledTensor,
-    lambda q: ([q._elements, q._blocked_scales, q.global_scale], [q.format, q._k]),
-    lambda parts, context: BlockScaledTensor(*parts, *context),
+    lambda q: ([getattr(q, name) for name in _PARTS], _context(q)),
+    _unflatten,
     serialized_type_name="gemm_amax.BlockScaledTensor",
     flatten_with_keys_fn=lambda q: (
-        [
-            (torch_compat.attribute_key(name), getattr(q, name))
-            for name in ("_elements", "_blocked_scales", "global_scale")
-        ],
-        [q.format, q._k],
+        [(torch_compat.attribute_key(name), getattr(q, name)) for name in _PARTS],
+        _context(q),
     ),
 )
+
+
+def _stored_parts(
+    elements: torch.Tensor, codes: torch.Tensor, global_scale: Any, format: str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """As the kernels read them, from the bytes of elements and of plain scales."""
+    whole = as_global_scale(global_scale, elements.shape, elements.device)
+    if padding := -elements.shape[-1] % (K_GRANULE // formats.per_item(FORMATS[format].element)):
+        elements = formats.pad(elements, (padding,))
+    blocked = layouts.block(codes.reshape(1, math.prod(codes.shape[:-1]), codes.shape[-1]))
+    return elements.contiguous(), blocked, whole
+
+
+def assemble(
+    elements: torch.Tensor, codes: torch.Tensor, whole: Any, format: str, k: int, dtype: torch.dtype
+) -> BlockScaledTensor:
+    """From bytes that are known to fit each other."""
+    return BlockScaledTensor(*_stored_parts(elements, codes, whole, format), format, k, dtype)
 
 
 def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> int:
@@ -150,28 +195,3 @@ def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> in
             f"scales: expected shape {expected} for {format.name} with K = {k}, got {tuple(scales.shape)}"
         )
     return k
-
-
-def quantize(
-    x: torch.Tensor,
-    format: str,
-    *,
-    rounding: str = "rceil",
-    amax: torch.Tensor | float | None = None,
-    per_row: bool = False,
-) -> BlockScaledTensor:
-    """Quantize float32, float16 or bfloat16 along the last dimension.
-
-    `format` is "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4". `rounding` chooses an MX block's scale: "rceil"
-    never saturates, and "floor" is the OCP rule. `amax` is max|x| if you have it, as from `gemm`, and saves
-    NVFP4 a pass over `x`. `per_row` gives NVFP4 a global scale for each row, as if each were quantized alone;
-    `amax` then has one value for each row.
-    """
-    check_tensor("x", x, WIDE_DTYPES)
-    has_global_scale = check_format(format).has_global_scale
-    checks.one_of("rounding", rounding, _ROUNDINGS)
-    checks.one_of("per_row", per_row, (False, True))
-    if amax is not None:
-        amax = as_row_values("amax", amax, x) if per_row else as_scalar("amax", amax, x.device)
-    elements, scales, whole = ops.quantize(x, format, _ROUNDINGS[rounding], amax, bool(per_row))
-    return BlockScaledTensor(elements, scales, whole if has_global_scale else None, format, x.shape[-1])

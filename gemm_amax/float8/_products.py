@@ -9,7 +9,7 @@ from torch import Tensor
 from api_base import torch_compat
 from gemm_amax import mxfp
 from gemm_amax._api.gemm import gemm
-from gemm_amax._api.tensor import quantize
+from gemm_amax._api.quantize import quantize
 from gemm_amax.float8 import _scaled
 from gemm_amax.float8._config import MX_FORMATS, Float8LinearConfig, Product, products
 from gemm_amax.float8._scaled import Scaled

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from api_base import checks, gate
 from api_base.tensors import ALIGNMENT
-from gemm_amax._api import ops, product
-from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_format, check_tensor
+from gemm_amax._api import ops, product, saved
+from gemm_amax._api.arguments import WIDE_DTYPES, as_global_scale, check_device, check_format, check_tensor
 from gemm_amax._api.gemm import PARTNERS
-from gemm_amax._api.tensor import BlockScaledTensor, quantize
+from gemm_amax._api.quantize import quantize
+from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.nn import _stored
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -37,26 +38,29 @@ class _WithGradient(torch.autograd.Function):
         x_grad = bias_grad = None
         if ctx.needs_input_grad[0]:
             elements, scales, bits = ctx.saved_tensors
-            x_grad = grad @ _as_weight(elements, scales, bits, ctx.format, ctx.k).dequantize(grad.dtype)
+            x_grad = grad @ _as_weight(elements, scales, bits, ctx.format, ctx.k, grad.dtype).dequantize(
+                grad.dtype
+            )
         if ctx.needs_input_grad[1]:
             bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
         return x_grad, bias_grad, None
 
 
 def _as_weight(
-    elements: Tensor, scales: Tensor, bits: Tensor | None, format: str, k: int
+    elements: Tensor, scales: Tensor, bits: Tensor | None, format: str, k: int, dtype: torch.dtype
 ) -> BlockScaledTensor:
-    return BlockScaledTensor(elements, scales, None if bits is None else bits.view(torch.float32), format, k)
+    whole = None if bits is None else bits.view(torch.float32)
+    return BlockScaledTensor(elements, scales, whole, format, k, dtype)
 
 
 def _as_buffers(weight: BlockScaledTensor) -> dict[str, Tensor | None]:
     """All are integers, which whatever casts a model's floating-point tensors passes over."""
-    elements, bits = weight._elements, None
+    elements, whole = weight._elements, as_global_scale(weight.global_scale, weight.shape, weight.device)
     if not gate.is_watched() and gate.signature([elements]) and elements.data_ptr() % ALIGNMENT:
         elements = elements.clone()  # once, where `gemm` would on every call
-    if FORMATS[weight.format].has_global_scale:
-        whole = weight.global_scale
-        bits = (elements.new_ones((), dtype=torch.float32) if whole is None else whole).view(torch.int32)
+    if whole is None and FORMATS[weight.format].has_global_scale:
+        whole = elements.new_ones((), dtype=torch.float32)
+    bits = None if whole is None else whole.contiguous().view(torch.int32)
     return {"_elements": elements, "_scales": weight._blocked_scales, "_global_scale_bits": bits}
 
 
@@ -72,6 +76,7 @@ class BlockScaledLinear(torch.nn.Module):
     _scales: Tensor
     _global_scale_bits: Tensor | None
     bias: torch.nn.Parameter | None
+    _weight_dtype = saved.UNKNOWN_DTYPE  # a layer that an earlier release pickled has none of its own
     _kept: tuple[Any, Any] = (None, None)  # the latest call's signature and options, and its plan
 
     def __init__(
@@ -89,6 +94,7 @@ class BlockScaledLinear(torch.nn.Module):
         check_formats(weight.format, activations)
         checks.one_of("precision", precision, ("exact", "fast"))
         self.out_features, self.in_features = weight.shape
+        self._weight_dtype = weight.dtype
         self.format, self.activations, self.precision = weight.format, activations, precision
         if bias is not None:
             self._check_bias("bias", bias)
@@ -116,9 +122,8 @@ class BlockScaledLinear(torch.nn.Module):
     @property
     def weight(self) -> BlockScaledTensor:
         """It shares the layer's memory."""
-        return _as_weight(
-            self._elements, self._scales, self._global_scale_bits, self.format, self.in_features
-        )
+        buffers = (self._elements, self._scales, self._global_scale_bits)
+        return _as_weight(*buffers, self.format, self.in_features, self._weight_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
@@ -181,7 +186,12 @@ class BlockScaledLinear(torch.nn.Module):
                 else tensor.to(result.device)
             )
 
-        return super()._apply(sparing_integers, recurse)
+        super()._apply(sparing_integers, recurse)
+        # Only trying `fn` tells what it would make of a dense weight.
+        dtype = fn(self._elements.new_empty(0, dtype=self._weight_dtype)).dtype
+        if dtype in WIDE_DTYPES:
+            self._weight_dtype = dtype
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: part for key, part in _stored.write(self.weight).items()})
@@ -199,10 +209,10 @@ class BlockScaledLinear(torch.nn.Module):
     ) -> None:
         """Everything is checked before anything is written."""
         assign = local_metadata.get("assign_to_params_buffers", False)
-        names = [prefix + key for key in _stored.keys(self.format)]
-        missing = [name for name in names if name not in state_dict]
         try:
             self._check_state(state_dict, prefix, assign)
+            names = _stored.names(state_dict, prefix, self._global_scale_bits is not None)
+            missing = [name for name in names if name not in state_dict]
             weight = None if missing else _stored.read(state_dict, prefix)
         except ValueError as error:
             error_msgs.append(str(error))
@@ -224,7 +234,7 @@ class BlockScaledLinear(torch.nn.Module):
                 "`quantize_model`, and another library's quantized one with `load_quantized`"
             )
         if prefix + _stored.HEADER in state:
-            format, shape = _stored.read_header(state, prefix)
+            format, shape, *_ = _stored.read_header(state, prefix)
             own = (self.out_features, self.in_features)
             expected, got = f"{self.format} of shape {own}", f"{format} of shape {shape}"
             checks.require((format, shape) == (self.format, own), prefix + _stored.HEADER, expected, got)
@@ -235,10 +245,14 @@ class BlockScaledLinear(torch.nn.Module):
 
     def _take(self, weight: BlockScaledTensor, assign: bool) -> None:
         for name, buffer in _as_buffers(weight).items():
-            if assign:
+            own = getattr(self, name)
+            if assign or buffer is None:
                 setattr(self, name, buffer)
-            elif buffer is not None:
-                getattr(self, name).copy_(buffer)  # in place, so that captured graphs see it
+            elif own is not None and own.shape == buffer.shape:
+                own.copy_(buffer)  # in place, so that captured graphs see it
+            else:  # a global scale of another shape
+                with torch.inference_mode(False):  # as in `from_linear`
+                    setattr(self, name, buffer.to(self._elements.device, copy=True))
 
 
 # Pickles name the class by its public path.

@@ -1,0 +1,53 @@
+"""A tensor as a pickle keeps it. Files hold this, so whatever was once written must stay readable.
+
+It is the plain parts, so that the layout in memory is free to change. Version 2 adds `dtype`, and allows any
+global scale. Version 1 is written where it suffices, so that earlier releases can read the file.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from api_base import checks
+from gemm_amax._api.arguments import WIDE_DTYPES, check_format, check_tensor
+from gemm_amax._core import formats
+from gemm_amax_kernels.common.formats import FORMATS, ceil_div
+
+VERSION = 2
+UNKNOWN_DTYPE = torch.bfloat16
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in WIDE_DTYPES}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_KEYS = ("data", "scales", "format", "global_scale", "k")
+_NAME = "a saved BlockScaledTensor"
+
+
+def fits_version_1(format: str, global_scale: torch.Tensor | None) -> bool:
+    """Version 1, here and in a layer's state_dict, knows only NVFP4's single global scale."""
+    return global_scale is None or (FORMATS[format].has_global_scale and global_scale.numel() == 1)
+
+
+def write(parts: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    if dtype == UNKNOWN_DTYPE and fits_version_1(parts["format"], parts["global_scale"]):
+        return {"version": 1, **parts}
+    return {"version": 2, **parts, "dtype": DTYPE_NAMES[dtype]}
+
+
+def read(state: Any) -> tuple[list[Any], int, torch.dtype]:
+    """The arguments for `from_plain`, which checks them further, and K and the dtype."""
+    version = state.get("version") if isinstance(state, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"{_NAME}: expected a version number, got {version!r}")
+    if version > VERSION:
+        raise RuntimeError(f"a newer gemm-amax saved this BlockScaledTensor (version {version})")
+    for key in _KEYS if version == 1 else (*_KEYS, "dtype"):
+        checks.require(key in state, _NAME, f"the entry {key!r} in version {version}", "none of that name")
+    *arguments, k = (state[key] for key in _KEYS)
+    check_tensor(f"{_NAME}'s data", state["data"], (torch.uint8,))
+    line, per_byte = state["data"].shape[-1], formats.per_item(check_format(state["format"]).element)
+    fits = isinstance(k, int) and k >= 0 and ceil_div(k, per_byte) == line
+    checks.require(fits, f"{_NAME}'s k", f"the K of rows of {line} bytes", repr(k))
+    if version == 1:
+        return arguments, k, UNKNOWN_DTYPE
+    checks.one_of(f"{_NAME}'s dtype", state["dtype"], DTYPES)
+    return arguments, k, DTYPES[state["dtype"]]
