@@ -17,6 +17,8 @@ from api_base.tensors import ALIGNMENT, TensorDesc
 
 # For each tensor the fields of its `TensorDesc`, as a plain tuple, which is quicker to build. Or None.
 Signature = tuple[tuple | None, ...]
+Passed = tuple[Sequence[Any], Signature, list[int]]  # the tensors, and then their addresses too
+_BEYOND_ANY_OFFSET = 2**40  # a view of freed storage has its offset for an address
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _OWN_MEMORY = "a tensor whose values lie in its own memory"
 
@@ -26,38 +28,47 @@ def is_watched() -> bool:
     return (
         torch.compiler.is_compiling()
         or torch_compat.count_dispatch_modes() > 0
+        or torch_compat.in_pre_dispatch_trace()
         or torch_compat.in_functorch_transform()
         or torch_compat.in_jit_trace()
         or torch_compat.in_forward_mode()
     )
 
 
-def signature(tensors: Sequence[Any]) -> Signature | None:
+def inspect(tensors: Sequence[Any]) -> Passed | None:
     """None unless each is None or an ordinary tensor. Every call runs this, so it is one flat loop."""
     fields: list[tuple | None] = []
+    addresses = []
     try:
         for tensor in tensors:
             if tensor is None:
                 fields.append(None)
+                addresses.append(0)
                 continue
             if type(tensor) not in _ORDINARY or tensor.is_neg():
                 return None
             address = tensor.data_ptr()
-            if address == tensor.storage_offset() * tensor.itemsize and (tensor.numel() or tensor.is_meta):
-                return None  # its storage starts at the null address
+            if address < _BEYOND_ANY_OFFSET and _has_no_memory(tensor, address):
+                return None
             fields.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % ALIGNMENT))
+            addresses.append(address)
     except RuntimeError:  # it has no storage, or no strides
         return None
-    return tuple(fields)
+    return tensors, tuple(fields), addresses
 
 
-def admit(names: Sequence[str], tensors: Sequence[Any]) -> tuple[Sequence[Any], Signature]:
-    """Ordinary tensors on the same memory, and their signature. Raises for one that has no such form."""
-    if (found := signature(tensors)) and not torch_compat.in_forward_mode():
-        return tensors, found
+def _has_no_memory(tensor: Tensor, address: int) -> bool:
+    return tensor.is_meta or (address == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0)
+
+
+def admit(names: Sequence[str], tensors: Sequence[Any]) -> Passed:
+    """With ordinary tensors on the same memory in place of others. Raises for one that has no such form."""
+    if (passed := inspect(tensors)) and not torch_compat.in_forward_mode():
+        return passed
     named = zip(names, tensors, strict=True)
     ordinary = [tensor if tensor is None else _ordinary(name, tensor) for name, tensor in named]
-    return ordinary, tuple(tensor if tensor is None else describe_sample(tensor) for tensor in ordinary)
+    on_meta = tuple(tensor if tensor is None else describe_sample(tensor) for tensor in ordinary)
+    return inspect(ordinary) or (ordinary, on_meta, [])
 
 
 def describe_sample(tensor: Tensor) -> TensorDesc:
@@ -75,9 +86,7 @@ def _ordinary(name: str, tensor: Any) -> Tensor:
     checks.require(not tensor.is_neg(), name, _OWN_MEMORY, "a negated view (call `resolve_neg`)")
     tensor = tensor.as_subclass(Tensor)
     # No route serves the meta device, and that is the error to give for it.
-    checks.require(
-        tensor.is_meta or signature([tensor]) is not None, name, _OWN_MEMORY, "one with no storage"
-    )
+    checks.require(tensor.is_meta or inspect([tensor]) is not None, name, _OWN_MEMORY, "one with no storage")
     return tensor
 
 

@@ -39,25 +39,26 @@ class Launches:
     ) -> None:
         import tvm_ffi
 
-        kernels = [cache.load(launch[0], device.arch) for launch in launches]
-        calls = [(kernel.launch, *launch[1:]) for kernel, launch in zip(kernels, launches, strict=True)]
-        self.launches, self.workspace_bytes, self._index = launches, workspace_bytes, device.ordinal
-        self._calls = tvm_ffi.Array([(kernels[0].clear, cleared), *calls] if cleared else calls)
-        self._run = kernels[0].run
+        calls = []
+        for launch in launches:
+            kernel = cache.load(launch[0], device.arch)
+            calls.append((kernel.launch, *launch[1:]))
+        self.launches, self.workspace_bytes, self._ordinal = launches, workspace_bytes, device.ordinal
+        self._calls = tvm_ffi.Array([(kernel.clear, cleared), *calls] if cleared else calls)
+        self._run = kernel.run
 
-    def run(self, tensors: Sequence[Any], number: float = 1.0, dlpack: bool = False) -> None:
+    def run(self, tensors: Sequence[Any], number: float = 1.0, buffers: Sequence[Any] | None = None) -> None:
         """On the current stream of the plan's device."""
-        index = self._index
-        if torch_compat.current_device() != index:
-            with torch.cuda.device(index):
-                return self.run(tensors, number, dlpack)
-        stream = torch_compat.current_stream(index)
-        if not dlpack:
-            tensors = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if torch_compat.current_device() != self._ordinal:
+            with torch.cuda.device(self._ordinal):
+                return self.run(tensors, number, buffers)
+        stream = torch_compat.current_stream(self._ordinal)
+        if buffers is None:
+            buffers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if not self.workspace_bytes:
-            return self._run(self._calls, stream, 0, number, *tensors)
+            return self._run(self._calls, stream, 0, number, *buffers)
         workspace = torch_compat.allocate(self.workspace_bytes, stream)
         try:
-            self._run(self._calls, stream, workspace, number, *tensors)
+            self._run(self._calls, stream, workspace, number, *buffers)
         finally:
             torch_compat.free(workspace)

@@ -30,11 +30,11 @@ class TensorDesc(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        expected = 1
-        for size, stride in zip(self.shape[::-1], self.stride[::-1], strict=True):
-            if size != 1 and stride != expected:
-                return 0 in self.shape
-            expected *= size
+        shape, expected = self.shape, 1
+        for index in range(len(shape) - 1, -1, -1):
+            if self.stride[index] != expected and shape[index] != 1:
+                return 0 in shape
+            expected *= shape[index]
         return True
 
 

@@ -1,5 +1,6 @@
 """Every private name of torch that the library uses. Each has no public form, or only a slow one."""
 
+import functools
 import operator
 import sys
 from typing import Any
@@ -28,8 +29,13 @@ current_stream = _private("_C._cuda_getCurrentRawStream")  # of a device index, 
 # Memory from torch's allocator on the current device, without the cost of a tensor.
 allocate = _private("_C._cuda_cudaCachingAllocator_raw_alloc")
 free = _private("_C._cuda_cudaCachingAllocator_raw_delete")
+_empty_on_current_device = _private("_C._dynamo.guards._empty_strided_cuda")
+count_write = _private("_C._increment_version")  # of a sequence of tensors, for autograd
 
 count_dispatch_modes = _private("_C._len_torch_dispatch_stack")
+in_pre_dispatch_trace = functools.partial(  # its modes have a stack of their own
+    _private("_C._dispatch_tls_is_dispatch_key_included"), _private("_C.DispatchKey.PreDispatch")
+)
 in_functorch_transform = _private("_C._are_functorch_transforms_active")
 in_jit_trace = _private("_C._is_tracing")
 
@@ -45,6 +51,20 @@ attribute_key = _private("utils._pytree.GetAttrKey")
 tree_map_only = _private("utils._pytree.tree_map_only")
 
 USED += ["autograd.forward_ad._current_level", "ops.aten.add_.Tensor._schema.is_mutable"]
+USED += ["ops.aten.add_.Tensor._op"]
+
+
+def empty(
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    ordinal: int | None,
+) -> torch.Tensor:
+    """`ordinal` is the device's among CUDA's, if it has one."""
+    if ordinal is not None and ordinal == current_device():
+        return _empty_on_current_device(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def in_forward_mode() -> bool:
@@ -54,6 +74,12 @@ def in_forward_mode() -> bool:
 
 def mutates(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+def intercept(op: Any, call: Any) -> Any:
+    """Send Python's calls of a newly defined op to `call`, and return the way into the dispatcher."""
+    dispatch, op._op = op._op, call
+    return dispatch
 
 
 def is_dtensor(tensor: Any) -> bool:

@@ -58,7 +58,7 @@ def _downcast(
     if plain_torch:
         elements, scales = reference.quantize(values, format, rounding)
     else:
-        elements, blocked, _ = ops.quantize(values, format.name, rounding.name, None)
+        elements, blocked, _ = ops.quantize(values, format.name, rounding.name, None, False)
         scales = BlockScaledTensor(elements, blocked, None, format.name, k).scales.view(torch.uint8)
     elements = elements[..., : k // per_item].contiguous().view(dtype)
     return elements.transpose(axis, -1), scales.transpose(axis, -1)

@@ -1,6 +1,7 @@
 """The library's public entries, applied to a `Problem`."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -11,7 +12,12 @@ import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_wrapper
 from gemm_amax._core import plan
-from gemm_amax._routes.sm90 import costs, fast
+from gemm_amax._core.route import NEVER
+from gemm_amax._routes.sm90 import wide_costs
+from gemm_amax._routes.sm90.dense import Dense
+from gemm_amax._routes.sm90.folding import Folding
+from gemm_amax._routes.sm90.groupwise import GroupwiseDense
+from gemm_amax._routes.sm90.wide import Wide, WideFast
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -58,14 +64,35 @@ def _with_new_plans():
         forget_plans()
 
 
+# Hopper's kernels that small products would never get. The routes of each, the most wanted first.
+LARGE_KERNELS = {"dense": (Folding, Dense, GroupwiseDense), "wide": (WideFast, Wide)}
+
+
 @contextlib.contextmanager
-def routes_of_large_products():
-    """On Hopper, send small products through the kernels that only large ones would get."""
-    with (
-        mock.patch.object(costs, "dense", return_value=0),
-        mock.patch.object(fast.Fast, "estimate", return_value=-1),
-        _with_new_plans(),
-    ):
+def preferring(kernel):
+    """Send every product through this kernel, if it can take it."""
+
+    def favoured(estimate, rank):
+        return lambda *arguments: NEVER if estimate(*arguments) == NEVER else rank - 100
+
+    with contextlib.ExitStack() as stack:
+        for rank, route in enumerate(LARGE_KERNELS[kernel]):
+            stack.enter_context(mock.patch.object(route, "estimate", favoured(route.estimate, rank)))
+        stack.enter_context(_with_new_plans())
+        yield
+
+
+@contextlib.contextmanager
+def on_the_wide_kernel(tile_tokens, clusters, way):
+    """As if the GPU held so many clusters. `way` is an index into the ways of sharing the last wave."""
+
+    def choose(sizes, *others):
+        tiles, pairs = math.ceil(sizes.m / tile_tokens), math.ceil(sizes.n / 256)
+        grid = wide_costs.Grid(tiles, pairs, math.ceil(sizes.k / 128), tiles * pairs * sizes.l)
+        sharing = list(wide_costs.sharings(grid, clusters, lead=1))[way]
+        return wide_costs.Choice(0.0, tile_tokens, wide_costs.share_out(grid, sharing, clusters))
+
+    with mock.patch.object(wide_costs, "choose", choose), preferring("wide"):
         yield
 
 

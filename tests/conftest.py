@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.cases")
 # The CPU cases are small. On a busy machine, threads that wait for each other make them several times slower.
 torch.set_num_threads(1)
 
-from tests.calls import routes_of_large_products  # noqa: E402
+from tests.calls import LARGE_KERNELS, preferring  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -28,15 +28,17 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     def wanted(item):
         device = item.callspec.params.get("device") if hasattr(item, "callspec") else None
-        return device != "cuda_large" or item.get_closest_marker("every_route")
+        return device not in LARGE_KERNELS or item.get_closest_marker("every_route")
 
     items[:] = filter(wanted, items)
 
 
-@pytest.fixture(params=["cpu", *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in ("cuda", "cuda_large"))])
+@pytest.fixture(
+    params=["cpu", *(pytest.param(gpu, marks=pytest.mark.gpu) for gpu in ("cuda", *LARGE_KERNELS))]
+)
 def device(request):
-    if request.param != "cuda_large":
+    if request.param not in LARGE_KERNELS:
         yield request.param
         return
-    with routes_of_large_products():
+    with preferring(request.param):
         yield "cuda"

@@ -19,6 +19,7 @@ ALL_FORMATS = (*MX_FORMATS, "nvfp4")
 RECIPES = [*((format, mode) for format in MX_FORMATS for mode in ("rceil", "floor")), ("nvfp4", "rceil")]
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 SMALLEST_GLOBAL_SCALE = 2.0**-120
+FAST_PAIRS = [("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp4")]
 FAST_BOUND = 1e-3  # on ‖C − ref‖ / ‖ref‖
 
 

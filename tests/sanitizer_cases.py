@@ -10,9 +10,11 @@ import torch
 
 from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, quantize
 from gemm_amax.fp8_gemm import matmul_fp8
+from gemm_amax.nn import BlockScaledLinear
+from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
 from tests import quantized
-from tests.calls import routes_of_large_products
-from tests.cases import Case, assert_identical, copy_to
+from tests.calls import on_the_wide_kernel, preferring
+from tests.cases import BOUND, Case, assert_identical, copy_to
 from tests.oracle import E2M1, E4M3, E5M2
 from tests.test_fp8_gemm import check_exact, exact_arguments
 
@@ -55,9 +57,30 @@ GEMM_CASES = [
     (1100, 21, 130, (torch.float16, "mxfp4"), (), E5M2),
     (5, 9, 0, ("mxfp8", "mxfp8"), (), torch.float32),
 ]
-FAST_CASES = [
-    (261, 517, 1350, ("mxfp8", "mxfp8"), (), torch.float32),
-    (133, 264, 544, ("mxfp4", "mxfp4"), (2,), torch.bfloat16),
+# An exact product and a fast one for each token tile. Each has four patches.
+WIDE_CASES = [
+    (
+        (133, 261, 710, (torch.bfloat16, "nvfp4"), (), torch.bfloat16),
+        (133, 264, 1350, ("mxfp8", "mxfp4"), (), torch.float32),
+    ),
+    (
+        (163, 133, 330, ("mxfp8_e5m2", "mxfp8"), (2,), torch.float32),
+        (163, 21, 544, ("mxfp4", "mxfp4"), (2,), torch.bfloat16),
+    ),
+    (
+        (211, 259, 352, ("nvfp4", "nvfp4"), (), E4M3),
+        (211, 259, 710, ("mxfp8", "mxfp8"), (), torch.float16),
+    ),
+    (
+        (261, 257, 464, (torch.bfloat16, "mxfp4"), (), torch.float16),
+        (261, 257, 650, ("mxfp8", "mxfp4"), (), torch.bfloat16),
+    ),
+]
+# Rows, K, the input's type, and the formats of the weight and of the activations.
+LAYER_CASES = [
+    (3, 2090, torch.bfloat16, "nvfp4", "nvfp4"),
+    (2, 33000, torch.float32, "mxfp4", "mxfp8"),  # a row that outgrows the registers of its CTA
+    (133, 96, torch.float16, "mxfp8", "mxfp8"),
 ]
 # M, N, K, the group size, and the types of the input and the weight.
 FP8_CASES = [
@@ -95,6 +118,11 @@ def run_quantizers():
         expected = quantized.quantize(x, format)
         expected.check(q.to("cpu"))
         assert_identical(q.dequantize(dtype).cpu().double(), expected.dequantize(dtype))
+        if format == "nvfp4":
+            q = quantize(copy_to(x.mT.contiguous().mT if transposed else x, "cuda"), format, per_row=True)
+            expected = quantized.quantize_rows(x, format)
+            expected.check(q.to("cpu"))
+            assert_identical(q.dequantize(dtype).cpu().double(), expected.dequantize(dtype))
 
 
 def run_gemms(cases, precision, check):
@@ -107,6 +135,15 @@ def run_gemms(cases, precision, check):
         check((c.cpu(), amax.cpu()), quantized.product(a, b, bias, alpha), dtype)
 
 
+def run_layers():
+    for m, k, dtype, format, activations in LAYER_CASES:
+        print("layer", m, k, dtype, format, activations, flush=True)
+        x, weight = quantized.varied(m, k, dtype=dtype), quantized.exact_operand((21, k), format, "cpu")
+        y = BlockScaledLinear(weight.tensor("cuda"), activations=activations)(copy_to(x, "cuda")).cpu()
+        expected = quantized.product(quantized.quantize_rows(x, activations), weight)
+        assert (y - expected).norm() <= (BOUND + torch.finfo(dtype).eps) * expected.norm()
+
+
 def run_fp8_products():
     for m, n, k, group, dtype, code in FP8_CASES:
         print("matmul_fp8", m, n, k, group, dtype, code, flush=True)
@@ -115,15 +152,20 @@ def run_fp8_products():
 
 
 def main():
+    check_fast = functools.partial(quantized.check_within, quantized.FAST_BOUND)
     run_operators()
     run_quantizers()
     run_gemms(GEMM_CASES, "exact", quantized.check_result)
-    with routes_of_large_products():
-        run_gemms(GEMM_CASES[5:7], "exact", quantized.check_result)
-        run_gemms(FAST_CASES, "fast", functools.partial(quantized.check_within, quantized.FAST_BOUND))
     run_fp8_products()
-    with routes_of_large_products():
+    with preferring("dense"):
+        run_gemms(GEMM_CASES[5:7], "exact", quantized.check_result)
+        run_gemms([fast for _, fast in WIDE_CASES[:2]], "fast", check_fast)
         run_fp8_products()
+    for tile, clusters, (exact, fast) in zip(TILE_TOKENS, (3, 5, 3, 5), WIDE_CASES, strict=True):
+        with on_the_wide_kernel(tile, clusters, way=-1):
+            run_gemms([exact], "exact", quantized.check_result)
+            run_gemms([fast], "fast", check_fast)
+    run_layers()
     print("all results right")
 
 

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from gemm_amax import BlockScaledTensor, GemmAmax, gemm, gemm_amax_wrapper, mxfp, quantize
 from gemm_amax.fp8_gemm import matmul_fp8, quantize_weight
@@ -253,3 +254,12 @@ def test_an_operator_takes_a_subclass_as_a_sample(device):
     problem = Case().build(device)
     GemmAmax(*(tensor.as_subclass(Tagged) for tensor in problem.tensors))(*problem.tensors)
     problem.check()
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_of_real_tensors_records_the_product(pre_dispatch, device):
+    layer = BlockScaledLinear(quantize(normal(N, K).to(device), "nvfp4"))
+    x, other = (normal(M, K, seed=seed).to(device).bfloat16() for seed in (1, 2))
+    traced = make_fx(layer, pre_dispatch=pre_dispatch)(x)
+    assert torch.ops.gemm_amax.linear.default in [node.target for node in traced.graph.nodes]
+    assert_same_bits(traced(other), layer(other))

@@ -1,17 +1,20 @@
 """`gemm` on awkward numbers: every code, special values, the two error bounds and repeatability."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
-from gemm_amax import gemm, quantize
+from gemm_amax import BlockScaledTensor, gemm, quantize
 from tests import oracle
+from tests.calls import LARGE_KERNELS, preferring
 from tests.cases import BOUND, FORMATS, MAIN_FORMATS, UNPACKED_OUTPUTS, assert_identical
 from tests.oracle import E8M0
 from tests.quantized import (
     ALL_FORMATS,
     FAST_BOUND,
+    FAST_PAIRS,
     FLOATS,
     Plain,
     as_argument,
@@ -32,6 +35,12 @@ SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 a_kinds = pytest.mark.parametrize("a_kind", ["scaled", *SIXTEEN_BITS], ids=label)
 fast_formats = pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+
+
+@pytest.fixture(params=LARGE_KERNELS)
+def large_kernel(request):
+    with preferring(request.param):
+        yield
 
 
 def pair_of(a_kind, format):
@@ -155,15 +164,19 @@ def data_set(name, m, n, k, device):
         for seed, matrix in enumerate((x, w), 3):
             sizes = normal(len(matrix), math.ceil(k / 32), seed=seed, device=device).mul(3).exp2()
             matrix *= sizes.repeat_interleave(32, dim=1)[:, :k]
+    elif name == "uniform":
+        x, w = torch.special.ndtr(x), torch.special.ndtr(w)
+    elif name == "softmax":
+        x, w = x.softmax(1), w + 1
     return x, w
 
 
-data_sets = pytest.mark.parametrize("data", ["normal", "outlier_columns", "uneven_blocks"])
+BOTH_SIGNS, ONE_SIGNED = ["normal", "outlier_columns", "uneven_blocks"], ["uniform", "softmax"]
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)
 @a_kinds
-@data_sets
+@pytest.mark.parametrize("data", BOTH_SIGNS + ONE_SIGNED)
 def test_exact_bound(format, a_kind, data, device):
     sizes = (
         [(1, 1024, 16384), (100, 520, 16384), (1100, 1032, 16384)] if device == "cuda" else [(5, 8, 16384)]
@@ -175,15 +188,48 @@ def test_exact_bound(format, a_kind, data, device):
         check_within(BOUND, gemm(a, b, out_dtype=torch.float32), product(a, b))
 
 
-@fast_formats
-@data_sets
-def test_fast_bound(format, data, device):
+@pytest.mark.parametrize("pair", FAST_PAIRS, ids=label)
+@pytest.mark.parametrize("data", BOTH_SIGNS)
+def test_fast_bound(pair, data, device):
     sizes = (
         [(4096, 4096, 4096), (1024, 1024, 16384), (1100, 2100, 550)] if device == "cuda" else [(9, 8, 4096)]
     )
     for m, n, k in sizes:
-        a, b = (quantize(matrix, format) for matrix in data_set(data, m, n, k, device))
+        a, b = map(quantize, data_set(data, m, n, k, device), pair)
         check_within(FAST_BOUND, gemm(a, b, out_dtype=torch.float32, precision="fast"), product(a, b))
+
+
+@pytest.mark.parametrize("pair", FAST_PAIRS, ids=label)
+@pytest.mark.parametrize("data", ONE_SIGNED)
+def test_fast_bound_where_errors_do_not_cancel(pair, data, device):
+    """The tensor cores cut sums off towards zero. One element of C, such as the largest, may lose more."""
+    for m, n, k in [(1024, 1024, 16384), (1100, 2100, 550)] if device == "cuda" else [(9, 8, 4096)]:
+        a, b = map(quantize, data_set(data, m, n, k, device), pair)
+        (c, amax), expected = gemm(a, b, out_dtype=torch.float32, precision="fast"), product(a, b)
+        assert (c - expected).norm() <= FAST_BOUND * expected.norm()
+        assert amax == c.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("data", ["normal", *ONE_SIGNED])
+@pytest.mark.parametrize(("kernel", "precision"), list(itertools.product(LARGE_KERNELS, BOUNDS)))
+def test_sums_are_as_accurate_as_those_of_cublas(data, kernel, precision):
+    """With unit scales it can multiply the very same elements. C is so large that it does not split K."""
+    matrices = data_set(data, 4096, 4096, 16384, "cuda")
+    x, w = ((matrix * 448 / matrix.abs().max()).to(torch.float8_e4m3fn) for matrix in matrices)
+    unit, one = torch.full((4096, 512), 127, dtype=torch.uint8, device="cuda"), torch.ones((), device="cuda")
+    with preferring(kernel):
+        ours, _ = gemm(
+            *(BlockScaledTensor.from_plain(each, unit, "mxfp8") for each in (x, w)),
+            out_dtype=torch.float32,
+            precision=precision,
+        )
+    if precision == "fast":
+        theirs = torch._scaled_mm(x, w.T, one, one, out_dtype=torch.float32, use_fast_accum=False)
+    else:
+        theirs = torch.mm(x.bfloat16(), w.bfloat16().T, out_dtype=torch.float32)
+    expected = x.double() @ w.double().T
+    assert (ours - expected).norm() <= 1.05 * (theirs - expected).norm()
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)
@@ -198,7 +244,7 @@ def test_fast_is_accepted_everywhere(format, a_kind, device):
 @fast_formats
 @pytest.mark.parametrize("out_dtype", UNPACKED_OUTPUTS, ids=label)
 @pytest.mark.parametrize(("batch", "n", "k"), [((), 1296, 1024), ((2,), 1029, 646)], ids=label)
-def test_fast_epilogue(format, out_dtype, batch, n, k):
+def test_fast_epilogue(format, out_dtype, batch, n, k, large_kernel):
     a, b = exact_operands(1100, n, k, (format, format), "cuda", batch)
     epilogue = {"bias": normal(n, seed=1, device="cuda"), "alpha": normal(n, seed=2, device="cuda")}
     result = run(a, b, out_dtype=out_dtype, precision="fast", **epilogue)
@@ -207,7 +253,7 @@ def test_fast_epilogue(format, out_dtype, batch, n, k):
 
 @pytest.mark.gpu
 @fast_formats
-def test_fast_with_rows_of_very_different_sizes(format):
+def test_fast_with_rows_of_very_different_sizes(format, large_kernel):
     x, w = data_set("normal", 1100, 1030, 1024, "cuda")
     x_sizes, w_sizes = (torch.linspace(-40, 40, len(t), device="cuda").round().exp2() for t in (x, w))
     x[5], w[7], x[9, :512] = 0, 0, 0
@@ -222,7 +268,7 @@ def test_fast_with_rows_of_very_different_sizes(format):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "where"), [("mxfp8", "element"), ("mxfp8", "scale"), ("mxfp4", "scale")])
 @pytest.mark.parametrize("side", [0, 1], ids=["a", "b"])
-def test_fast_keeps_nans(format, where, side):
+def test_fast_keeps_nans(format, where, side, large_kernel):
     operands = exact_operands(1100, 1030, 1056, (format, format), "cuda")
     for row in (0, -1):
         plant_nan(operands[side], row, where)

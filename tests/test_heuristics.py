@@ -6,15 +6,20 @@ import random
 import pytest
 import torch
 
-from api_base import cache, device
+from api_base import cache, device, gate
 from api_base.kernel import Kernel
 from api_base.launches import Launches
 from api_base.occupancy import resident_clusters
 from gemm_amax import GemmAmax, _routes, capabilities, gemm, quantize
+from gemm_amax._api.gemm import PARTNERS
+from gemm_amax._api.product import layer_multiplier
+from gemm_amax._api.quantizers import empty_parts, part_shapes
 from gemm_amax._build import ARCHS, all_kernels
 from gemm_amax._core import heuristics
+from gemm_amax._core.plan import InPyTorch
 from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem, ProductStrides, Tiling
 from gemm_amax.fp8_gemm import matmul_fp8
+from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.common.arguments import Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, E4M3, FORMATS, MXFP8
 from tests.calls import compiled, forget_plans
@@ -26,7 +31,8 @@ def configs(monkeypatch):
     """The kernels that get loaded. None is built, and none runs."""
     loaded = set()
     monkeypatch.setattr(cache, "load", lambda config, arch: loaded.add(config) or Kernel(0, 0, 0))
-    monkeypatch.setattr(Launches, "run", lambda *arguments: None)
+    for plan in (Launches, InPyTorch):
+        monkeypatch.setattr(plan, "run", lambda *arguments: None)
     forget_plans()
     yield loaded
     forget_plans()
@@ -46,7 +52,7 @@ def test_a_new_m_never_needs_another_kernel(loaded):
     for m in [*range(2, 301), 1024, 4096]:
         compiled(Case(m=m, n=256 if m < 301 else 4096, k=32).build("cpu"))
     assert configs == first
-    assert len(first) <= 9
+    assert len(first) <= 14
 
 
 def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
@@ -59,6 +65,11 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
         x = torch.ones(32, 32, dtype=dtype)
         q = quantize(x, format)
         quantize(x.T, format).dequantize(dtype)
+        for view in (x, x.T):
+            quantize(view, format, per_row=True)
+        for activations, precision in itertools.product(PARTNERS[format], ("exact", "fast")):
+            BlockScaledLinear(q, activations=activations, precision=precision)(x)
+            gemm(quantize(x, activations), q)
         for out_dtype in UNPACKED_OUTPUTS:
             gemm(q, q, out_dtype=out_dtype, precision="fast")
         if arch == "sm_90a" and dtype != torch.float32:
@@ -74,8 +85,8 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
         (1, "exact", "stream_mxfp8_e4m3_bf16_8"),
         (1, "fast", "stream_mxfp8_e4m3_bf16_8"),
         (64, "exact", "stream_mxfp8_e4m3_bf16_64"),
-        (256, "exact", "stream_mxfp8_e4m3_bf16_128"),
-        (4096, "exact", "gemm_bf16_128x256_bf16"),
+        (512, "exact", "wide_mxfp8_e4m3_bf16_256"),
+        (300, "fast", "wide_mxfp8_e4m3_e4m3_160"),
         (4096, "fast", "gemm_e4m3_128x256_bf16"),
     ],
 )
@@ -86,6 +97,19 @@ def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
     )
     plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
     assert plan.launches[-1][0].name == kernel
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize(("activations", "fast"), [(None, False), ("mxfp8", False), ("mxfp8", True)])
+@pytest.mark.parametrize("m", [1, 128, 1024, 16384])
+def test_a_layers_workspace_does_not_grow_with_its_weight(configs, monkeypatch, format, activations, fast, m):
+    monkeypatch.setattr(device, "inspect", lambda where: device.Device("sm_90a", "a stand-in", 132))
+    x = torch.empty(m, 4096, dtype=torch.bfloat16, device="meta")
+    for n in (4096, 128256, 1000000):
+        parts = empty_parts(x, part_shapes((n, 4096), FORMATS[format]))[:2]
+        signature = (*map(gate.describe_sample, (x, *parts)), None, None)
+        plan = layer_multiplier(signature, format, activations, fast).plan
+        assert plan.workspace_bytes <= x.nbytes + (65 if fast and m > 1024 else 17) * 2**20
 
 
 def test_a_schedule_covers_c_and_has_no_spare_patch():

@@ -19,7 +19,7 @@ from tests.test_benchmarks import CPU, fake_timer
 
 SUITE = dataclasses.replace(layers.SUITE, timer=fake_timer)
 EXACT = ["exact MXFP8", "exact MXFP4", "exact NVFP4"]
-FAST = ["fast MXFP8"]
+FAST = ["fast MXFP8", "fast MXFP4"]
 HUMMING = ["humming MXFP8", "humming MXFP4", "humming NVFP4", "humming-FP8 MXFP4"]
 
 

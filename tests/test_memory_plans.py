@@ -9,6 +9,7 @@ from gemm_amax._routes.sm100 import Tcgen05
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
 from gemm_amax_kernels.sm90.streaming.config import SUMS_PITCH, StreamConfig
+from gemm_amax_kernels.sm90.wide.config import WideConfig
 from gemm_amax_kernels.sm100.config import GemmConfig
 
 CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures
@@ -41,6 +42,20 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
         assert config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
         assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
         assert config.barrier_offset + 16 * config.stages <= config.shared_bytes <= CAPACITY
+
+
+def test_the_wide_kernel_takes_all_the_stages_that_fit_and_aligns_its_tiles():
+    configs = [config for config in all_kernels("sm_90a") if isinstance(config, WideConfig)]
+    assert configs
+    for config in configs:
+        assert config.stages >= 3
+        assert config.shared_bytes <= CAPACITY < config.shared_bytes + config.stage_bytes
+        assert (
+            config.staging_bytes % 1024 == config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
+        )
+        assert config.barrier_offset + 16 * config.stages <= config.shared_bytes
+        assert config.math_registers % 8 == 0
+        assert 128 * (config.loader_registers + 2 * config.math_registers) <= 384 * 168  # as it is launched
 
 
 def test_every_slice_that_tma_writes_is_aligned():

@@ -11,7 +11,7 @@ import torch
 from api_base import torch_compat
 from tests.calls import ROOT
 
-PRIVATE = re.compile(r"(torch|Tensor|aten)(\.\w+)*\._(?!_)|.*\._(local_tensor|schema)$")
+PRIVATE = re.compile(r"(torch|Tensor|aten)(\.\w+)*\._(?!_)|.*\._(local_tensor|schema|op)$")
 
 
 @pytest.mark.parametrize("path", torch_compat.USED)

@@ -55,7 +55,7 @@ def gemm(
     fast, sfb, b_global = precision == "fast", b._blocked_scales, b.global_scale
     tensors = (left, b._elements, sfa, sfb, a_global, b_global, alpha, bias)
 
-    if gate.is_watched() or not (signature := gate.signature(tensors)):
+    if gate.is_watched() or not (passed := gate.inspect(tensors)):
         for name, tensor in (("a.global_scale", a_global), ("b.global_scale", b_global)):
             if tensor is not None:
                 gate.check_kind(name, tensor)
@@ -63,14 +63,14 @@ def gemm(
         c, amax = ops.gemm(left, b._elements, out_dtype, fast, *parts)
     else:
         target = out if out is not None and _is_free_for_c(out, tensors) else None
-        c, amax = product.gemm(tensors, signature, out_dtype, fast, a_format, b.format, factor, target)
+        c, amax = product.gemm(passed, out_dtype, fast, a_format, b.format, factor, target)
         if c is out:
             increment_version(out)
     return (c if out is None or c is out else out.copy_(c)), amax
 
 
 def _is_free_for_c(out: torch.Tensor, inputs: Sequence[torch.Tensor | None]) -> bool:
-    if not gate.signature([out]) or not out.is_contiguous() or out.data_ptr() % ALIGNMENT:
+    if not gate.inspect([out]) or not out.is_contiguous() or out.data_ptr() % ALIGNMENT:
         return False
     storages = [each.untyped_storage().data_ptr() for each in inputs if each is not None]
     return out.untyped_storage().data_ptr() not in storages

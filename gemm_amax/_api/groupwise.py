@@ -1,11 +1,9 @@
 """The product of 16-bit activations and (K, N) fp8 weights that are scaled in groups."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.nn.functional import pad
 
-from api_base.gate import Signature
+from api_base.gate import Passed, Signature
 from api_base.tensors import ALIGNMENT, aligned, describe, padded_line
 from gemm_amax import _routes
 from gemm_amax._core import formats, validation
@@ -33,11 +31,9 @@ def _plan(signature: Signature, group: int, subnormals: bool) -> Plan:
     return _routes.plan(GroupwiseProblem(sizes, strides, number, byte, group), device)
 
 
-def multiply(
-    tensors: Sequence[torch.Tensor], signature: Signature, group: int, subnormals: bool = False
-) -> torch.Tensor:
+def multiply(passed: Passed, group: int, subnormals: bool) -> torch.Tensor:
     """(M, K) × (K, N)."""
-    inp, weight, scale = tensors
+    (inp, weight, scale), signature, _ = passed
     plan = remember(_plan, signature, group, subnormals)
     c = inp.new_empty((inp.shape[0], weight.shape[1]))
     if padding := -inp.shape[1] % (ALIGNMENT // 2):

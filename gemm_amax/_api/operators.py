@@ -1,12 +1,12 @@
 """The operator classes."""
 
 from collections.abc import Callable, Collection, Sequence
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch.autograd.graph import increment_version
 
-from api_base import APIBase, checks, device, gate, streams
+from api_base import APIBase, checks, device, gate, streams, torch_compat
 from api_base.device import Device
 from api_base.gate import Signature
 from api_base.tensors import DLPACK_HAS_NARROW_FLOATS, TensorDesc, describe
@@ -28,12 +28,11 @@ class Settings(NamedTuple):
 
 class Prepared(NamedTuple):
     plan: Plan
-    swapped: bool
-    check_overlap: Callable[[Sequence[torch.Tensor]], None]
+    as_buffers: Callable[[Sequence[Any]], Sequence[Any]]  # from the operator's order to the plan's
+    check_overlap: Callable[[Sequence[int]], None]
 
-    def run(self, tensors: Sequence[torch.Tensor], dlpack: bool = False) -> None:
-        a, b, sfa, sfb, c, amax = tensors
-        self.plan.run((c, amax, b, a, sfb, sfa) if self.swapped else (c, amax, a, b, sfa, sfb), 1.0, dlpack)
+    def run(self, tensors: Sequence[torch.Tensor], buffers: Sequence[Any]) -> None:
+        self.plan.run(self.as_buffers(tensors), 1.0, self.as_buffers(buffers))
 
 
 def prepare(signature: Signature, settings: Settings, amax: Amax = Amax.MERGED) -> Prepared:
@@ -46,7 +45,8 @@ def prepare(signature: Signature, settings: Settings, amax: Amax = Amax.MERGED) 
         checks.same_device({"its sample": sample, name: tensor})
     problem, swapped = validation.check_problem(given, torch.float32, settings.sf_vec_size)
     problem = problem._replace(epilogue=problem.epilogue._replace(amax=amax), tiling=settings.tiling)
-    return Prepared(_routes.plan(problem, settings.device), swapped, validation.overlap_check(given))
+    as_buffers = itemgetter(4, 5, 1, 0, 3, 2) if swapped else itemgetter(4, 5, 0, 1, 2, 3)
+    return Prepared(_routes.plan(problem, settings.device), as_buffers, validation.overlap_check(given))
 
 
 def _describe_sample(name: str, sample: Any) -> TensorDesc:
@@ -123,19 +123,20 @@ class _Operator(APIBase):
         """
         if not self._compiled:
             self._require_compiled(skip_compile)
-        given, signature = gate.admit(
+        given, signature, addresses = gate.admit(
             NAMES, (a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor, amax_tensor)
         )
         kept_signature, prepared = self._kept
         if signature != kept_signature:
             prepared = remember(prepare, signature, self._settings)
             self._kept = signature, prepared
-        prepared.check_overlap(given)
-        increment_version(given[4:])
+        prepared.check_overlap(addresses)
+        torch_compat.count_write(given[4:])
+        buffers = given if self._dlpack else addresses
         if current_stream is None:
-            prepared.run(given, bool(self._dlpack))
+            prepared.run(given, buffers)
         else:
-            streams.run_on(current_stream, prepared.run, given, bool(self._dlpack))
+            streams.run_on(current_stream, prepared.run, given, buffers)
 
 
 class GemmAmax(_Operator):

@@ -1,7 +1,7 @@
 """The torch custom ops, in `torch.ops.gemm_amax`. They take quantized tensors by their parts.
 
-An eager call on ordinary tensors skips the dispatcher. Every other call goes through it, so that tracers see
-the op and wrappers can unwrap themselves, and meets the gate on the other side.
+A call on ordinary tensors skips the dispatcher, also when compiled code makes it. Every other call goes
+through it, so that tracers see the op and wrappers can unwrap themselves, and meets the gate behind it.
 """
 
 import operator
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from api_base import checks, gate
+from api_base import checks, gate, torch_compat
 from gemm_amax._api import groupwise, product, quantizers
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS
@@ -22,19 +22,17 @@ _LIBRARY = torch.library.Library("gemm_amax", "DEF")
 
 
 def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """`implementation` takes the tensors, their signature and the other arguments. `fake` gives shapes."""
+    """`implementation` takes what the gate gives for the tensors, and the others. `fake` gives shapes."""
     name = _LIBRARY.define(schema)
     parameters = re.findall(r"(\w+)\?? (\w+)[,)=]", schema)
     names = [parameter for kind, parameter in parameters if kind == "Tensor"]
     tensors_of = operator.itemgetter(*(i for i, (kind, _) in enumerate(parameters) if kind == "Tensor"))
-    others = [i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"]
-
-    def others_of(arguments: tuple[Any, ...]) -> list[Any]:
-        """The dispatcher leaves out last ones that have their defaults."""
-        return [arguments[index] for index in others if index < len(arguments)]
+    others_of = operator.itemgetter(*(i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"))
 
     def dispatched(*arguments: Any) -> Any:
-        return implementation(*gate.admit(names, tensors_of(arguments)), *others_of(arguments))
+        if len(arguments) < len(parameters):  # the dispatcher leaves out a last flag that is False
+            arguments += (False,)
+        return implementation(gate.admit(names, tensors_of(arguments)), *others_of(arguments))
 
     def shapes(*arguments: Any) -> Any:
         """One tensor on the meta device brings the whole call here, where nothing is computed."""
@@ -44,17 +42,18 @@ def _define(schema: str, implementation: Callable[..., Any], fake: Callable[...,
                 checks.same_device({names[0]: first, other_name: other})
         return fake(*arguments)
 
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        is_direct = len(arguments) == len(parameters) and not gate.is_watched()
+        if is_direct and (passed := gate.inspect(tensors_of(arguments))):
+            return implementation(passed, *others_of(arguments))
+        return dispatch(*arguments, **keywords)
+
+    op = getattr(torch.ops.gemm_amax, name).default
+    dispatch = torch_compat.intercept(op, call)
     _LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # no gradient flows through any
     torch.library.register_fake(f"gemm_amax::{name}", shapes, lib=_LIBRARY)
-    op = getattr(torch.ops.gemm_amax, name).default
-
-    def call(*arguments: Any) -> Any:
-        if not gate.is_watched() and (signature := gate.signature(tensors := tensors_of(arguments))):
-            return implementation(tensors, signature, *others_of(arguments))
-        return op(*arguments)
-
-    return call
+    return op
 
 
 def _fake_quantize(

@@ -1,37 +1,27 @@
-"""`gemm` and a layer's product, on the parts of their operands (see `quantizers`), on any device."""
+"""`gemm` and a layer's product, on the parts of their operands (see `quantizers`), on any device.
 
+Their tensors are (a, b, sfa, sfb, a_global, b_global, alpha, bias), as `Buffers` has them after C and amax.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from api_base.gate import Signature
-from api_base.tensors import TensorDesc, aligned, describe, padded_line
+from api_base import torch_compat
+from api_base.gate import Passed, Signature
+from api_base.tensors import TensorDesc, describe, padded_line
 from gemm_amax import _routes
+from gemm_amax._api import fitting
 from gemm_amax._api.quantizers import Quantizer
-from gemm_amax._core import formats, layouts, validation
+from gemm_amax._core import formats, validation
 from gemm_amax._core.plan import remember
 from gemm_amax._core.problem import Amax, Epilogue, Extent, Operand, Problem, ProductStrides
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import ATOM_ROWS, BF16, F32, FORMATS
-
-Fit = Callable[[Sequence[Any]], Sequence[Any]]
-
-
-class Inputs(NamedTuple):
-    """Tensors or their descriptions, as `Buffers` has them after C and amax. A plain `a` has no scales."""
-
-    a: Any
-    b: Any
-    sfa: Any
-    sfb: Any
-    a_global: Any
-    b_global: Any
-    alpha: Any
-    bias: Any
+from gemm_amax_kernels.common.formats import BF16, F32, FORMATS
 
 
 class Options(NamedTuple):
@@ -42,105 +32,92 @@ class Options(NamedTuple):
     amax: Amax
     has_factor: bool = False
     activations: str | None = None  # the format that a plain `a` is to be quantized to
+    frugal: bool = False
 
 
 def _extent(factor: TensorDesc | None) -> Extent:
     return Extent.ABSENT if factor is None else Extent.ONE if factor.numel == 1 else Extent.EACH_ROW
 
 
-def _dense(rows: int, line: int) -> Strides:
-    return Strides(Bytes(line), Bytes(rows * line))
+class _Family:
+    """All that does not change with the rows of A, so that a new M is quick to plan."""
 
-
-def _describe_problem(given: Inputs, options: Options) -> Problem:
-    """As it is once the tensors are fitted to it."""
-    b_format, b_shape = FORMATS[options.b_format], given.b.shape
-    m, n, l = math.prod(given.a.shape[len(b_shape) - 2 : -1]), b_shape[-2], math.prod(b_shape[:-2])
-    k = b_shape[-1] * formats.per_item(b_format.element)
-    a_global = _extent(given.a_global)
-    if name := options.a_format or options.activations:
-        a = Operand(FORMATS[name].element, FORMATS[name].blocking)
-        a_global = Extent.EACH_ROW if options.activations and FORMATS[name].has_global_scale else a_global
-    else:
-        number = formats.number_of(given.a.dtype)
-        a = Operand(BF16 if number == F32 else number)  # float16 could overflow
-    output, bias = formats.number_of(options.out_dtype), given.bias and formats.number_of(given.bias.dtype)
-    terms = (a_global, _extent(given.b_global), options.has_factor, _extent(given.alpha), bias)
-    # TMA stores whole rows only if each starts on a multiple of 16 bytes.
-    c_strides = _dense(m, padded_line(n * output.bits // 8))
-    strides = ProductStrides(_dense(m, k * a.number.bits // 8), _dense(n, b_shape[-1]), c_strides)
-    b, epilogue = Operand(b_format.element, b_format.blocking), Epilogue(output, options.amax, *terms)
-    return Problem(Sizes(m, n, k, l), strides, a, b, epilogue, options.fast)
-
-
-def _by_batch(blocked: Tensor | None, operand: Operand, rows: int, sizes: Sizes) -> Tensor | None:
-    """The kernels want each matrix of a batch to start a new atom."""
-    if blocked is None or operand.blocking is None:
-        return None
-    blocks = sizes.k // operand.blocking.size
-    return aligned(layouts.regroup(blocked, (1, sizes.l * rows), (sizes.l, rows), blocks))
-
-
-def _for_each_row(whole: Tensor | None, elements: Tensor) -> Tensor | None:
-    return (
-        whole if whole is None or whole.numel() == 1 else whole.expand(*elements.shape[:-1], 1).contiguous()
-    )
-
-
-def _fitter(given: Inputs, options: Options, problem: Problem) -> Fit | None:
-    """What copies the tensors into the form that the problem describes. None if they have it."""
-    m, n, k, l = sizes = problem.sizes
-    quantizer = remember(Quantizer, given.a, options.activations, "UP", True) if options.activations else None
-    plain = None if problem.a.blocking else formats.dtype_of(problem.a.number)
-    is_ready = (
-        not quantizer
-        and (plain is None or (given.a.dtype == plain and given.a.shape[-1] == k))
-        and (l == 1 or (n % ATOM_ROWS == 0 and (plain is not None or m % ATOM_ROWS == 0)))
-        and (not given.a_global or given.a_global.numel in (1, l * m))
-        and (not given.b_global or given.b_global.numel in (1, l * n))
-        and all(each is None or each.is_contiguous for each in given)
-        and not any(each and each.misalignment for each in given[:4])
-    )
-
-    def fit(tensors: Sequence[Any]) -> Sequence[Any]:
-        a, b, sfa, sfb, a_global, b_global, *others = tensors
-        if quantizer:
-            a, sfa, whole = quantizer.run(a)
-            a_global = whole if problem.epilogue.a_global else None
-        elif plain:
-            a = a.to(plain) if a.shape[-1] == k else pad(a.to(plain), (0, k - a.shape[-1]))
-        blocked = _by_batch(sfa, problem.a, m, sizes), _by_batch(sfb, problem.b, n, sizes)
-        wholes = _for_each_row(a_global, a), _for_each_row(b_global, b)
-        return (
-            aligned(a),
-            aligned(b),
-            *blocked,
-            *wholes,
-            *(each if each is None else each.contiguous() for each in others),
+    def __init__(self, fields: Signature, options: Options, a_dtype: torch.dtype, a_global: Extent) -> None:
+        b, sfb, b_global, alpha, bias = map(describe, fields)
+        format, output = FORMATS[options.b_format], formats.number_of(options.out_dtype)
+        _, self.k = validation.check_parts("b", format, b, sfb, b_global)
+        self.batch_rank, self.l, self.n = len(b.shape) - 2, math.prod(b.shape[:-2]), b.shape[-2]
+        self.device = _routes.supported_device(b.device, "gemm")
+        self.b_strides = Strides(b.shape[-1], self.n * b.shape[-1])
+        # TMA stores whole rows only if each starts on a multiple of 16 bytes.
+        self.c_line = Bytes(padded_line(self.n * output.bits // 8))
+        self.is_fit = fitting.is_fit(b, sfb, b_global, self.n, self.l) and all(
+            each.is_contiguous for each in (alpha, bias) if each
+        )
+        terms = (
+            _extent(b_global),
+            options.has_factor,
+            _extent(alpha),
+            bias and formats.number_of(bias.dtype),
+        )
+        self.b, self.epilogue = (
+            Operand(format.element, format.blocking),
+            Epilogue(output, options.amax, a_global, *terms),
+        )
+        self.wishes = (options.fast, options.frugal)
+        self.quantize_first: str | None = None  # to this format, if no route can on its way
+        self.a = self._describe_a(options, a_dtype)
+        self.routes = _routes.load(self.device.arch, Problem, self.a, self.b, self.epilogue, *self.wishes)
+        self.is_fit &= bool(options.a_format) or (
+            not self.a.blocking and formats.dtype_of(self.a.number) == a_dtype
         )
 
-    return None if is_ready else fit
+    def _describe_a(self, options: Options, dtype: torch.dtype) -> Operand:
+        if options.a_format:
+            return Operand(FORMATS[options.a_format].element, FORMATS[options.a_format].blocking)
+        number = formats.number_of(dtype)
+        if not options.activations:
+            return Operand(BF16 if number == F32 else number)  # float16 could overflow
+        format = FORMATS[options.activations]
+        rounded = Operand(number, rounded_to=format)
+        if _routes.serving(self.device.arch, Problem, rounded, self.b, self.epilogue, *self.wishes):
+            return rounded
+        self.quantize_first = format.name
+        if format.has_global_scale:
+            self.epilogue = self.epilogue._replace(a_global=Extent.EACH_ROW)
+        return Operand(format.element, format.blocking)
 
-
-def _check(given: Inputs, options: Options) -> None:
-    validation.check_parts("b", FORMATS[options.b_format], given.b, given.sfb, given.b_global)
-    if options.a_format:
-        validation.check_parts("a", FORMATS[options.a_format], given.a, given.sfa, given.a_global)
+    def problem(self, m: int) -> Problem:
+        """As it is once the tensors are fitted to it."""
+        a_line, c_line = Bytes(self.k * self.a.number.bits // 8), self.c_line
+        strides = ProductStrides(
+            Strides(a_line, Bytes(m * a_line)), self.b_strides, Strides(c_line, Bytes(m * c_line))
+        )
+        return Problem(Sizes(m, self.n, self.k, self.l), strides, self.a, self.b, self.epilogue, *self.wishes)
 
 
 class Multiplier:
-    """A plan for inputs of one signature, and what it takes to run it."""
+    """A plan for tensors of one signature, and what it takes to run it."""
 
     def __init__(self, signature: Signature, options: Options) -> None:
-        given = Inputs(*map(describe, signature))
-        _check(given, options)
-        problem = _describe_problem(given, options)
+        a_fields, b, sfa_fields, sfb, global_fields, b_global, alpha, bias = signature
+        a, sfa, a_global = describe(a_fields), None, None
+        if options.a_format:
+            sfa, a_global = describe(sfa_fields), describe(global_fields)
+            validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
+        family = remember(_Family, (b, sfb, b_global, alpha, bias), options, a.dtype, _extent(a_global))
+        m = math.prod(a.shape[family.batch_rank : -1])
+        problem = family.problem(m)
         validation.check_limits(problem.sizes)
-        self.plan = _routes.plan(problem, _routes.supported_device(given.b.device, "gemm"))
-        self._fit = _fitter(given, options, problem)
-        n, padded_n = problem.sizes.n, problem.strides.c.line // options.out_dtype.itemsize
-        self._c_shape, self._c_dtype = (*given.a.shape[:-1], padded_n), options.out_dtype
-        self._columns = None if n == padded_n else slice(n)
+        self.plan, self._fit = _routes.plan(problem, family.device, family.routes), None
+        has_k = options.a_format or a.shape[-1] == family.k
+        if not (family.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, family.l)):
+            quantizer = Quantizer(a, family.quantize_first, "UP", True) if family.quantize_first else None
+            self._fit = functools.partial(fitting.fit, problem, quantizer)
+        padded_n = family.c_line // options.out_dtype.itemsize
+        shape = (*a.shape[:-1], padded_n)
+        self._c = (shape, _contiguous_strides(shape), options.out_dtype, a.device, family.device.ordinal)
+        self._columns = None if family.n == padded_n else slice(family.n)
 
     def __deepcopy__(self, memo: Any) -> "Multiplier":
         return self
@@ -152,18 +129,30 @@ class Multiplier:
         if self._fit:
             tensors = self._fit(tensors)
         if c is None or self._columns:
-            c = tensors[1].new_empty(self._c_shape, dtype=self._c_dtype)
+            c = torch_compat.empty(*self._c)
         self.plan.run((c, amax, *tensors), factor)
         return c[..., self._columns].clone(memory_format=torch.contiguous_format) if self._columns else c
 
-    def run_layer(self, tensors: Sequence[Any]) -> Tensor:
-        input, elements, blocked, whole, bias = tensors
-        return self.run((input, elements, None, blocked, None, whole, None, bias))
+    def run_layer(self, passed: Passed) -> Tensor:
+        """For a layer's (input, elements, scales, global scale, bias)."""
+        (a, b, sfb, b_global, bias), _, at = passed
+        if self._fit or self._columns:
+            return self.run((a, b, None, sfb, None, b_global, None, bias))
+        c = torch_compat.empty(*self._c)
+        addresses = (c.data_ptr(), 0, at[0], at[1], 0, at[2], 0, at[3], 0, at[4])
+        self.plan.run((c, None, a, b, None, sfb, None, b_global, None, bias), 1.0, addresses)
+        return c
+
+
+def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * (size or 1))
+    return tuple(strides[::-1])
 
 
 def gemm(
-    tensors: Sequence[Any],
-    signature: Signature,
+    passed: Passed,
     out_dtype: torch.dtype,
     fast: bool,
     a_format: str | None,
@@ -171,22 +160,23 @@ def gemm(
     factor: float,
     c: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`tensors` are the `Inputs`."""
+    tensors, signature, _ = passed
     options = Options(a_format, b_format, out_dtype, fast, Amax.FRESH, factor != 1)
     amax = tensors[1].new_empty((), dtype=torch.float32)
     return remember(Multiplier, signature, options).run(tensors, amax, factor, c), amax
 
 
-def _layer_multiplier(signature: Signature, format: str, activations: str | None, fast: bool) -> Multiplier:
-    input, elements, blocked, whole, bias = signature
-    options = Options(None, format, describe(input).dtype, fast, Amax.UNWANTED, activations=activations)
-    return Multiplier((input, elements, None, blocked, None, whole, None, bias), options)
+def layer_multiplier(signature: Any, format: str, activations: str | None, fast: bool) -> Multiplier:
+    a, b, sfb, b_global, bias = signature
+    options = Options(None, format, a[2], fast, Amax.UNWANTED, False, activations, frugal=True)
+    return Multiplier((a, b, None, sfb, None, b_global, None, bias), options)
 
 
-def layer_multiplier(signature: Signature, format: str, activations: str | None, fast: bool) -> Multiplier:
-    """For (input, elements, scales, global scale, bias)."""
-    return remember(_layer_multiplier, signature, format, activations, fast)
+def differ_only_in_rows(old: Any, new: Any) -> bool:
+    """Of two signatures of a layer's tensors."""
+    (shape, _, dtype, device, _), given = old[0], new[0]
+    return (shape[-1:], dtype, device) == (given[0][-1:], given[2], given[3]) and old[1:] == new[1:]
 
 
-def linear(tensors: Sequence[Any], signature: Signature, *options: Any) -> Tensor:
-    return remember(_layer_multiplier, signature, *options).run_layer(tensors)
+def linear(passed: Passed, *options: Any) -> Tensor:
+    return remember(layer_multiplier, passed[1], *options).run_layer(passed)

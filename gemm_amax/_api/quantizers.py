@@ -8,12 +8,12 @@ of all leading dimensions. `whole` is the global scale.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
-from api_base.gate import Signature
+from api_base.gate import Passed, Signature
 from api_base.tensors import ALIGNMENT, TensorDesc, aligned, describe
 from gemm_amax import _routes
 from gemm_amax._api.arguments import as_row_values
@@ -117,11 +117,9 @@ class Quantizer:
         return parts
 
 
-def quantize(
-    tensors: Sequence[Any], signature: Signature, format: str, rounding: str, per_row: bool = False
-) -> Parts:
+def quantize(passed: Passed, format: str, rounding: str, per_row: bool = False) -> Parts:
     """Of (values, amax)."""
-    values, amax = tensors
+    (values, amax), signature, _ = passed
     if per_row and amax is not None:  # the op can be called directly, and its kernel would read on
         amax = as_row_values("amax", amax, values).contiguous()
     return remember(Quantizer, signature[0], format, rounding, per_row).run(values, amax)
@@ -137,10 +135,10 @@ def _dequantizing_plan(signature: Signature, format_name: str, dtype: torch.dtyp
     return _routes.plan(problem, _routes.supported_device(elements.device, "dequantize")), per_row
 
 
-def dequantize(tensors: Sequence[Any], signature: Signature, format: str, dtype: torch.dtype) -> torch.Tensor:
+def dequantize(passed: Passed, format: str, dtype: torch.dtype) -> torch.Tensor:
     """Of (elements, scales, whole). The rows keep their padding."""
+    (elements, blocked, whole), signature, _ = passed
     plan, per_row = remember(_dequantizing_plan, signature, format, dtype)
-    elements, blocked, whole = tensors
     if per_row:
         whole = whole.expand(*elements.shape[:-1], 1).contiguous()
     k = elements.shape[-1] * formats.per_item(FORMATS[format].element)

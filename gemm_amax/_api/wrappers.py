@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from api_base import checks, gate, streams
+from api_base import checks, gate, streams, torch_compat
 from api_base.gate import Signature
 from api_base.tensors import TensorDesc, describe
 from gemm_amax._api.operators import GemmAmax, GemmAmaxSm100, _Operator, prepare
@@ -53,7 +53,7 @@ def _describe_c(a: TensorDesc, b: TensorDesc, c_major: Any, c_dtype: Any) -> Ten
 
 def _prepare(
     signature: Signature, kind: type[_Operator], c_major: Any, c_dtype: Any, *options: Any
-) -> Callable[[Sequence[torch.Tensor]], Result]:
+) -> Callable[..., Result]:
     inputs = list(map(describe, signature))
     for name, tensor in zip(_INPUTS, inputs, strict=True):
         checks.require(tensor is not None, name, "a torch.Tensor", "NoneType")
@@ -63,26 +63,24 @@ def _prepare(
     operator.check_support()
     prepared = prepare(samples, operator._settings, Amax.FRESH)
 
-    def run(operands: Sequence[torch.Tensor]) -> Result:
-        outputs = Result(
-            (
-                torch.empty_strided(c.shape, c.stride, dtype=c.dtype, device=c.device),
-                torch.empty(1, 1, 1, dtype=torch.float32, device=c.device),
-            )
-        )
-        prepared.run((*operands, *outputs))
-        return outputs
+    ordinal = operator._settings.device.ordinal
+
+    def run(operands: Sequence[torch.Tensor], addresses: Sequence[int]) -> Result:
+        new_c = torch_compat.empty(c.shape, c.stride, c.dtype, c.device, ordinal)
+        amax = torch_compat.empty((1, 1, 1), (1, 1, 1), torch.float32, c.device, ordinal)
+        prepared.run((*operands, new_c, amax), (*addresses, new_c.data_ptr(), amax.data_ptr()))
+        return Result((new_c, amax))
 
     return run
 
 
 def _call(kind: type[_Operator], operands: Sequence[torch.Tensor], stream: Any, *options: Any) -> Result:
-    operands, signature = gate.admit(_INPUTS, operands)
+    operands, signature, addresses = gate.admit(_INPUTS, operands)
     try:
         run = remember(_prepare, signature, kind, *options)
     except TypeError:  # an option that cannot be a key, such as a tile given as a list
         run = _prepare(signature, kind, *options)
-    return run(operands) if stream is None else streams.run_on(stream, run, operands)
+    return run(operands, addresses) if stream is None else streams.run_on(stream, run, operands, addresses)
 
 
 def gemm_amax_wrapper(

@@ -13,8 +13,11 @@ Prepared = TypeVar("Prepared")
 class Plan(Protocol):
     """It owns its workspace. `api_base.launches.Launches` is the native kind."""
 
-    def run(self, tensors: Sequence[Any], number: float = 1.0, dlpack: bool = False) -> None:
-        """Only the addresses of the tensors count: their layouts are in the problem."""
+    def run(self, tensors: Sequence[Any], number: float = 1.0, buffers: Sequence[Any] | None = None) -> None:
+        """Only the addresses of the tensors count: their layouts are in the problem.
+
+        `buffers` are those addresses if the caller has them, or the tensors again, to go through DLPack.
+        """
 
 
 class InPyTorch(NamedTuple):
@@ -22,7 +25,7 @@ class InPyTorch(NamedTuple):
 
     function: Callable[[Sequence[Any], float], None]
 
-    def run(self, tensors: Sequence[Any], number: float = 1.0, dlpack: bool = False) -> None:
+    def run(self, tensors: Sequence[Any], number: float = 1.0, buffers: Sequence[Any] | None = None) -> None:
         with torch.no_grad():
             self.function(tensors, number)
 

@@ -79,6 +79,7 @@ class Problem(NamedTuple):
     b: Operand
     epilogue: Epilogue
     fast: bool = False
+    frugal: bool = False  # whether the workspace must stay bounded, however large B is
     tiling: Tiling = Tiling()
 
     @property

@@ -135,17 +135,17 @@ def _byte_strides(matrix: TensorDesc, major: int) -> Strides:
     return Strides(Bytes(line * matrix.dtype.itemsize), Bytes(batch * matrix.dtype.itemsize))
 
 
-def overlap_check(descs: Sequence[TensorDesc]) -> Callable[[Sequence[torch.Tensor]], None]:
-    """A quick check that the C of tensors so described overlaps none of the others."""
+def overlap_check(descs: Sequence[TensorDesc]) -> Callable[[Sequence[int]], None]:
+    """A quick check of their addresses: the C of tensors so described must overlap none of the others."""
     # The bytes that are surely a tensor's own. A view may have other tensors in its gaps.
     solid = [desc.span * desc.dtype.itemsize if desc.span <= desc.numel else 1 for desc in descs]
     c_bytes = solid[4]
     others = [(index, size) for index, size in enumerate(solid) if index != 4 and size and c_bytes]
 
-    def check(tensors: Sequence[torch.Tensor]) -> None:
-        c = tensors[4].data_ptr()
+    def check(addresses: Sequence[int]) -> None:
+        c = addresses[4]
         for index, size in others:
-            if -size < tensors[index].data_ptr() - c < c_bytes:
+            if -size < addresses[index] - c < c_bytes:
                 raise ValueError(f"c: expected memory of its own, got an overlap with {NAMES[index]}")
 
     return check

@@ -17,9 +17,10 @@ from gemm_amax._routes.reference.groupwise import ReferenceGroupwise
 from gemm_amax._routes.reference.product import ReferenceProduct
 from gemm_amax._routes.reference.quantize import ReferenceDequantize, ReferenceQuantize
 from gemm_amax._routes.sm90.dense import Dense
-from gemm_amax._routes.sm90.fast import Fast
+from gemm_amax._routes.sm90.folding import Folding
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
 from gemm_amax._routes.sm90.streaming import Streaming
+from gemm_amax._routes.sm90.wide import Wide, WideFast
 from gemm_amax._routes.sm100 import Tcgen05
 
 
@@ -36,8 +37,10 @@ _REFERENCE: list[Route[Any]] = [
 ]
 _HOPPER: list[Route[Any]] = [
     Dense(),
-    Fast(),
+    Folding(),
     Streaming(),
+    Wide(),
+    WideFast(),
     GroupwiseDense(),
     GroupwiseStreaming(),
     ReferenceGroupwise(),
@@ -76,7 +79,8 @@ def serving(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
     return [route for route in routes if route.serves(problem_type(None, None, *kind))]
 
 
-def _loaded_routes(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
+def load(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
+    """The same, with every kernel that they may need."""
     routes = serving(arch, problem_type, *kind)
     for route in routes:
         for config in route.kernels(problem_type(None, None, *kind)):
@@ -84,12 +88,16 @@ def _loaded_routes(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]
     return routes
 
 
-def plan(problem: AnyProblem, target: Device) -> Plan:
-    """By the route that is estimated to be quickest. No kernel ever gets an empty problem."""
-    routes = remember(_loaded_routes, target.arch, type(problem), *problem[2:])
-    if 0 in problem.sizes:
-        routes = serving(CPU, type(problem), *problem[2:])
-    times = [route.estimate(problem, target) for route in routes]
-    if min(times, default=NEVER) == NEVER:
+def plan(problem: AnyProblem, target: Device, routes: Sequence[Route[Any]] | None = None) -> Plan:
+    """By the one that is estimated to be quickest, among those that `load` gives."""
+    if routes is None:
+        routes = remember(load, target.arch, type(problem), *problem[2:])
+    if 0 in problem.sizes:  # no kernel ever gets an empty problem
+        routes = [route for route in _REFERENCE if route.problem_type is type(problem)]
+    least, chosen = NEVER, None
+    for route in routes:
+        if (time := route.estimate(problem, target)) < least:
+            least, chosen = time, route
+    if chosen is None:
         raise NotImplementedError(f"the sizes {tuple(problem.sizes)} are beyond the kernels for {target}")
-    return routes[times.index(min(times))].plan(problem, target)
+    return chosen.plan(problem, target)

@@ -1,5 +1,7 @@
 """A product's buffers as the slots of a native plan, and the launch arguments that are made of them."""
 
+import functools
+
 from api_base import launches
 from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent
 from gemm_amax_kernels.common.arguments import Affine, Bytes
@@ -19,6 +21,7 @@ def amax_to_prepare(epilogue: Epilogue) -> tuple[int, int]:
     return amax(epilogue), int(epilogue.amax == Amax.FRESH)
 
 
+@functools.cache
 def terms(epilogue: Epilogue) -> Affine:
     if not epilogue.has_terms:
         return NO_TERMS
@@ -33,4 +36,14 @@ def terms(epilogue: Epilogue) -> Affine:
         OUTPUTS.index(epilogue.bias) if epilogue.bias else 0,
         AT.a_global if epilogue.a_global == Extent.EACH_ROW else NULL,
         int(epilogue.b_global == Extent.EACH_ROW),
+    )
+
+
+def from_column(terms: Affine, column: int) -> Affine:
+    """For a launch that computes one matrix from this column on."""
+    bias_bytes = OUTPUTS[terms.bias_type].bits // 8 if terms.bias else 0
+    return terms._replace(
+        b_global=Bytes(terms.b_global + 4 * terms.b_step * column),
+        alpha=Bytes(terms.alpha + 4 * terms.alpha_step * column),
+        bias=Bytes(terms.bias + bias_bytes * column),
     )

@@ -32,10 +32,11 @@ class _WithClearPadding(NamedTuple):
     plan: Plan
     blocks: int
 
-    def run(self, tensors: Sequence[Any], number: float = 1.0, dlpack: bool = False) -> None:
+    def run(self, tensors: Sequence[Any], number: float = 1.0, buffers: Sequence[Any] | None = None) -> None:
         given = Buffers(*tensors)
         sfa, sfb = (layouts.with_clear_padding(each, self.blocks) for each in (given.sfa, given.sfb))
-        self.plan.run(given._replace(sfa=sfa, sfb=sfb), number, dlpack)
+        buffers = buffers and Buffers(*buffers)._replace(sfa=sfa.data_ptr(), sfb=sfb.data_ptr())
+        self.plan.run(given._replace(sfa=sfa, sfb=sfb), number, buffers)
 
 
 class Tcgen05(Route[Problem]):

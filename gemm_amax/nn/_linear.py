@@ -13,6 +13,7 @@ from gemm_amax._api.arguments import WIDE_DTYPES, as_global_scale, check_device,
 from gemm_amax._api.gemm import PARTNERS
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core.plan import remember
 from gemm_amax.nn import _stored
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -56,7 +57,7 @@ def _as_weight(
 def _as_buffers(weight: BlockScaledTensor) -> dict[str, Tensor | None]:
     """All are integers, which whatever casts a model's floating-point tensors passes over."""
     elements, whole = weight._elements, as_global_scale(weight.global_scale, weight.shape, weight.device)
-    if not gate.is_watched() and gate.signature([elements]) and elements.data_ptr() % ALIGNMENT:
+    if not gate.is_watched() and gate.inspect([elements]) and elements.data_ptr() % ALIGNMENT:
         elements = elements.clone()  # once, where `gemm` would on every call
     if whole is None and FORMATS[weight.format].has_global_scale:
         whole = elements.new_ones((), dtype=torch.float32)
@@ -77,7 +78,7 @@ class BlockScaledLinear(torch.nn.Module):
     _global_scale_bits: Tensor | None
     bias: torch.nn.Parameter | None
     _weight_dtype = saved.UNKNOWN_DTYPE  # a layer that an earlier release pickled has none of its own
-    _kept: tuple[Any, Any] = (None, None)  # the latest call's signature and options, and its plan
+    _kept: tuple[Any, Any, Any] = (None, None, None)  # the latest call's signature and options, and its plan
 
     def __init__(
         self,
@@ -142,15 +143,16 @@ class BlockScaledLinear(torch.nn.Module):
         buffers = self._buffers  # a module's attributes are slow to read
         tensors = (input, buffers["_elements"], buffers["_scales"], buffers["_global_scale_bits"], bias)
         options = (self.format, self.activations, self.precision == "fast")
-        if gate.is_watched() or not (signature := gate.signature(tensors)):
+        if gate.is_watched() or not (passed := gate.inspect(tensors)):
             self._check_call(input, bias)
             return ops.linear(*tensors, *options)
-        key, multiplier = self._kept
-        if key != (signature, options):
-            self._check_call(input, bias)
-            multiplier = product.layer_multiplier(signature, *options)
-            vars(self)["_kept"] = (signature, options), multiplier
-        return multiplier.run_layer(tensors)
+        signature, kept_options, multiplier = self._kept
+        if signature != passed[1] or options != kept_options:
+            if options != kept_options or not product.differ_only_in_rows(signature, passed[1]):
+                self._check_call(input, bias)
+            multiplier = remember(product.layer_multiplier, passed[1], *options)
+            vars(self)["_kept"] = passed[1], options, multiplier
+        return multiplier.run_layer(passed)
 
     def _check_call(self, input: Tensor, bias: Tensor | None) -> None:
         check_tensor("input", input, WIDE_DTYPES)

@@ -68,16 +68,16 @@ class Blackwell:
         monkeypatch.setattr(torch_compat, "current_stream", lambda index: 0)
         monkeypatch.setattr(Launches, "run", lambda *given: self._interpret(run, *given))
 
-    def _interpret(self, run, plan, tensors, number=1.0, dlpack=False):
+    def _interpret(self, run, plan, tensors, number=1.0, buffers=None):
         ((config, *_),) = plan.launches
         built = library(config, self.arch)
         self.seed += 1
         options = (self.edit(built.ptx), memory_of(tensors), self.seed, self.relaxed)
         with built.runtime.interpreting(*options) as traces:
-            run(plan, tensors, number, dlpack)
+            run(plan, tensors, number, buffers)
         self.traces += traces
         self.configs.append(config)
-        self.through_dlpack.append(dlpack)
+        self.through_dlpack.append(any(isinstance(each, torch.Tensor) for each in buffers or ()))
 
 
 class _LazyKernel:

@@ -81,5 +81,5 @@ def run(problem, tile, cluster, seed, relaxed):
         tensors = (*tensors[:5], torch.empty_like(problem.c), row_factors, problem.amax.view(1))
     built = library(tuple(map(describe, tensors)), problem.format.block, tile, cluster)
     with built.runtime.interpreting(built.ptx, memory_of(tensors), seed, relaxed) as traces:
-        built.kernel.with_pointers(tuple(tensor.data_ptr() for tensor in tensors), 0)
+        built.kernel.launch(tuple(tensor.data_ptr() for tensor in tensors), 0)
     return traces[0]

@@ -16,9 +16,9 @@ from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.sm90.streaming.config import MAX_SPLITS, STEP_K, TILE_WEIGHTS
 
 _BYTES_PER_MICROSECOND = 4e6
-_LAUNCHES = 3.0
+_LAUNCHES, _PASS = 3.0, 1.0
 # One 128×256 tile of the dense kernel: its epilogue, and each value of K by the operands' width in bytes.
-_DENSE_TILE, _DENSE_K = 2.0, {2: 0.0096, 1: 0.0057}
+_DENSE_TILE, _DENSE_K = 2.0, {2: 0.0096, 1: 0.006}
 # One CTA of the streaming kernel, by its token tile: its start and end, and each step of K.
 _STREAMING = {128: (3.4, 0.76), 64: (2.8, 0.54), 32: (1.6, 0.45), 16: (1.1, 0.39), 8: (1.0, 0.36)}
 _SPLIT = 0.1
@@ -31,6 +31,11 @@ class Streaming(NamedTuple):
     splits: int
 
 
+def rewriting(moved_bits: int) -> float:
+    """The pass over A."""
+    return _PASS + moved_bits / 8 / _BYTES_PER_MICROSECOND
+
+
 def dense(
     sizes: Sizes, rows: int, stored_bits: int, operand_bytes: int, tiling: Tiling, sm_count: int
 ) -> float:
@@ -41,6 +46,7 @@ def dense(
     return _LAUNCHES + moved / _BYTES_PER_MICROSECOND + tiles * (_DENSE_TILE + k * _DENSE_K[operand_bytes])
 
 
+@functools.lru_cache(1)  # a plan follows the estimate
 def streaming(sizes: Sizes, device: Device, decoding: float = 0.0) -> Streaming:
     """The best token tile and number of splits. `sizes.m` counts rows of the token matrix."""
     m, n, k, l = sizes
@@ -48,9 +54,10 @@ def streaming(sizes: Sizes, device: Device, decoding: float = 0.0) -> Streaming:
     best = (math.inf, 0, 0)
     for tile in _STREAMING:
         tiles = ceil_div(m, tile) * weight_tiles
-        # A tile that loses even with every SM busy needs no closer look, and a new M stays cheap to plan.
-        if tiles * steps * _STREAMING[tile][1] < best[0] * device.sm_count:
-            best = min(best, _best_splits(tile, tiles, steps, decoding, device))
+        # Once a tile loses even with every SM busy, so do the smaller ones. A new M must be quick to plan.
+        if tiles * steps * _STREAMING[tile][1] >= best[0] * device.sm_count:
+            break
+        best = min(best, _best_splits(tile, tiles, steps, decoding, device))
     return Streaming(best[0] + _LAUNCHES + 3 * l * m * k / _BYTES_PER_MICROSECOND, *best[1:])
 
 

@@ -9,7 +9,7 @@ from api_base.occupancy import resident_clusters
 from api_base.tensors import padded_line
 from gemm_amax._core import heuristics
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import Problem, ProductStrides, Tiling
+from gemm_amax._core.problem import Operand, Problem, ProductStrides, Tiling
 from gemm_amax._core.route import Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
@@ -46,7 +46,7 @@ class Dense(Route[Problem]):
     problem_type = Problem
 
     def serves(self, problem: Problem) -> bool:
-        return problem.a.blocking == problem.b.blocking or problem.a.number == BF16
+        return not problem.frugal and (problem.a.blocking == problem.b.blocking or problem.a == Operand(BF16))
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
         return [DecodeConfig(problem.blocking), *gemm_kernels(problem.epilogue.output)]
@@ -69,7 +69,7 @@ class Dense(Route[Problem]):
             *(AT.a, AT.b, AT.sfa, AT.sfb, WORKSPACE, b, *slots.amax_to_prepare(epilogue)),
             *(Sizes(decoded_m, n, k, l), *problem.layouts, a_strides, b_strides),
         )
-        buffers = (a, b, NULL, NULL, AT.c, slots.amax(epilogue), slots.terms(epilogue))
+        buffers = (a, b, NULL, AT.c, slots.amax(epilogue), slots.terms(epilogue))
         strides = ProductStrides(a_strides, b_strides, problem.strides.c)
         gemm = gemm_launch((BF16, epilogue.output), buffers, sizes, strides, problem.tiling, device)
         return Launches(device, [decode, gemm], l * (decoded_m + n) * line)

@@ -66,6 +66,6 @@ class GroupwiseDense(_Groupwise):
         strides = problem.strides._replace(b=problem.strides.a)  # the decoded weight has rows like A's
         config = DecodeGroupwiseConfig(problem.byte, number)
         decode = (config, WEIGHT, SCALES, WORKSPACE, sizes, problem.group, strides.b)
-        buffers = (A, WORKSPACE, NULL, NULL, C, NULL, NO_TERMS)
+        buffers = (A, WORKSPACE, NULL, C, NULL, NO_TERMS)
         gemm = dense.gemm_launch((number, number), buffers, sizes, strides, Tiling(), device)
         return Launches(device, [decode, gemm], sizes.n * strides.b.line)

@@ -1,10 +1,10 @@
 """Conversions between float32, bfloat16 pairs and the narrow formats. The first value takes the low bits."""
 
 import cutlass
-from cutlass import Float32, Uint32
+from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.common import ptx
-from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, E8M0, F16, F32, Number
+from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, Number
 
 _ROUNDER = 2.0**23  # added to a small number, it leaves that number rounded to an integer in the low bits
 _ROUNDER_BITS = 0x4B000000
@@ -95,10 +95,10 @@ def fp8_to_f16x2(word: Uint32, number: Number) -> list[Uint32]:
 
 def look_up_e2m1(word: Uint32, table: tuple, signed: bool = True) -> list[Uint32]:
     """A byte for each of eight elements, from a table of eight that `permute` indexes by magnitude."""
-    words = []
-    for codes in (word, word >> 16):
-        signs = permute(codes << 4, codes, 0x5140) & Uint32(0x80808080)
-        words.append(permute(table[0], table[1], codes & 0x7777) | (signs if signed else 0))
+    magnitudes, words = word & 0x77777777, []
+    for codes, interleave in ((magnitudes, 0x5140), (magnitudes >> 16, 0x7362)):
+        signs = permute(word << 4, word, interleave) & Uint32(0x80808080)
+        words.append(permute(table[0], table[1], codes) | (signs if signed else 0))
     return words
 
 
@@ -113,6 +113,14 @@ def to_bf16x2(words: list[Uint32], element: Number) -> list[Uint32]:
         for low, high in zip(lows, highs, strict=True):
             pairs += [permute(low, high, 0x5140), permute(low, high, 0x7362)]
     return pairs
+
+
+def stored_to_bf16x2(words: list[Uint32], bits: int, is_e5m2: Int32) -> list[Uint32]:
+    """The same for a kernel that learns the flavour of fp8 at run time."""
+    if bits == 4:
+        return to_bf16x2(words, E2M1)
+    both = zip(to_bf16x2(words, E5M2), to_bf16x2(words, E4M3), strict=True)
+    return [cutlass.select_(is_e5m2 != 0, *options) for options in both]
 
 
 def multiply_bf16x2(left: Uint32, right: Uint32) -> Uint32:

@@ -2,11 +2,10 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Number:
+class Number(NamedTuple):
     """A floating-point type. `name` is its spelling in PTX."""
 
     name: str
@@ -37,8 +36,7 @@ OUTPUTS = (*WIDE, E4M3, E5M2, E2M1)
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-@dataclass(frozen=True)
-class Blocking:
+class Blocking(NamedTuple):
     """Elements of `bits` bits, of which every `size` along K share one number of type `scale`."""
 
     name: str
@@ -55,8 +53,7 @@ NVFP4 = Blocking("nvfp4", 4, E4M3, 16)
 BLOCKINGS = (MXFP8, MXFP4, MXFP4_16, NVFP4)
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     """What `quantize` makes."""
 
     name: str
@@ -111,6 +108,9 @@ class Rounding(enum.Enum):
 # NVFP4's scales are kept at least this large, so that the inverse of their product is finite.
 SMALLEST_E4M3_SCALE = 2.0**-6
 SMALLEST_GLOBAL_SCALE = 2.0**-120
+
+# Folded into e4m3, fp4 elements start this many powers of two up: 6 × 2^6 is still below 448.
+FP4_HEADROOM = 6
 
 # Quantized rows are padded to a multiple of this many elements, which makes 16 bytes even of fp4.
 K_GRANULE = 32

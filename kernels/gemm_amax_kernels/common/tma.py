@@ -22,7 +22,8 @@ from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 
 # A box has at most 256 elements to a side, so long runs of bytes need the widest element.
 RUN_UNIT = 8
-_SWIZZLES = {64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
+_SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
+_LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
 def describe(
@@ -86,13 +87,18 @@ def load(
 
     With a `cta_group` of 2, the barrier may be that of the other CTA in each pair.
     """
-    copy = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
     operands = (".cta_group::2" if cta_group == 2 else "") + " [$0], [$1, {$2, $3, $4}], [$5]"
     inputs = (smem, source.get_ptr(), *map(Int32, at), barrier)
     alone = None if ctas is None else (ctas & (ctas - 1)) == 0
-    ptx.emit(f"{copy}{operands};", *inputs, when=alone)
+    ptx.emit(f"{_LOAD}{operands};", *inputs, when=alone)
     if alone is not None:
-        ptx.emit(f"{copy}.multicast::cluster{operands}, $6;", *inputs, Uint16(ctas), when=~alone)
+        ptx.emit(f"{_LOAD}.multicast::cluster{operands}, $6;", *inputs, Uint16(ctas), when=~alone)
+
+
+def multicast(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: int) -> None:
+    """`load` for several CTAs that are known at compile time."""
+    text = f"{_LOAD}.multicast::cluster [$0], [$1, {{$2, $3, $4}}], [$5], $6;"
+    ptx.emit(text, smem, source.get_ptr(), *map(Int32, at), barrier, Uint16(ctas))
 
 
 def store(target: TensorMap, at: tuple, smem: Int32, when: Any) -> None:

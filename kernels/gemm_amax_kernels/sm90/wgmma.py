@@ -66,21 +66,23 @@ def multiply_shared(number: Number, acc: cute.Tensor, a: Int32, b: Int32, accumu
     warpgroup.commit_group()
 
 
-def multiply_registers(number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32) -> None:
-    """Start acc += a·bᵀ over one line of K, as one group, with a 16-bit `a` in registers.
+def multiply_registers(
+    number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32, accumulate: bool = True
+) -> None:
+    """The same with `a` in registers: the thread's upper and lower row, as words.
 
-    `rows` are the thread's upper and lower row of `a`. Pair j of lane i is k = 8j + 2·(i % 4) and the next.
+    Word j of lane i is the row's word 4j + i % 4.
     """
     n = 2 * cute.size(acc)
     mma = _mma(number, n, warpgroup.OperandSource.RMEM)
-    a = cute.make_rmem_tensor(mma.partition_shape_A((ROWS, LINE_BYTES // 2)), _TYPES[number])
+    a = cute.make_rmem_tensor(mma.partition_shape_A((ROWS, LINE_BYTES * 8 // number.bits)), _TYPES[number])
     words = cute.recast_tensor(a, Uint32)
     for index in range(cute.size(words)):
         words[index] = rows[index % 2][index // 2]
     b_descriptors = _b_descriptors(mma, number, b, n)
-    mma.set(warpgroup.Field.ACCUMULATE, True)
     warpgroup.fence()
     for step in range(STEPS_PER_LINE):
+        mma.set(warpgroup.Field.ACCUMULATE, accumulate or step > 0)
         cute.gemm(mma, acc, a[None, None, step], b_descriptors[None, None, step], acc)
     warpgroup.commit_group()
 

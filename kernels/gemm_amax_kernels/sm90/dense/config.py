@@ -33,17 +33,6 @@ class DecodeGroupwiseConfig:
 
 
 @dataclass(frozen=True)
-class FoldConfig:
-    blocking: Blocking
-
-    module: ClassVar[str] = "gemm_amax_kernels.sm90.dense.fold"
-
-    @property
-    def name(self) -> str:
-        return f"fold_{self.blocking.name}"
-
-
-@dataclass(frozen=True)
 class GemmConfig:
     """Shared memory holds, in order: the operand stages, C's staging, the columns' terms, the barriers."""
 
@@ -62,11 +51,6 @@ class GemmConfig:
     @property
     def name(self) -> str:
         return f"gemm_{self.operand.name}_{self.tile_m}x{self.tile_n}_{self.output.name}"
-
-    @property
-    def stages_per_sum(self) -> int:
-        """How many stages the tensor cores take at a time. K is padded with zeros to whole such groups."""
-        return 2 if self.operand.bits == 8 else 1
 
     @property
     def a_bytes(self) -> int:

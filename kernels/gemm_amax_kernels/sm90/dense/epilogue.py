@@ -16,10 +16,9 @@ from gemm_amax_kernels.sm90.dense.config import GemmConfig
 
 
 class Factors(NamedTuple):
-    """All that the sums are multiplied by. Only e4m3 operands have scales for their rows."""
+    """All that the sums are multiplied by. Only a folded B has scales for its rows."""
 
     terms: Affine
-    a_row_scales: Int64
     b_row_scales: Int64
 
 
@@ -30,22 +29,15 @@ def boxes(config: GemmConfig) -> Boxes:
 def fetch_factors(
     config: GemmConfig, factors: Factors, sizes: Sizes, tile: Tile, warp: Int32
 ) -> list[Float32]:
-    """One column's scale and bias, then any scales of the thread's two rows. The MMAs hide these loads."""
+    """One column's scale and bias, then the scales of the thread's two rows. The MMAs hide these loads."""
     column = tile.column + cute.arch.thread_idx()[0]
     scale, bias = affine.fetch_terms(factors.terms, column, sizes.n, tile.batch)
     row = tile.row + warp * config.warp_rows + wgmma.first_of_thread()[0]
-    if config.operand.bits == 16:
-        return [
-            scale,
-            bias,
-            *(affine.fetch_row_scale(factors.terms, each, sizes.m, tile.batch) for each in (row, row + 8)),
-        ]
-
-    def row_scale(scales: Int64, row: Int32, rows: Int32) -> Float32:
-        return memory.load_factor(scales, Int64(tile.batch) * Int64(rows) + Int64(cutlass.min(row, rows - 1)))
-
-    rows = [row_scale(factors.a_row_scales, each, sizes.m) for each in (row, row + 8)]
-    return [scale * row_scale(factors.b_row_scales, column, sizes.n), bias, *rows]
+    if config.operand.bits == 8:
+        index = Int64(tile.batch) * Int64(sizes.n) + Int64(cutlass.min(column, sizes.n - 1))
+        scale *= memory.load_factor(factors.b_row_scales, index)
+    rows = [affine.fetch_row_scale(factors.terms, each, sizes.m, tile.batch) for each in (row, row + 8)]
+    return [scale, bias, *rows]
 
 
 def apply_factors(config: GemmConfig, acc: cute.Tensor, fetched: list[Float32]) -> None:
@@ -55,8 +47,7 @@ def apply_factors(config: GemmConfig, acc: cute.Tensor, fetched: list[Float32]) 
     for start in range(0, cute.size(acc), 4):
         columns = affine.read_pair(table, wgmma.first_of_thread()[1] + wgmma.offset(start)[1])
         for index in range(start, start + 4):
-            value = acc[index] * row_scales[index // 2 % 2] if row_scales else acc[index]
-            acc[index] = affine.apply(value, columns[index % 2])
+            acc[index] = affine.apply(acc[index] * row_scales[index // 2 % 2], columns[index % 2])
 
 
 @cute.jit

@@ -32,7 +32,6 @@ def launch(
     config: Constexpr[GemmConfig],
     a: cute.Pointer,
     b: cute.Pointer,
-    a_row_scales: cute.Pointer,
     b_row_scales: cute.Pointer,
     c: cute.Pointer,
     amax_word: cute.Pointer,
@@ -49,7 +48,7 @@ def launch(
     a_map = tma.describe(a.toint(), (k_bytes(config, sizes), sizes.m, sizes.l), a_strides, a_slice)
     b_map = tma.describe(b.toint(), (k_bytes(config, sizes), sizes.n, sizes.l), b_strides, b_slice)
     c_map = epilogue.boxes(config).describe(c.toint(), sizes, c_strides)
-    factors = Factors(terms, a_row_scales.toint(), b_row_scales.toint())
+    factors = Factors(terms, b_row_scales.toint())
     kernel(config, a_map, b_map, c_map, amax_word.toint(), factors, sizes, schedule).launch(
         **scheduler.launch_shape(schedule),
         block=(32 * config.math_warps + 128, 1, 1),
@@ -97,7 +96,7 @@ def k_bytes(config: GemmConfig, sizes: Sizes) -> Int32:
 
 
 def count_steps(config: GemmConfig, sizes: Sizes) -> Int32:
-    return ceil_div(k_bytes(config, sizes), config.stages_per_sum * LINE_BYTES) * config.stages_per_sum
+    return ceil_div(k_bytes(config, sizes), LINE_BYTES)
 
 
 @cute.jit

@@ -67,31 +67,22 @@ def promote(
     warp: Int32,
     ctas: Int32,
 ) -> None:
-    """The FP8 tensor cores keep only about 14 bits of a sum, so short sums are added up in float32 here.
+    """The FP8 tensor cores keep only about 14 bits of a sum, so each stage's are added up in float32 here.
 
-    While one warpgroup adds, the other has the tensor cores. One stage would be too short to cover that.
+    While one warpgroup adds, the other has the tensor cores. It awaits the next stage during its own MMAs.
     """
     partial = wgmma.accumulators(PROMOTED_COLUMNS)
     acc.fill(0.0)
-    for turn in cutlass.range(first_turn, first_turn + steps, config.stages_per_sum, unroll=1):
+    operand_ring(config).wait_full(first_turn)
+    for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
         for column in cutlass.range_constexpr(0, config.tile_n, PROMOTED_COLUMNS):
-            _sum_stages(config, partial, turn, column, warp, ctas)
+            _start(config, partial, turn, warp, column, accumulate=False)
+            if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
+                operand_ring(config).wait_full(turn + Int32(turn + 1 != first_turn + steps))
+            wgmma.wait(0)
+            if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
+                _release(config, turn, ctas)
             _add(acc, column // 2, partial)
-
-
-def _sum_stages(
-    config: GemmConfig, partial: cute.Tensor, turn: Int32, column: int, warp: Int32, ctas: Int32
-) -> None:
-    """The first columns wait for the stages, and the last release them."""
-    count = config.stages_per_sum
-    for later in range(count):
-        if column == 0:
-            operand_ring(config).wait_full(turn + later)
-        _start(config, partial, turn + later, warp, column, accumulate=later > 0)
-    for later in range(count):
-        wgmma.wait(count - 1 - later)
-        if column + PROMOTED_COLUMNS == config.tile_n:
-            _release(config, turn + later, ctas)
 
 
 def _add(acc: cute.Tensor, start: int, partial: cute.Tensor) -> None:

@@ -1,30 +1,24 @@
 """Block-scaled weights, from their stored form to wgmma's register operand.
 
-wgmma gives the four lanes of a row interleaved pairs of k. But a sum does not care about its order. So
-lane t simply takes the t-th 32 elements of each step, which is whole blocks and a single wide load, and
-pairs them in the cheapest way. `tokens` puts the other operand in the matching order.
+Lane t takes the t-th 32 elements of each step, which is whole blocks and a single wide load, and pairs
+them in the cheapest way. The tokens are in the matching `order`.
 """
 
 from typing import Any, NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import convert, memory, tma
 from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import ATOM_ROWS, E2M1, E4M3, E8M0
+from gemm_amax_kernels.common.formats import ATOM_ROWS, E2M1
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.sm90 import decoding, wgmma
 from gemm_amax_kernels.sm90.streaming.config import STEP_K, TILE_WEIGHTS, Work
 from gemm_amax_kernels.sm90.streaming.layout import Place, Stage
 
 LANE_K = STEP_K // 4
-_TINY_EXPONENT = 126
-_SCALE_OF_TWO = 128
-_BOTH_HALVES = 0x00010001
-_ONE, _ONE_HALF = 0x3F80 * _BOTH_HALVES, 0x3F00 * _BOTH_HALVES
 
 
 def describe(
@@ -78,53 +72,15 @@ def decode(config: Any, rows: list[Row], half: int) -> list[list[Uint32]]:
     kind = config.weights
     count = len(rows[0].words) // 2
     words = [row.words[half * count : (half + 1) * count] for row in rows]
-    codes = [row.codes if kind.blocking.size == LANE_K else (row.codes >> 8 * half) & 0xFF for row in rows]
+    blocks = LANE_K // kind.blocking.size
+    codes = [decoding.Code(row.codes, half % blocks, blocks) for row in rows]
     if kind.element != E2M1:
-        scales = [convert.scale_to_bf16x2(code, E8M0) for code in codes]
-        return _times([convert.to_bf16x2(each, kind.element) for each in words], scales)
-    tiny = [_tiny_pairs(each) for each in words]
-    if kind.blocking.scale == E8M0:
-        return _scale_tiny_pairs(tiny, codes)
-    factor = (127 + _TINY_EXPONENT - kind.gain << 7) * _BOTH_HALVES
-    return _times(
-        tiny, [convert.multiply_bf16x2(convert.scale_to_bf16x2(code, E4M3), factor) for code in codes]
-    )
-
-
-def _times(rows: list[list[Uint32]], factors: list[Uint32]) -> list[list[Uint32]]:
-    return [
-        [convert.multiply_bf16x2(pair, factor) for pair in row]
-        for row, factor in zip(rows, factors, strict=True)
-    ]
+        return decoding.scale(kind, [convert.to_bf16x2(each, kind.element) for each in words], codes)
+    return decoding.scale(kind, [_tiny_pairs(each) for each in words], codes)
 
 
 def _tiny_pairs(words: list[Uint32]) -> list[Uint32]:
-    """Elements i and i + 4 of each word, as bfloat16 that are 2^126 times too small.
-
-    A multiplication copies a nibble to two places. The mask keeps the sign of one and the rest of the other.
-    So 0xB, which is −1.5, times 0x1040 is 0xB2C0, and the mask leaves 0x80C0, which is −1.5 × 2^-126.
-    """
+    """Elements i and i + 4 of each word."""
     return [
-        ((codes & (0x000F000F << shift)) * ((1 << 12 | 1 << 6) >> shift)) & Uint32(0x81C081C0)
-        for word in words
-        for codes in (word, word >> 8)
-        for shift in (0, 4)
-    ]
-
-
-@cute.jit
-def _scale_tiny_pairs(rows: list[list[Uint32]], codes: list[Uint32]) -> list[list[Uint32]]:
-    """A scale up to 2 times 2^126 is still a bfloat16. Larger ones, rare in weights, take a second step."""
-    capped = [cutlass.min(code, _SCALE_OF_TWO) for code in codes]
-    rows = _times(rows, [((code + _TINY_EXPONENT) << 7) * _BOTH_HALVES for code in capped])
-    if cute.arch.vote_any_sync(cutlass.max(*codes) > _SCALE_OF_TWO):
-        rows = _times(rows, _excess(codes))
-    return rows
-
-
-def _excess(codes: list[Uint32]) -> list[Uint32]:
-    halved = [convert.multiply_bf16x2(convert.scale_to_bf16x2(code, E8M0), _ONE_HALF) for code in codes]
-    return [
-        cutlass.select_(code > _SCALE_OF_TWO, half, Uint32(_ONE))
-        for code, half in zip(codes, halved, strict=True)
+        decoding.tiny_pair(codes, shift) for word in words for codes in (word, word >> 8) for shift in (0, 4)
     ]

@@ -1,10 +1,6 @@
-"""Rewrite A as the bfloat16 token matrix, in the order of K that `scaled_weights` decodes B in.
+"""Rewrite A as the bfloat16 token matrix, in the `order` that `scaled_weights` decodes B in.
 
-Within a step of 128, the r-th pair that lane t decodes from B meets word 4r + t of the token's row. Rows
-are padded with zeros to whole steps. A float16 token takes two rows, which add up to it exactly.
-
-For example, lane 1 decodes k = 32 to 63. With fp8 weights its pairs are (32, 33), (34, 35), …, so those
-values of A go to words 1, 5, … With fp4 weights they are (32, 36), (33, 37), (34, 38), (35, 39), (40, 44), …
+Rows are padded with zeros to whole steps. A float16 token takes two rows, which add up to it exactly.
 """
 
 import cutlass
@@ -14,7 +10,8 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, convert, memory, scheduler
 from gemm_amax_kernels.common.arguments import Layout, Sizes
-from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, E5M2, F16, Blocking, Number, ceil_div
+from gemm_amax_kernels.common.formats import BF16, F16, Blocking, Number, ceil_div
+from gemm_amax_kernels.sm90 import order
 from gemm_amax_kernels.sm90.streaming.config import STEP_K, TokensConfig
 
 THREADS = 256
@@ -72,8 +69,9 @@ def kernel(
     # 4w + t of all four lanes, which is chunk 4w + t: the two base-4 digits swap, and run 6 writes chunk 9.
     chunk = (run & -RUNS_PER_STEP) + 4 * (run & 3) + (run >> 2 & 3)
     for part in cutlass.range_constexpr(len(parts)):
-        words = transpose_lanes(
-            four_apart(parts[part]) if cutlass.const_expr(config.weight_bits == 4) else parts[part]
+        words = order.transpose_lanes(
+            order.four_apart(parts[part]) if cutlass.const_expr(config.weight_bits == 4) else parts[part],
+            apart=4,
         )
         index = Int64(flat_row * len(parts) + part) * Int64(runs) + Int64(chunk)
         memory.store("global", tokens + index * memory.CHUNK_BYTES, words, memory.CHUNK_BYTES, when=exists)
@@ -97,14 +95,12 @@ def load_run(
         return split_float16(words) if source == F16 else [words]
     address = memory.scale_address(sfa, sizes.m, ceil_div(sizes.k, source.size), row, k // source.size, batch)
     scale = convert.scale_to_bf16x2(memory.load("global", address, 1, when)[0], source.scale)
-    return [[convert.multiply_bf16x2(pair, scale) for pair in widen_elements(source, words, layout)]]
-
-
-def widen_elements(blocking: Blocking, words: list[Uint32], layout: Layout) -> list[Uint32]:
-    if blocking.bits == 4:
-        return convert.to_bf16x2(words, E2M1)
-    both = zip(convert.to_bf16x2(words, E5M2), convert.to_bf16x2(words, E4M3), strict=True)
-    return [cutlass.select_(layout.is_e5m2 != 0, *options) for options in both]
+    return [
+        [
+            convert.multiply_bf16x2(pair, scale)
+            for pair in convert.stored_to_bf16x2(words, source.bits, layout.is_e5m2)
+        ]
+    ]
 
 
 def split_float16(words: list[Uint32]) -> list[list[Uint32]]:
@@ -116,29 +112,3 @@ def split_float16(words: list[Uint32]) -> list[list[Uint32]]:
         for value, high in zip(values, highs, strict=True)
     ]
     return [convert.narrow(highs, BF16), convert.narrow(lows, BF16)]
-
-
-def transpose_lanes(words: list[Uint32]) -> list[Uint32]:
-    """A 4 × 4 matrix whose rows are in lanes 4 apart, by swapping blocks of one and then of two.
-
-    lane 0    a0 a1 a2 a3      a0 b0 a2 b2      a0 b0 c0 d0
-    lane 4    b0 b1 b2 b3  →   a1 b1 a3 b3  →   a1 b1 c1 d1
-    lane 8    c0 c1 c2 c3      c0 d0 c2 d2      a2 b2 c2 d2
-    lane 12   d0 d1 d2 d3      c1 d1 c3 d3      a3 b3 c3 d3
-    """
-    words = list(words)
-    for size in (1, 2):
-        is_second = (cute.arch.lane_idx() & 4 * size) != 0
-        for first in (index for index in range(4) if not index & size):
-            given = cutlass.select_(is_second, words[first], words[first + size])
-            taken = cute.arch.shuffle_sync_bfly(given, 4 * size)
-            words[first] = cutlass.select_(is_second, taken, words[first])
-            words[first + size] = cutlass.select_(is_second, words[first + size], taken)
-    return words
-
-
-def four_apart(pairs: list[Uint32]) -> list[Uint32]:
-    """(0, 1), (2, 3), (4, 5), (6, 7) become (0, 4), (1, 5), (2, 6), (3, 7)."""
-    return [
-        convert.permute(pairs[half], pairs[half + 2], which) for half in (0, 1) for which in (0x5410, 0x7632)
-    ]

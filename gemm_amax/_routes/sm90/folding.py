@@ -1,0 +1,88 @@
+"""`precision="fast"` for very many rows: fold both operands into an e4m3 workspace, and multiply those."""
+
+from api_base.device import Device
+from api_base.kernel import KernelConfig
+from api_base.launches import WORKSPACE, Launch, Launches
+from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import Problem, ProductStrides, Tiling
+from gemm_amax._core.route import NEVER, Route
+from gemm_amax._routes import slots
+from gemm_amax._routes.slots import AT, NULL
+from gemm_amax._routes.sm90 import costs, dense, rows
+from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.common.formats import ATOM_BYTES, ATOM_ROWS, E2M1, E4M3, OUTPUTS, ceil_div
+from gemm_amax_kernels.sm90.dense.config import GemmConfig
+from gemm_amax_kernels.sm90.rows.config import (
+    LEAST_SHARED_BYTES,
+    NATURAL_ORDER,
+    STEP_K,
+    Target,
+)
+
+_TILE = (128, 256)
+SLAB_BYTES = 64 * 2**20  # of folded weights at a time, if the problem is frugal
+
+
+def _slab_rows(problem: Problem) -> int:
+    """As few slabs as fit, and of about one size. Each is whole tiles."""
+    _, n, k, l = problem.sizes
+    if not problem.frugal or l > 1:
+        return n
+    tiles, fitting = ceil_div(n, _TILE[1]), max(SLAB_BYTES // (k * _TILE[1]), 1)
+    return min(ceil_div(tiles, ceil_div(tiles, fitting)) * _TILE[1], n)
+
+
+def _fold_weights(problem: Problem, first: int, count: int, target: Target) -> Launch:
+    _, n, k, l = problem.sizes
+    kernel = rows.config(problem.b, E4M3)
+    scales = AT.sfb + first // ATOM_ROWS * ceil_div(k, STEP_K) * ATOM_BYTES
+    return (
+        *(kernel, AT.b + first * problem.strides.b.line, scales, NULL, NULL, 0),
+        *(Sizes(count, n, k, l), problem.layouts[1], target, kernel.count_threads(k), LEAST_SHARED_BYTES),
+    )
+
+
+class Folding(Route[Problem]):
+    problem_type = Problem
+
+    def serves(self, problem: Problem) -> bool:
+        return (
+            problem.fast
+            and problem.a in rows.sources(rows.FOLDABLE)
+            and problem.b in rows.stored(rows.FOLDABLE)
+        )
+
+    def kernels(self, problem: Problem) -> list[KernelConfig]:
+        gemm = GemmConfig(problem.epilogue.output, _TILE[1], E4M3)
+        return [rows.config(problem.a, E4M3), rows.config(problem.b, E4M3), gemm]
+
+    def all_kernels(self) -> list[KernelConfig]:
+        gemms = [GemmConfig(output, _TILE[1], E4M3) for output in OUTPUTS if output != E2M1]
+        return [*(rows.config(source, E4M3) for source in rows.sources(rows.FOLDABLE)), *gemms]
+
+    def estimate(self, problem: Problem, device: Device) -> float:
+        m, n, k, l = problem.sizes
+        if l * max(m, n) > rows.LARGEST_COUNT:
+            return NEVER
+        slab = _slab_rows(problem)
+        each = costs.dense(
+            Sizes(m, slab, k, l), slab, problem.blocking.bits, 1, Tiling(_TILE), device.sm_count
+        )
+        return costs.rewriting(l * m * k * (problem.a.number.bits + 8)) + each * n / slab
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        m, n, k, l = problem.sizes
+        launch, a_strides, terms, used = rows.rewrite(problem, NATURAL_ORDER, E4M3, device.sm_count)
+        launches, line, slab, epilogue = [launch], a_strides.line, _slab_rows(problem), problem.epilogue
+        used += -used % STEP_K
+        target = Target(WORKSPACE + used, WORKSPACE + used + l * slab * line, NATURAL_ORDER)
+        for first in range(0, n, slab):
+            count, c = min(slab, n - first), AT.c + first * epilogue.output.bits // 8
+            buffers = (WORKSPACE, *target[:2], c, slots.amax(epilogue), slots.from_column(terms, first))
+            strides = ProductStrides(a_strides, Strides(line, Bytes(count * line)), problem.strides.c)
+            sizes = Sizes(m, count, k, l)
+            launches += [
+                _fold_weights(problem, first, count, target),
+                dense.gemm_launch((E4M3, epilogue.output), buffers, sizes, strides, Tiling(_TILE), device),
+            ]
+        return Launches(device, launches, used + l * slab * (line + 4))

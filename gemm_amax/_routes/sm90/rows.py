@@ -1,0 +1,67 @@
+"""The pass that rewrites an operand's rows, as a launch of the streaming, the wide or the folding route."""
+
+import functools
+from typing import NamedTuple
+
+from api_base.launches import WORKSPACE, Launch
+from api_base.tensors import padded_line
+from gemm_amax._core.problem import Operand, Problem
+from gemm_amax._routes import slots
+from gemm_amax._routes.slots import AT, NULL
+from gemm_amax_kernels.common.arguments import Affine, Bytes, Strides
+from gemm_amax_kernels.common.formats import BF16, FORMATS, WIDE, Format, Number
+from gemm_amax_kernels.sm90.rows.config import (
+    LEAST_SHARED_BYTES,
+    RowsConfig,
+    Target,
+    share_of_an_sm,
+)
+
+LARGEST_COUNT = 2**31 - 1  # of rows, each of which has a CTA
+# Folding would cost e5m2 the range it was chosen for, and NVFP4's scales are no powers of two.
+FOLDABLE = (FORMATS["mxfp8"], FORMATS["mxfp4"])
+
+
+class Rewritten(NamedTuple):
+    """The tokens are at the start of the workspace. `terms` are the epilogue's, with any scales of them."""
+
+    launch: Launch
+    strides: Strides
+    terms: Affine
+    workspace_bytes: int
+
+
+def stored(formats: tuple[Format, ...]) -> list[Operand]:
+    """These are K-major, like all that the pass reads."""
+    return [Operand(format.element, format.blocking) for format in formats]
+
+
+def sources(formats: tuple[Format, ...]) -> list[Operand]:
+    return [*stored(formats), *(Operand(number, rounded_to=format) for format in formats for number in WIDE)]
+
+
+@functools.cache
+def config(source: Operand, operand: Number = BF16) -> RowsConfig:
+    return RowsConfig(source.blocking or source.number, source.rounded_to, operand)
+
+
+def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int | None = None) -> Rewritten:
+    """The pass over A. With no `sm_count` it leaves room on its SMs for the next kernel to start."""
+    m, _, k, l = sizes = problem.sizes
+    kernel, terms = config(problem.a, operand), slots.terms(problem.epilogue)
+    line, a_rows = kernel.line_bytes(k), terms.a_rows
+    size, scales = l * m * line, NULL
+    if kernel.makes_scales:
+        size, scales = size + padded_line(4 * l * m), WORKSPACE + size
+        terms = terms._replace(active=1, a_rows=scales)
+    launch = (
+        *(kernel, AT.a, AT.sfa, a_rows, *slots.amax_to_prepare(problem.epilogue)),
+        *(
+            sizes,
+            problem.a.layout(problem.strides.a),
+            Target(WORKSPACE, scales, order),
+            kernel.count_threads(k),
+        ),
+        share_of_an_sm(l * m, sm_count) if sm_count else LEAST_SHARED_BYTES,
+    )
+    return Rewritten(launch, Strides(Bytes(line), Bytes(m * line)), terms, size)

@@ -1,0 +1,93 @@
+"""The routes for many rows of A: B is read as it is stored, and decoded or folded in registers."""
+
+import functools
+from typing import ClassVar
+
+from api_base.device import Device
+from api_base.kernel import KernelConfig
+from api_base.launches import WORKSPACE, Launch, Launches
+from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import Amax, Operand, Problem, Tiling
+from gemm_amax._core.route import NEVER, Route
+from gemm_amax._routes import slots
+from gemm_amax._routes.slots import AT
+from gemm_amax._routes.sm90 import costs, rows, wide_costs
+from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, FORMATS, OUTPUTS, Format, Number
+from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
+from gemm_amax_kernels.sm90.streaming.config import ScaledWeights
+from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_TOKENS, WideConfig, Work, partial_bytes
+
+_IN_PLACE = Operand(BF16)
+_ALIGNMENT = 128  # of the partial sums, so that each flag has a line of L2
+
+
+@functools.cache
+def _gemm(b: Operand, tile_tokens: int, operand: Number) -> WideConfig:
+    assert b.blocking
+    return WideConfig(ScaledWeights(b.blocking, b.number), tile_tokens, operand)
+
+
+class _Wide(Route[Problem]):
+    problem_type = Problem
+    operand: ClassVar[Number]
+    formats: ClassVar[tuple[Format, ...]]
+
+    def serves(self, problem: Problem) -> bool:
+        """Asking for a tile or a cluster shape is asking for the dense kernel."""
+        takes_a = problem.a in rows.sources(self.formats) or (problem.a == _IN_PLACE and self.operand == BF16)
+        takes_b = problem.b in rows.stored(self.formats)
+        return takes_a and takes_b and problem.epilogue.output != E2M1 and problem.tiling == Tiling()
+
+    def kernels(self, problem: Problem) -> list[KernelConfig]:
+        gemms: list[KernelConfig] = [_gemm(problem.b, tile, self.operand) for tile in TILE_TOKENS]
+        return gemms if problem.a == _IN_PLACE else [rows.config(problem.a, self.operand), *gemms]
+
+    def all_kernels(self) -> list[KernelConfig]:
+        gemms = [_gemm(b, tile, self.operand) for b in rows.stored(self.formats) for tile in TILE_TOKENS]
+        return [*(rows.config(a, self.operand) for a in rows.sources(self.formats)), *gemms]
+
+    def _choose(self, problem: Problem, device: Device) -> wide_costs.Choice:
+        epilogue = problem.epilogue
+        kind = (self.operand.bits, problem.b.number.bits, epilogue.output.bits, bool(epilogue.amax))
+        return wide_costs.choose(problem.sizes, kind, device.sm_count)
+
+    def estimate(self, problem: Problem, device: Device) -> float:
+        m, _, k, l = problem.sizes
+        if l * m > rows.LARGEST_COUNT:
+            return NEVER
+        if problem.a == _IN_PLACE:
+            before = wide_costs.CLEARING if problem.epilogue.amax == Amax.FRESH else 0.0
+        else:
+            before = costs.rewriting(l * m * k * (problem.a.number.bits + self.operand.bits))
+        return before + self._choose(problem, device).time
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        sizes, strides, epilogue = problem.sizes, problem.strides, problem.epilogue
+        launches: list[Launch] = []
+        if problem.a == _IN_PLACE:
+            tokens, token_strides, line, terms, used = AT.a, strides.a, 2 * sizes.k, slots.terms(epilogue), 0
+        else:
+            order = NATURAL_ORDER if self.operand == BF16 else problem.blocking.bits
+            first, token_strides, terms, used = rows.rewrite(problem, order, self.operand, device.sm_count)
+            tokens, line, launches, used = WORKSPACE, token_strides.line, [first], used + -used % _ALIGNMENT
+        _, tile, shares = self._choose(problem, device)
+        work = Work(
+            OUTPUTS.index(epilogue.output), line, WORKSPACE + used, token_strides, strides.b, strides.c
+        )
+        buffers = (tokens, AT.b, AT.sfb, AT.c, slots.amax(epilogue), terms)
+        cleared = AT.amax if epilogue.amax == Amax.FRESH and not launches else 0
+        launches.append((_gemm(problem.b, tile, self.operand), *buffers, sizes, work, shares))
+        return Launches(device, launches, used + shares.sharers * PAIR * partial_bytes(tile), cleared)
+
+
+class Wide(_Wide):
+    operand = BF16
+    formats = tuple(FORMATS.values())
+
+
+class WideFast(_Wide):
+    operand = E4M3
+    formats = rows.FOLDABLE
+
+    def serves(self, problem: Problem) -> bool:
+        return problem.fast and super().serves(problem)

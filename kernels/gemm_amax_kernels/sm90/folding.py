@@ -1,0 +1,51 @@
+"""Folding E8M0 scales into e4m3 elements, so that several blocks can share the largest of their scales.
+
+A block is shifted down by how far its scale is below that one. An MXFP4 block comes through exactly for
+14 such steps. An MXFP8 block already fills e4m3's range, and loses its smallest values.
+"""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Float32, Int32, Uint32
+
+from gemm_amax_kernels.common import convert, ptx
+from gemm_amax_kernels.common.formats import E4M3, F16, FP4_HEADROOM
+
+_E2M1_IN_F16X2 = (0x38000000, 0x3E003C00, 0x42004000, 0x46004400)
+
+
+def factor(steps_down: Int32) -> Uint32:
+    """2^-steps as two float16, in which it rounds to zero well after every element has."""
+    value = ((127 - cutlass.min(steps_down, 126)) << 23).bitcast(Float32)
+    return convert.narrow([value, value], F16)[0]
+
+
+def scale(code: Uint32) -> Float32:
+    """Byte 0 gives zero. Byte 255 has the bits of infinity, and ∞ × 0 + ∞ is the NaN that it stands for."""
+    value = (code << 23).bitcast(Float32)
+    return ptx.compute(Float32, "fma.rn.f32 $0, $1, 0f00000000, $1;", value)
+
+
+def _shift(pairs: Sequence[Uint32 | int], by: Uint32) -> Uint32:
+    """Two pairs of float16, times a `factor`, as four e4m3."""
+    text = """{
+        .reg .b32 first, second;
+        .reg .b16 low, high;
+        mul.rn.f16x2 first, $1, $3;
+        mul.rn.f16x2 second, $2, $3;
+        cvt.rn.satfinite.e4m3x2.f16x2 low, first;
+        cvt.rn.satfinite.e4m3x2.f16x2 high, second;
+        mov.b32 $0, {low, high};
+    }"""
+    return ptx.compute(Uint32, text, *map(Uint32, pairs), by)
+
+
+def shift_e4m3(word: Uint32, by: Uint32) -> Uint32:
+    return _shift(convert.fp8_to_f16x2(word, E4M3), by)
+
+
+def e2m1_table(steps_down: Int32) -> list[Uint32]:
+    """For `convert.look_up_e2m1`. The elements come out `FP4_HEADROOM` powers of two too large."""
+    by = factor(steps_down - FP4_HEADROOM)
+    return [_shift(_E2M1_IN_F16X2[:2], by), _shift(_E2M1_IN_F16X2[2:], by)]

@@ -1,0 +1,81 @@
+"""The main loop on the bfloat16 tensor cores.
+
+Each lane reads the very pairs of k that wgmma expects of it. That costs more instructions than the order
+of `streaming`, but they are spread over many tokens, and a plain A needs no pass at all.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, Uint32
+
+from gemm_amax_kernels.common import convert, memory, ptx
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, BF16, E2M1
+from gemm_amax_kernels.sm90 import decoding, wgmma
+from gemm_amax_kernels.sm90.wide import layout
+from gemm_amax_kernels.sm90.wide.config import STEP_K, WideConfig
+from gemm_amax_kernels.sm90.wide.layout import Stage
+
+_PAIRS_APART = 8  # in k, from one of a lane's pairs to the next
+
+
+def set_up(config: WideConfig) -> None:
+    """It needs no table."""
+
+
+@cute.jit
+def multiply(
+    config: Constexpr[WideConfig], acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32
+) -> None:
+    """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns."""
+    acc.fill(0.0)
+    for step in cutlass.range(steps, unroll=1):
+        for half in cutlass.range_constexpr(config.stages_per_step):
+            turn = first_turn + step * config.stages_per_step + half
+            layout.ring(config).wait_full(turn)
+            stage = layout.stage(config, turn)
+            rows = _decode(config, stage, half, k_left - step * STEP_K - half * config.stage_k)
+            wgmma.multiply_registers(BF16, acc, rows, stage.tokens)
+            wgmma.wait(1)
+            layout.release(config, turn - 1, when=turn > first_turn)
+    wgmma.wait(0)
+    layout.release(config, first_turn + steps * config.stages_per_step - 1)
+
+
+def _decode(config: WideConfig, stage: Stage, half: int, k_left: Int32) -> list[list[Uint32]]:
+    """The thread's upper and lower row of a stage, as bfloat16 pairs."""
+    kind, rows = config.weights, layout.thread_rows()
+    codes = [_read_codes(config, stage, row, half, k_left) for row in rows]
+    pairs = [_read_pairs(config, stage, row) for row in rows]
+    per_block = kind.blocking.size // _PAIRS_APART
+    blocks = [row[start : start + per_block] for row in pairs for start in range(0, len(row), per_block)]
+    scaled = [pair for block in decoding.scale(kind, blocks, codes[0] + codes[1]) for pair in block]
+    return [scaled[: len(pairs[0])], scaled[len(pairs[0]) :]]
+
+
+def _read_codes(
+    config: WideConfig, stage: Stage, row: Int32, half: int, k_left: Int32
+) -> list[decoding.Code]:
+    """Past K the elements are zeros, but their scales are padding and may be NaN."""
+    size = config.weights.blocking.size
+    blocks = config.stage_k // size
+    first = stage.scales + memory.scale_offset(row, Int32(half * blocks % ATOM_BLOCKS))
+    (word,) = memory.load("shared", first, blocks)
+    inside = cutlass.max((k_left + (size - 1)) >> (size.bit_length() - 1), 0)
+    word &= ~ptx.compute(Uint32, "shl.b32 $0, 0xffffffff, $1;", 8 * inside)  # PTX clamps a long shift
+    return [decoding.Code(word, block, blocks) for block in range(blocks)]
+
+
+def _read_pairs(config: WideConfig, stage: Stage, row: Int32) -> list[Uint32]:
+    """The elements as `decoding.scale` takes them."""
+    element, line_bytes = config.weights.element, config.weight_line_bytes
+    size = element.bits // 4  # the bytes of a pair
+    first = stage.weights + size * (cute.arch.lane_idx() & 3)
+    pairs = []
+    for byte in range(0, line_bytes, 4 * size):
+        chunk, offset = byte & -memory.CHUNK_BYTES, byte % memory.CHUNK_BYTES
+        (stored,) = memory.load("shared", first + memory.swizzled(row, chunk, line_bytes) + offset, size)
+        if element == E2M1:  # 0xBA becomes 0xBA0BA, which has A at bit 0 and B at bit 16
+            pairs.append(decoding.tiny_pair(stored * 0x1001, 0))
+        else:
+            pairs.append(convert.to_bf16x2([stored], element)[0])
+    return pairs

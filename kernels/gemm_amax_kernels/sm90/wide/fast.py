@@ -1,0 +1,129 @@
+"""The main loop on the FP8 tensor cores.
+
+They keep only about 14 bits of a sum, so each step's sums are added up in float32 here. That addition is
+an FMA for free. So a weight's four blocks of a step are folded to the largest of their own four scales, and
+that scale multiplies the step's sums. Nothing has to be known of the weight beforehand.
+
+Lane t takes the t-th block of the step, and `rows` puts the tokens in the matching order.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Uint32
+
+from gemm_amax_kernels.common import convert, memory, ptx
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E2M1, E4M3
+from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
+from gemm_amax_kernels.sm90 import folding, wgmma
+from gemm_amax_kernels.sm90.wide import layout
+from gemm_amax_kernels.sm90.wide.config import FOLD_TABLE_BYTES, WideConfig
+
+_TABLE_ENTRIES = FOLD_TABLE_BYTES // 8
+# Up to this many tokens, registers hold a step's sums beside the totals. Wider tiles go in two halves.
+_TOKENS_AT_ONCE = 160
+
+
+class Offsets(NamedTuple):
+    """In a stage, the lane's block of its upper row, and that row's scales. Then a selector of its scale."""
+
+    block: Int32
+    scales: Int32
+    own_code: Int32
+
+
+class Fold(NamedTuple):
+    """What folds a lane's block, which is a table or a factor, and the scale of the folded row."""
+
+    folder: list[Uint32]
+    scale: Float32
+
+
+def set_up(config: WideConfig) -> None:
+    """Entry i of the table is e2m1's eight magnitudes, folded down by i. One warp calls this."""
+    if config.weights.element == E2M1:
+        lane = cute.arch.lane_idx()
+        address = memory.shared_base() + config.table_offset + 8 * lane
+        memory.store("shared", address, folding.e2m1_table(lane), 8)
+
+
+@cute.jit
+def multiply(
+    config: Constexpr[WideConfig], acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32
+) -> None:
+    """A step reads the next one's scales during its first MMAs, and its elements once registers are free.
+
+    The last step reads its own again.
+    """
+    partial = wgmma.accumulators(config.tile_tokens // (1 if config.tile_tokens <= _TOKENS_AT_ONCE else 2))
+    offsets, last_turn = _find_offsets(config), first_turn + steps - 1
+    acc.fill(0.0)
+    folds = _read_folds(config, offsets, first_turn)
+    blocks = _read_blocks(config, offsets, first_turn)
+    for turn in cutlass.range(first_turn, last_turn + 1, unroll=1):
+        rows = [_fold(config, block, fold) for block, fold in zip(blocks, folds, strict=True)]
+        scales, next_turn = [fold.scale for fold in folds], turn + Int32(turn != last_turn)
+        for token in cutlass.range_constexpr(0, config.tile_tokens, 2 * cute.size(partial)):
+            tokens = layout.stage(config, turn).tokens + token * LINE_BYTES
+            wgmma.multiply_registers(E4M3, partial, rows, tokens, accumulate=False)
+            if cutlass.const_expr(token == 0):
+                folds = _read_folds(config, offsets, next_turn)
+            wgmma.wait(0)
+            if cutlass.const_expr(token + 2 * cute.size(partial) == config.tile_tokens):
+                blocks = _read_blocks(config, offsets, next_turn)
+                layout.release(config, turn)
+            _add(acc, token, partial, scales)
+
+
+def _find_offsets(config: WideConfig) -> Offsets:
+    """Through a shuffle, or the compiler would save their registers and work them out again in each step."""
+    upper, lane, line_bytes = layout.thread_rows()[0], cute.arch.lane_idx(), config.weight_line_bytes
+    block = memory.swizzled(upper, (lane & 3) * (line_bytes // 4), line_bytes)
+    offsets = (block, memory.scale_offset(upper, Int32(0)), 0x4440 + (lane & 3))
+    return Offsets(*(cute.arch.shuffle_sync(offset, lane) for offset in offsets))
+
+
+def _read_blocks(config: WideConfig, offsets: Offsets, turn: Int32) -> list[list[Uint32]]:
+    """The lower row is the upper ^ 1. Offsets are made of a row's bits by shifts and XORs, and so follow."""
+    weights, line_bytes = layout.stage(config, turn).weights, config.weight_line_bytes
+
+    def chunk(row: int, byte: int) -> list[Uint32]:
+        offset = offsets.block ^ memory.swizzled(Int32(row), byte, line_bytes)
+        return memory.load("shared", weights + offset, CHUNK_BYTES)
+
+    return [
+        [word for byte in range(0, line_bytes // 4, CHUNK_BYTES) for word in chunk(row, byte)]
+        for row in (0, 1)
+    ]
+
+
+def _read_folds(config: WideConfig, offsets: Offsets, turn: Int32) -> list[Fold]:
+    layout.ring(config).wait_full(turn)
+    places = [offsets.scales ^ memory.scale_offset(Int32(row), Int32(0)) for row in (0, 1)]
+    rows = [memory.load("shared", layout.stage(config, turn).scales + place, ATOM_BLOCKS) for place in places]
+    return [_plan_fold(config, codes, offsets.own_code) for (codes,) in rows]
+
+
+def _plan_fold(config: WideConfig, codes: Uint32, own_code: Int32) -> Fold:
+    # The high byte of each half decides a comparison of halves, so two instructions compare four bytes.
+    halves = ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", codes, codes << 8)
+    top = cutlass.max(halves, halves << 16) >> 24
+    down = Int32(top - convert.permute(codes, 0, own_code))
+    if config.weights.element != E2M1:
+        return Fold([folding.factor(down)], folding.scale(top))
+    entry = memory.shared_base() + config.table_offset + 8 * cutlass.min(down, _TABLE_ENTRIES - 1)
+    return Fold(memory.load("shared", entry, 8), folding.scale(top))
+
+
+def _fold(config: WideConfig, block: list[Uint32], fold: Fold) -> list[Uint32]:
+    if config.weights.element == E2M1:
+        return [four for word in block for four in convert.look_up_e2m1(word, tuple(fold.folder))]
+    return [folding.shift_e4m3(word, *fold.folder) for word in block]
+
+
+def _add(acc: cute.Tensor, first_token: int, partial: cute.Tensor, scales: list[Float32]) -> None:
+    """The FMAs keep their place, before the MMAs that overwrite `partial`."""
+    for index in range(cute.size(partial)):
+        at, scale = first_token // 2 + index, scales[index // 2 % 2]
+        acc[at] = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", partial[index], scale, acc[at])[0]

@@ -1,0 +1,181 @@
+"""Cᵀ = B·Aᵀ for tiles of 128 weights × up to 256 tokens, with B decoded in registers.
+
+    loader ──full──▶ ring of stages ──▶ 2 warpgroups of 64 weights ──▶ C, amax
+           ◀─empty──                    decode, multiply             └─▶ partial sums, for another cluster
+
+While one warpgroup decodes, the other's MMAs run. The two CTAs of a cluster each load half of the tokens,
+for both, so a loader waits for the math warps of both. It fills the ring for the next piece while they
+store this one.
+"""
+
+from types import ModuleType
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, GridConstant, Int32, Int64
+
+from gemm_amax_kernels.common import barriers, staging, tma
+from gemm_amax_kernels.common.arguments import Affine, Sizes
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E4M3
+from gemm_amax_kernels.common.memory import LINE_BYTES
+from gemm_amax_kernels.common.tma import TensorMap
+from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.sm90.wide import epilogue, exact, fast, layout, partials, schedule
+from gemm_amax_kernels.sm90.wide.config import (
+    MATH_WARPS,
+    PAIR,
+    STEP_K,
+    TILE_WEIGHTS,
+    Shares,
+    WideConfig,
+    Work,
+)
+from gemm_amax_kernels.sm90.wide.schedule import Piece
+
+_BOTH_CTAS = 0b11
+
+
+class Maps(NamedTuple):
+    tokens: TensorMap
+    weights: TensorMap
+    scales: TensorMap
+
+
+def main_loop(config: WideConfig) -> ModuleType:
+    """Both modules have `set_up` and `multiply`."""
+    return fast if config.operand == E4M3 else exact
+
+
+@cute.jit
+def launch(
+    config: Constexpr[WideConfig],
+    tokens: cute.Pointer,
+    weights: cute.Pointer,
+    scales: cute.Pointer,
+    c: cute.Pointer,
+    amax_word: cute.Pointer,
+    terms: Affine,
+    sizes: Sizes,
+    work: Work,
+    shares: Shares,
+    stream: CUstream,
+) -> None:
+    token_extents = (work.token_bytes, sizes.m, sizes.l)
+    weight_extents = (Int64(sizes.k) * config.weights.element.bits // 8, sizes.n, sizes.l)
+    kernel(
+        config,
+        tma.describe(tokens.toint(), token_extents, work.token_strides, config.tile_tokens // PAIR),
+        tma.describe(
+            weights.toint(), weight_extents, work.weight_strides, TILE_WEIGHTS, config.weight_line_bytes, True
+        ),
+        tma.describe_scales(scales.toint(), config.weights.blocking, sizes.n, sizes, ATOM_BYTES),
+        epilogue.describe_c(config, c.toint(), sizes, work.c_strides),
+        c.toint(),
+        amax_word.toint(),
+        terms,
+        sizes,
+        work,
+        shares,
+    ).launch(
+        grid=(shares.clusters * PAIR, 1, 1),
+        cluster=(PAIR, 1, 1),
+        block=(32 * MATH_WARPS + 128, 1, 1),
+        smem=config.shared_bytes,
+        min_blocks_per_mp=1,
+        stream=stream,
+        use_pdl=True,
+    )
+
+
+@cute.kernel
+def kernel(
+    config: Constexpr[WideConfig],
+    token_map: GridConstant[TensorMap],
+    weight_map: GridConstant[TensorMap],
+    scale_map: GridConstant[TensorMap],
+    c_map: GridConstant[TensorMap],
+    c: Int64,
+    amax_word: Int64,
+    terms: Affine,
+    sizes: Sizes,
+    work: Work,
+    shares: Shares,
+) -> None:
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(weight_map, scale_map, token_map, c_map)
+        layout.ring(config).init(1, MATH_WARPS * PAIR)
+        cute.arch.mbarrier_init_fence()
+    if warp == 1:
+        main_loop(config).set_up(config)
+    barriers.sync_cluster()
+    cute.arch.griddepcontrol_launch_dependents()
+
+    if warp < MATH_WARPS:
+        cute.arch.setmaxregister_increase(config.math_registers)
+        cute.arch.griddepcontrol_wait()
+        compute_pieces(config, epilogue.Results(c, c_map, amax_word), terms, sizes, work, shares)
+        staging.drain()
+    else:
+        cute.arch.setmaxregister_decrease(config.loader_registers)
+        if warp == MATH_WARPS:
+            with cute.arch.elect_one():
+                load_pieces(config, Maps(token_map, weight_map, scale_map), sizes, shares)
+        cute.arch.sync_warp()
+    # A CTA's barriers must exist for as long as its neighbour may arrive on them.
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
+
+
+@cute.jit
+def load_pieces(config: Constexpr[WideConfig], maps: Maps, sizes: Sizes, shares: Shares) -> None:
+    turn = Int32(0)
+    for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
+        piece = schedule.find_piece(shares, sizes, config.tile_tokens, index)
+        first, end = piece.first_step * config.stages_per_step, piece.end_step * config.stages_per_step
+        cute.arch.griddepcontrol_wait()  # as late as can be. After the first time it is free.
+        for line in cutlass.range(first, end, unroll=1):
+            load_stage(config, maps, piece, line, turn)
+            turn += 1
+
+
+def load_stage(config: WideConfig, maps: Maps, piece: Piece, line: Int32, turn: Int32) -> None:
+    """The tokens' `line`-th 128 bytes, and the elements and scales that meet them."""
+    stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
+    layout.ring(config).wait_empty(turn)
+    barriers.arrive_expecting(full, config.stage_bytes)
+    at = (line * config.weight_line_bytes, piece.weight_row, piece.weight_batch)
+    tma.load(maps.weights, at, stage.weights, full)
+    atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)
+    at = (atom * (ATOM_BYTES // tma.RUN_UNIT), piece.weight_row // ATOM_ROWS, piece.weight_batch)
+    tma.load(maps.scales, at, stage.scales, full)
+    half = cute.arch.block_idx_in_cluster() * (config.tile_tokens // PAIR)
+    at = (line * LINE_BYTES, piece.token_row + half, piece.token_batch)
+    tma.multicast(maps.tokens, at, stage.tokens + half * LINE_BYTES, full, _BOTH_CTAS)
+
+
+@cute.jit
+def compute_pieces(
+    config: Constexpr[WideConfig],
+    results: epilogue.Results,
+    terms: Affine,
+    sizes: Sizes,
+    work: Work,
+    shares: Shares,
+) -> None:
+    acc = wgmma.accumulators(config.tile_tokens)
+    turn = Int32(0)
+    for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
+        piece = schedule.find_piece(shares, sizes, config.tile_tokens, index)
+        steps = piece.end_step - piece.first_step
+        main_loop(config).multiply(config, acc, turn, steps, sizes.k - piece.first_step * STEP_K)
+        turn += steps * config.stages_per_step
+        if piece.end_step < shares.steps:
+            partials.leave(config, acc, work.partials)
+        else:
+            fetched = epilogue.fetch(config, terms, sizes, piece)
+            partials.collect(config, acc, work.partials, shares, piece.first_step)
+            epilogue.apply_terms(config, acc, terms, fetched)
+            epilogue.store_tile(config, acc, results, sizes, work, piece)
