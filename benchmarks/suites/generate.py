@@ -97,7 +97,7 @@ SUITE = Suite(
         f"({NEW_TOKENS} tokens after a prompt of {PROMPT_TOKENS})"
     ),
     cases=cases,
-    timer=functools.partial(wall_time, rotations=3),
+    timer=functools.partial(wall_time, rotations=10),
     baselines=(BFLOAT16,),
     no_grad=True,
 )

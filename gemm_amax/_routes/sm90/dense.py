@@ -1,4 +1,4 @@
-"""The exact route for large products: decode into a bfloat16 workspace, then multiply."""
+"""The exact route for any layout and output: decode into a bfloat16 workspace, then multiply."""
 
 from typing import Any
 

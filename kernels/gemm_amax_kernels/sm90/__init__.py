@@ -1,5 +1,5 @@
-"""Hopper has no block-scaled MMA, so scales are multiplied into the elements first.
+"""Hopper has no block-scaled MMA, so scales are multiplied or folded into the elements first.
 
-`dense` does that once for both operands, through a workspace. `streaming` does it in registers, for
-products that are bound by reading B.
+`streaming` does that to B in registers, for few rows of A, and `wide` for many. `dense` multiplies operands
+that a pass has rewritten whole. `rows` is the pass that the others need.
 """
