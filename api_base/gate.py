@@ -71,6 +71,25 @@ def admit(names: Sequence[str], tensors: Sequence[Any]) -> Passed:
     return inspect(ordinary) or (ordinary, on_meta, [])
 
 
+class Lookalikes:
+    """Recognises tensors with the signature of some that have passed, in a third of the time."""
+
+    def __init__(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
+        self._are_alike = torch_compat.tensor_guards(*tensors).check
+        self._misalignments = [address % ALIGNMENT for address in addresses]
+
+    def __deepcopy__(self, memo: Any) -> "Lookalikes":
+        return self
+
+    def addresses(self, tensors: Sequence[Any]) -> list[int] | None:
+        """None leaves the matter to `admit`."""
+        if not self._are_alike(*tensors) or torch_compat.in_forward_mode():
+            return None
+        found = list(map(Tensor.data_ptr, tensors))
+        is_same = [address % ALIGNMENT for address in found] == self._misalignments
+        return found if is_same and min(found) >= _BEYOND_ANY_OFFSET else None
+
+
 def describe_sample(tensor: Tensor) -> TensorDesc:
     """For a tensor that no kernel will get."""
     fields = (tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % ALIGNMENT)

@@ -32,6 +32,12 @@ free = _private("_C._cuda_cudaCachingAllocator_raw_delete")
 _empty_on_current_device = _private("_C._dynamo.guards._empty_strided_cuda")
 count_write = _private("_C._increment_version")  # of a sequence of tensors, for autograd
 
+# Called with tensors, it gives an object whose `check` compares others with them: in type, dispatch keys,
+# dtype, device, shape and strides.
+tensor_guards = functools.partial(
+    _private("_C._dynamo.guards.TensorGuards"), dynamic_dims_sizes=None, dynamic_dims_strides=None
+)
+
 count_dispatch_modes = _private("_C._len_torch_dispatch_stack")
 in_pre_dispatch_trace = functools.partial(  # its modes have a stack of their own
     _private("_C._dispatch_tls_is_dispatch_key_included"), _private("_C.DispatchKey.PreDispatch")

@@ -263,3 +263,31 @@ def test_a_trace_of_real_tensors_records_the_product(pre_dispatch, device):
     traced = make_fx(layer, pre_dispatch=pre_dispatch)(x)
     assert torch.ops.gemm_amax.linear.default in [node.target for node in traced.graph.nodes]
     assert_same_bits(traced(other), layer(other))
+
+
+def moved_by_one_element(tensor):
+    memory = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.itemsize + 1)
+    return memory.as_strided(tensor.shape, tensor.stride(), 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (moved_by_one_element, "^c: .*16"),
+        (lambda c: c.view(torch.int32), "^c: .*dtype"),
+        (lambda c: c[1:], "^c: .*shape"),
+        (lambda c: c.as_strided(c.shape, (0, 1, 0)), "^c: "),
+        (lambda c: torch.empty_like(c, device="meta"), "^c: .*meta"),
+        (lambda c: None, "^c: .*NoneType"),
+    ],
+    ids=["address", "dtype", "shape", "strides", "device", "none"],
+)
+def test_an_operator_that_has_learnt_its_tensors_still_notices_a_change(change, message, device):
+    problem = Case(16, 32, 64).build(device)
+    op = compiled(problem)
+    for _ in range(3):
+        op.execute(*problem.tensors)
+    with pytest.raises(ValueError, match=message):
+        op.execute(*problem.inputs, change(problem.c), problem.amax)
+    op.execute(*problem.tensors)
+    problem.check()

@@ -101,10 +101,16 @@ class _Operator(APIBase):
         self._settings = Settings(self._samples, self._sf_vec_size, tiling, target)
 
     def _compile(self) -> None:
-        self._kept: tuple[Signature, Prepared] = (
-            self._samples,
-            remember(prepare, self._samples, self._settings),
-        )
+        prepared = remember(prepare, self._samples, self._settings)
+        self._kept: tuple[Signature, Prepared, gate.Lookalikes | None] = (self._samples, prepared, None)
+
+    def _admit(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], list[int], Prepared]:
+        """A signature that comes twice running is likely to stay, and is then worth learning."""
+        given, signature, addresses = gate.admit(NAMES, tensors)
+        prepared = remember(prepare, signature, self._settings)
+        lookalikes = gate.Lookalikes(given, addresses) if signature == self._kept[0] else None
+        self._kept = signature, prepared, lookalikes
+        return given, addresses, prepared
 
     def execute(
         self,
@@ -123,13 +129,10 @@ class _Operator(APIBase):
         """
         if not self._compiled:
             self._require_compiled(skip_compile)
-        given, signature, addresses = gate.admit(
-            NAMES, (a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor, amax_tensor)
-        )
-        kept_signature, prepared = self._kept
-        if signature != kept_signature:
-            prepared = remember(prepare, signature, self._settings)
-            self._kept = signature, prepared
+        given: Sequence[Any] = (a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor, amax_tensor)
+        _, prepared, lookalikes = self._kept
+        if not (addresses := lookalikes and lookalikes.addresses(given)):
+            given, addresses, prepared = self._admit(given)
         prepared.check_overlap(addresses)
         torch_compat.count_write(given[4:])
         buffers = given if self._dlpack else addresses
