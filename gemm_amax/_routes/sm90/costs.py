@@ -46,7 +46,6 @@ def dense(
     return _LAUNCHES + moved / _BYTES_PER_MICROSECOND + tiles * (_DENSE_TILE + k * _DENSE_K[operand_bytes])
 
 
-@functools.lru_cache(1)  # a plan follows the estimate
 def streaming(sizes: Sizes, device: Device, decoding: float = 0.0) -> Streaming:
     """The best token tile and number of splits. `sizes.m` counts rows of the token matrix."""
     m, n, k, l = sizes

@@ -12,12 +12,7 @@ from gemm_amax._routes.sm90 import costs, dense, rows
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import ATOM_BYTES, ATOM_ROWS, E2M1, E4M3, OUTPUTS, ceil_div
 from gemm_amax_kernels.sm90.dense.config import GemmConfig
-from gemm_amax_kernels.sm90.rows.config import (
-    LEAST_SHARED_BYTES,
-    NATURAL_ORDER,
-    STEP_K,
-    Target,
-)
+from gemm_amax_kernels.sm90.rows.config import LEAST_SHARED_BYTES, NATURAL_ORDER, STEP_K, Target
 
 _TILE = (128, 256)
 SLAB_BYTES = 64 * 2**20  # of folded weights at a time, if the problem is frugal

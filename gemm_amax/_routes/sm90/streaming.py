@@ -1,5 +1,7 @@
 """The exact route for few rows of A: B is read as it is stored, and decoded in registers."""
 
+import functools
+
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from api_base.launches import WORKSPACE, Launches
@@ -9,7 +11,7 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Bytes, Strides
 from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, E2M1, E4M3, E5M2, F16, MXFP8, OUTPUTS, ceil_div
 from gemm_amax_kernels.sm90.streaming.config import (
     STEP_K,
@@ -20,11 +22,14 @@ from gemm_amax_kernels.sm90.streaming.config import (
     Work,
 )
 
+_IN_TWO_PARTS = Operand(F16)
 _LARGEST_WORKSPACE = 2**35  # the tokens kernel has a thread for each 16 bytes, and counts them in 31 bits
 
 
-def _stream(problem: Problem, tile_tokens: int) -> StreamConfig:
-    return StreamConfig(ScaledWeights(problem.blocking, problem.b.number), tile_tokens)
+@functools.cache
+def _stream(b: Operand, tile_tokens: int) -> StreamConfig:
+    assert b.blocking
+    return StreamConfig(ScaledWeights(b.blocking, b.number), tile_tokens)
 
 
 def _tokens(problem: Problem) -> KernelConfig:
@@ -34,7 +39,7 @@ def _tokens(problem: Problem) -> KernelConfig:
 
 
 def _parts(problem: Problem) -> int:
-    return 2 if problem.a == Operand(F16) else 1
+    return 2 if problem.a == _IN_TWO_PARTS else 1
 
 
 def _token_line(problem: Problem) -> Bytes:
@@ -53,8 +58,8 @@ def _rewrite(problem: Problem) -> rows.Rewritten:
 
 
 def _choose(problem: Problem, device: Device) -> costs.Streaming:
-    m, n, k, l = problem.sizes
-    return costs.streaming(Sizes(m * _parts(problem), n, k, l), device)
+    sizes = problem.sizes
+    return costs.streaming(sizes._replace(m=2 * sizes.m) if problem.a == _IN_TWO_PARTS else sizes, device)
 
 
 class Streaming(Route[Problem]):
@@ -65,7 +70,7 @@ class Streaming(Route[Problem]):
         return problem.a.k_major and problem.b.k_major and problem.tiling == Tiling()
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
-        return [_tokens(problem), *(_stream(problem, tile) for tile in TILE_TOKENS)]
+        return [_tokens(problem), *(_stream(problem.b, tile) for tile in TILE_TOKENS)]
 
     def all_kernels(self) -> list[KernelConfig]:
         tokens = [TokensConfig(blocking, blocking.bits) for blocking in BLOCKINGS]
@@ -79,7 +84,7 @@ class Streaming(Route[Problem]):
         m, n, k, l = problem.sizes
         token_bytes = m * _token_line(problem)
         # With a tiny K, the padding of the tokens could outgrow the dense route's workspace.
-        is_wasteful = problem.a != Operand(F16) and token_bytes > 2 * (m + n) * k
+        is_wasteful = problem.a != _IN_TWO_PARTS and token_bytes > 2 * (m + n) * k
         return NEVER if is_wasteful or l * token_bytes > _LARGEST_WORKSPACE else _choose(problem, device).time
 
     def plan(self, problem: Problem, device: Device) -> Plan:
@@ -90,7 +95,7 @@ class Streaming(Route[Problem]):
             splits, _parts(problem), 0, OUTPUTS.index(epilogue.output), token_strides, strides.b, strides.c
         )
         gemm = (
-            _stream(problem, tile),
+            _stream(problem.b, tile),
             WORKSPACE,
             AT.b,
             AT.sfb,

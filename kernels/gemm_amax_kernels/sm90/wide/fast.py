@@ -54,7 +54,7 @@ def multiply(
 ) -> None:
     """A step reads the next one's scales during its first MMAs, and its elements once registers are free.
 
-    The last step reads its own again.
+    The last step reads its own again. `k_left` is not needed, since a tensor pads its scales with zeros.
     """
     partial = wgmma.accumulators(config.tile_tokens // (1 if config.tile_tokens <= _TOKENS_AT_ONCE else 2))
     offsets, last_turn = _find_offsets(config), first_turn + steps - 1
@@ -77,7 +77,7 @@ def multiply(
 
 
 def _find_offsets(config: WideConfig) -> Offsets:
-    """Through a shuffle, or the compiler would save their registers and work them out again in each step."""
+    """Through a shuffle, or the compiler would work them out again in each step, to spare registers."""
     upper, lane, line_bytes = layout.thread_rows()[0], cute.arch.lane_idx(), config.weight_line_bytes
     block = memory.swizzled(upper, (lane & 3) * (line_bytes // 4), line_bytes)
     offsets = (block, memory.scale_offset(upper, Int32(0)), 0x4440 + (lane & 3))
