@@ -48,8 +48,12 @@ def padded_line(size: int) -> int:
     return size + -size % ALIGNMENT
 
 
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+
+
 def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if it is contiguous and starts on a multiple of `ALIGNMENT`, or else such a copy."""
-    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+    if is_aligned(tensor):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.harness import run_case
-from benchmarks.suites import model
+from benchmarks.suites import generate, model
 from gemm_amax.nn import BlockScaledLinear
 
 SMALL = model.Shape(layers=3, heads=4, kv_heads=2, head_size=32, hidden=192, vocabulary=320, context=8)
@@ -32,18 +32,9 @@ def test_products_that_are_a_twentieth_too_large_are_refused(statuses, monkeypat
 
 @torch.no_grad()
 def test_the_decoder_gives_the_logits_of_transformers_llama():
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import LlamaForCausalLM
 
-    config = LlamaConfig(
-        vocab_size=SMALL.vocabulary,
-        hidden_size=SMALL.width,
-        intermediate_size=SMALL.hidden,
-        num_hidden_layers=SMALL.layers,
-        num_attention_heads=SMALL.heads,
-        num_key_value_heads=SMALL.kv_heads,
-        rms_norm_eps=model.NORM_EPSILON,
-        rope_theta=model.ROPE_BASE,
-    )
+    config = generate.llama_config(SMALL)
     ours, theirs = model.Decoder(SMALL, torch.device("cpu")).float(), LlamaForCausalLM(config)
     theirs.model.embed_tokens.weight.data, theirs.lm_head.weight.data = ours.embedding, ours.head.weight
     for block, layer in zip(ours.blocks, theirs.model.layers, strict=True):

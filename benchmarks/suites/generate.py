@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from benchmarks import logits
 from benchmarks.harness import Absent, Case, Contender, Suite, WrongResultError
-from benchmarks.suites.model import BFLOAT16, NORM_EPSILON, ROPE_BASE, SHAPE
+from benchmarks.suites.model import BFLOAT16, NORM_EPSILON, ROPE_BASE, SHAPE, Shape
 from benchmarks.timing import Batch, wall_time
 from gemm_amax.nn import quantize_model
 
@@ -19,23 +19,28 @@ PROMPT_TOKENS = 8
 NEW_TOKENS = 16
 
 
-def _random_llama(device: torch.device) -> Any:
-    from transformers import AutoModelForCausalLM, LlamaConfig
+def llama_config(shape: Shape) -> Any:
+    from transformers import LlamaConfig
 
-    config = LlamaConfig(
-        vocab_size=SHAPE.vocabulary,
-        hidden_size=SHAPE.width,
-        intermediate_size=SHAPE.hidden,
-        num_hidden_layers=SHAPE.layers,
-        num_attention_heads=SHAPE.heads,
-        num_key_value_heads=SHAPE.kv_heads,
+    return LlamaConfig(
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.width,
+        intermediate_size=shape.hidden,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
         rms_norm_eps=NORM_EPSILON,
         rope_theta=ROPE_BASE,
-        initializer_range=SHAPE.width**-0.5,
+        initializer_range=shape.width**-0.5,
         eos_token_id=None,  # No sequence ends early.
     )
+
+
+def _random_llama(device: torch.device) -> Any:
+    from transformers import AutoModelForCausalLM
+
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(llama_config(SHAPE), dtype=torch.bfloat16).eval()
 
 
 def _dequantizing_twin(model: nn.Module, dense: nn.Module) -> nn.Module:

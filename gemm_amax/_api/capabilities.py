@@ -37,6 +37,6 @@ def capabilities(device: torch.device | str | int | None = None) -> Capabilities
 
 
 def _support(format: Format, arch: str) -> str:
-    operand = Operand(format.element, format.blocking)
+    operand = Operand.of(format)
     routes = _routes.serving(arch, Problem, operand, operand, Epilogue(BF16, Amax.FRESH))
     return "native" if any(route.is_native for route in routes) else "decoded" if routes else "unsupported"

@@ -7,7 +7,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from api_base import checks, gate
-from api_base.tensors import ALIGNMENT, TensorDesc
+from api_base.tensors import TensorDesc, is_aligned
 from gemm_amax._api import ops, product
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor, is_symbolic
 from gemm_amax._api.tensor import BlockScaledTensor
@@ -70,7 +70,7 @@ def gemm(
 
 
 def _is_free_for_c(out: torch.Tensor, inputs: Sequence[torch.Tensor | None]) -> bool:
-    if not gate.inspect([out]) or not out.is_contiguous() or out.data_ptr() % ALIGNMENT:
+    if not gate.inspect([out]) or not is_aligned(out):
         return False
     storages = [each.untyped_storage().data_ptr() for each in inputs if each is not None]
     return out.untyped_storage().data_ptr() not in storages

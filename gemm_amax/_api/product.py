@@ -60,10 +60,7 @@ class _Family:
             _extent(alpha),
             bias and formats.number_of(bias.dtype),
         )
-        self.b, self.epilogue = (
-            Operand(format.element, format.blocking),
-            Epilogue(output, options.amax, a_global, *terms),
-        )
+        self.b, self.epilogue = Operand.of(format), Epilogue(output, options.amax, a_global, *terms)
         self.wishes = (options.fast, options.frugal)
         self.quantize_first: str | None = None  # to this format, if no route can on its way
         self.a = self._describe_a(options, a_dtype)
@@ -74,7 +71,7 @@ class _Family:
 
     def _describe_a(self, options: Options, dtype: torch.dtype) -> Operand:
         if options.a_format:
-            return Operand(FORMATS[options.a_format].element, FORMATS[options.a_format].blocking)
+            return Operand.of(FORMATS[options.a_format])
         number = formats.number_of(dtype)
         if not options.activations:
             return Operand(BF16 if number == F32 else number)  # float16 could overflow
@@ -85,7 +82,7 @@ class _Family:
         self.quantize_first = format.name
         if format.has_global_scale:
             self.epilogue = self.epilogue._replace(a_global=Extent.EACH_ROW)
-        return Operand(format.element, format.blocking)
+        return Operand.of(format)
 
     def problem(self, m: int) -> Problem:
         """As it is once the tensors are fitted to it."""
@@ -118,9 +115,6 @@ class Multiplier:
         shape = (*a.shape[:-1], padded_n)
         self._c = (shape, _contiguous_strides(shape), options.out_dtype, a.device, family.device.ordinal)
         self._columns = None if family.n == padded_n else slice(family.n)
-
-    def __deepcopy__(self, memo: Any) -> "Multiplier":
-        return self
 
     def run(
         self, tensors: Sequence[Any], amax: Tensor | None = None, factor: float = 1.0, c: Tensor | None = None

@@ -34,15 +34,17 @@ def _best_sm90(rows: int, columns: int, l: int, request: Tiling, sm_count: int) 
     clusters = [(2, 1), (1, 2), (1, 1)]
     if hint := request.cluster:
         clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))]
-    options: list[tuple[float, int, int, Shape, Shape]] = []
-    for tile, (down, across) in itertools.product(tiles, clusters):
-        ctas = ceil_div(rows, down) * ceil_div(columns, across * tile[1] // 128) * l * down * across
-        waves = ceil_div(ctas, max(down * across, sm_count - sm_count % (down * across)))
-        time = waves * (1 if tile[1] == 256 else _SM90_NARROW_TILE_TIME)
-        # Between equals, the one with fewer tiles outside C: TMA is slow to fill those with zeros.
-        options.append((time, ctas, len(options), tile, (down, across)))
-    time, _, _, tile, cluster = min(options)
-    return time, tile, cluster
+
+    def cost(choice: tuple[Shape, Shape]) -> tuple[float, int]:
+        """Between equals, the one with fewer tiles outside C: TMA is slow to fill those with zeros."""
+        tile, cluster = choice
+        ctas = cluster[0] * cluster[1]
+        plan = schedule(Sizes(128 * rows, 128 * columns, 0, l), tile, cluster, max(1, sm_count // ctas))
+        waves = ceil_div(plan.patches, plan.clusters)
+        return waves * (1 if tile[1] == 256 else _SM90_NARROW_TILE_TIME), plan.patches * ctas
+
+    best = min(itertools.product(tiles, clusters), key=cost)
+    return cost(best)[0], *best
 
 
 def sm90_tile_times(sizes: Sizes, request: Tiling, sm_count: int) -> float:

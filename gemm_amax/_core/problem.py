@@ -22,6 +22,11 @@ class Operand(NamedTuple):
     k_major: bool = True
     rounded_to: Format | None = None
 
+    @classmethod
+    def of(cls, format: Format) -> "Operand":
+        """As `quantize` stores it."""
+        return cls(format.element, format.blocking)
+
     def layout(self, strides: Strides) -> Layout:
         """As a kernel learns it."""
         return Layout(strides, int(self.k_major), int(self.number == E5M2))

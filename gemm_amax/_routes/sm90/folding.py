@@ -3,6 +3,7 @@
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from api_base.launches import WORKSPACE, Launch, Launches
+from gemm_amax._core import layouts
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Problem, ProductStrides, Tiling
 from gemm_amax._core.route import NEVER, Route
@@ -10,9 +11,9 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs, dense, rows
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import ATOM_BYTES, ATOM_ROWS, E2M1, E4M3, OUTPUTS, ceil_div
+from gemm_amax_kernels.common.formats import E2M1, E4M3, OUTPUTS, ceil_div
 from gemm_amax_kernels.sm90.dense.config import GemmConfig
-from gemm_amax_kernels.sm90.rows.config import LEAST_SHARED_BYTES, NATURAL_ORDER, STEP_K, Target
+from gemm_amax_kernels.sm90.rows.config import LEAST_SHARED_BYTES, NATURAL_ORDER, Target
 
 _TILE = (128, 256)
 SLAB_BYTES = 64 * 2**20  # of folded weights at a time, if the problem is frugal
@@ -30,7 +31,7 @@ def _slab_rows(problem: Problem) -> int:
 def _fold_weights(problem: Problem, first: int, count: int, target: Target) -> Launch:
     _, n, k, l = problem.sizes
     kernel = rows.config(problem.b, E4M3)
-    scales = AT.sfb + first // ATOM_ROWS * ceil_div(k, STEP_K) * ATOM_BYTES
+    scales = AT.sfb + layouts.blocked_bytes(1, first, k // problem.blocking.size)
     return (
         *(kernel, AT.b + first * problem.strides.b.line, scales, NULL, NULL, 0),
         *(Sizes(count, n, k, l), problem.layouts[1], target, kernel.count_threads(k), LEAST_SHARED_BYTES),
@@ -69,7 +70,6 @@ class Folding(Route[Problem]):
         m, n, k, l = problem.sizes
         launch, a_strides, terms, used = rows.rewrite(problem, NATURAL_ORDER, E4M3, device.sm_count)
         launches, line, slab, epilogue = [launch], a_strides.line, _slab_rows(problem), problem.epilogue
-        used += -used % STEP_K
         target = Target(WORKSPACE + used, WORKSPACE + used + l * slab * line, NATURAL_ORDER)
         for first in range(0, n, slab):
             count, c = min(slab, n - first), AT.c + first * epilogue.output.bits // 8

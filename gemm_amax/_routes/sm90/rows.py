@@ -4,12 +4,11 @@ import functools
 from typing import NamedTuple
 
 from api_base.launches import WORKSPACE, Launch
-from api_base.tensors import padded_line
 from gemm_amax._core.problem import Operand, Problem
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.common.arguments import Affine, Bytes, Strides
-from gemm_amax_kernels.common.formats import BF16, FORMATS, WIDE, Format, Number
+from gemm_amax_kernels.common.formats import BF16, FORMATS, WIDE, Format, Number, ceil_div
 from gemm_amax_kernels.sm90.rows.config import (
     LEAST_SHARED_BYTES,
     RowsConfig,
@@ -18,12 +17,16 @@ from gemm_amax_kernels.sm90.rows.config import (
 )
 
 LARGEST_COUNT = 2**31 - 1  # of rows, each of which has a CTA
+_LINE_BYTES = 128  # of L2
 # Folding would cost e5m2 the range it was chosen for, and NVFP4's scales are no powers of two.
 FOLDABLE = (FORMATS["mxfp8"], FORMATS["mxfp4"])
 
 
 class Rewritten(NamedTuple):
-    """The tokens are at the start of the workspace. `terms` are the epilogue's, with any scales of them."""
+    """The tokens are at the start of the workspace, and what follows `workspace_bytes` starts a line of L2.
+
+    `terms` are the epilogue's, with any scales of the tokens.
+    """
 
     launch: Launch
     strides: Strides
@@ -33,7 +36,7 @@ class Rewritten(NamedTuple):
 
 def stored(formats: tuple[Format, ...]) -> list[Operand]:
     """These are K-major, like all that the pass reads."""
-    return [Operand(format.element, format.blocking) for format in formats]
+    return [Operand.of(format) for format in formats]
 
 
 def sources(formats: tuple[Format, ...]) -> list[Operand]:
@@ -52,7 +55,7 @@ def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int 
     line, a_rows = kernel.line_bytes(k), terms.a_rows
     size, scales = l * m * line, NULL
     if kernel.makes_scales:
-        size, scales = size + padded_line(4 * l * m), WORKSPACE + size
+        size, scales = size + ceil_div(4 * l * m, _LINE_BYTES) * _LINE_BYTES, WORKSPACE + size
         terms = terms._replace(active=1, a_rows=scales)
     launch = (
         *(kernel, AT.a, AT.sfa, a_rows, *slots.amax_to_prepare(problem.epilogue)),

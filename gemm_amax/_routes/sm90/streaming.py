@@ -11,7 +11,7 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows
-from gemm_amax_kernels.common.arguments import Bytes, Strides
+from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, E2M1, E4M3, E5M2, F16, MXFP8, OUTPUTS, ceil_div
 from gemm_amax_kernels.sm90.streaming.config import (
     STEP_K,
@@ -58,8 +58,8 @@ def _rewrite(problem: Problem) -> rows.Rewritten:
 
 
 def _choose(problem: Problem, device: Device) -> costs.Streaming:
-    sizes = problem.sizes
-    return costs.streaming(sizes._replace(m=2 * sizes.m) if problem.a == _IN_TWO_PARTS else sizes, device)
+    m, n, k, l = problem.sizes
+    return costs.streaming(Sizes(m * _parts(problem), n, k, l), device)
 
 
 class Streaming(Route[Problem]):

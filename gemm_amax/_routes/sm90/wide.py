@@ -18,7 +18,6 @@ from gemm_amax_kernels.sm90.streaming.config import ScaledWeights
 from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_TOKENS, WideConfig, Work, partial_bytes
 
 _IN_PLACE = Operand(BF16)
-_ALIGNMENT = 128  # of the partial sums, so that each flag has a line of L2
 
 
 @functools.cache
@@ -69,7 +68,7 @@ class _Wide(Route[Problem]):
         else:
             order = NATURAL_ORDER if self.operand == BF16 else problem.blocking.bits
             first, token_strides, terms, used = rows.rewrite(problem, order, self.operand, device.sm_count)
-            tokens, line, launches, used = WORKSPACE, token_strides.line, [first], used + -used % _ALIGNMENT
+            tokens, line, launches = WORKSPACE, token_strides.line, [first]
         _, tile, shares = self._choose(problem, device)
         work = Work(
             OUTPUTS.index(epilogue.output), line, WORKSPACE + used, token_strides, strides.b, strides.c

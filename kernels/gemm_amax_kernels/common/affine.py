@@ -36,9 +36,9 @@ def fetch_terms(affine: Affine, column: Int32, columns: Int32, batch: Int32) -> 
     return scale, bias
 
 
-def fetch_row_scale(affine: Affine, row: Int32, rows: Int32, batch: Int32) -> Float32:
-    """A row past the last gets the last one's."""
-    return memory.load_factor(affine.a_rows, Int64(batch) * Int64(rows) + Int64(cutlass.min(row, rows - 1)))
+def fetch_row_scale(scales: Int64, row: Int32, rows: Int32, batch: Int32) -> Float32:
+    """From one for each row of each matrix, if any. A row past the last gets the last one's."""
+    return memory.load_factor(scales, Int64(batch) * Int64(rows) + Int64(cutlass.min(row, rows - 1)))
 
 
 def share(table: Int32, threads: int, terms: list[ColumnTerms], columns: int) -> None:

@@ -85,5 +85,10 @@ class Ring(NamedTuple):
         # This waits for the previous lap. A new barrier counts "lap -1" as over, so the first is free.
         wait(self.empty(turn), self._lap(turn) ^ 1)
 
+    def release_in_cluster(self, turn: Any, ctas: Any, when: Any = True) -> None:
+        """For a stage that the loaders of 1 or 2 CTAs write to. Lane i tells that of CTA i."""
+        lane = cute.arch.lane_idx()
+        arrive_in_cta(self.empty(turn), lane & (ctas - 1), when=(lane < ctas) & when)
+
     def _lap(self, turn: Any) -> Uint32:
         return (Uint32(turn) // self.stages) & 1

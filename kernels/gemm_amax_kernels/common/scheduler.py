@@ -54,14 +54,20 @@ def first_patch() -> Int32:
     return cute.arch.cluster_idx()[0]
 
 
+def place_in_bands(patch: Int32, rows: Int32, columns: Int32, band_height: Int32) -> tuple[Int32, Int32]:
+    """The row and the column of a matrix's `patch`-th patch."""
+    band, patch = divide(patch, band_height * columns)
+    top = band * band_height
+    across, down = divide(patch, cutlass.min(band_height, rows - top))
+    return top + down, across
+
+
 def find_tile(schedule: Schedule, seat: Seat, patch: Int32, tile_m: int, tile_n: int) -> Tile:
     """In a patch at the edge of C, the tile may lie wholly outside. Its CTA still loads for the others."""
     batch, patch = divide(patch, schedule.patches_m * schedule.patches_n)
     band_height, _ = divide(Int32(BAND_TILES), schedule.cluster_m)
-    band, patch = divide(patch, band_height * schedule.patches_n)
-    top = band * band_height
-    across, down = divide(patch, cutlass.min(band_height, schedule.patches_m - top))
-    row = ((top + down) * schedule.cluster_m + seat.m) * tile_m
+    down, across = place_in_bands(patch, schedule.patches_m, schedule.patches_n, band_height)
+    row = (down * schedule.cluster_m + seat.m) * tile_m
     column = (across * schedule.cluster_n + seat.n) * tile_n
     return Tile(row, column, batch)
 

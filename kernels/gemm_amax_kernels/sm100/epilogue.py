@@ -42,7 +42,7 @@ def store_tiles(
         part = Tile(tile.row + warp * WARP_ROWS, tile.column, tile.batch)
         if terms.active:
             share_terms(config, terms, tile, sizes.n)
-        row_scale = affine.fetch_row_scale(terms, part.row + cute.arch.lane_idx(), sizes.m, tile.batch)
+        row_scale = affine.fetch_row_scale(terms.a_rows, part.row + cute.arch.lane_idx(), sizes.m, tile.batch)
         shared.accumulator_ring(config).wait_full(tile_turn)
         tcgen05.fence_after_sync()
         with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_turn, largest)

@@ -41,11 +41,14 @@ def _shift(pairs: Sequence[Uint32 | int], by: Uint32) -> Uint32:
     return ptx.compute(Uint32, text, *map(Uint32, pairs), by)
 
 
-def shift_e4m3(word: Uint32, by: Uint32) -> Uint32:
-    return _shift(convert.fp8_to_f16x2(word, E4M3), by)
-
-
 def e2m1_table(steps_down: Int32) -> list[Uint32]:
     """For `convert.look_up_e2m1`. The elements come out `FP4_HEADROOM` powers of two too large."""
     by = factor(steps_down - FP4_HEADROOM)
     return [_shift(_E2M1_IN_F16X2[:2], by), _shift(_E2M1_IN_F16X2[2:], by)]
+
+
+def apply(bits: int, words: list[Uint32], folder: list[Uint32]) -> list[Uint32]:
+    """Stored elements as folded e4m3. `folder` is an `e2m1_table` for fp4, and one `factor` for fp8."""
+    if bits == 4:
+        return [four for word in words for four in convert.look_up_e2m1(word, tuple(folder))]
+    return [_shift(convert.fp8_to_f16x2(word, E4M3), *folder) for word in words]

@@ -34,9 +34,10 @@ def fetch_factors(
     scale, bias = affine.fetch_terms(factors.terms, column, sizes.n, tile.batch)
     row = tile.row + warp * config.warp_rows + wgmma.first_of_thread()[0]
     if config.operand.bits == 8:
-        index = Int64(tile.batch) * Int64(sizes.n) + Int64(cutlass.min(column, sizes.n - 1))
-        scale *= memory.load_factor(factors.b_row_scales, index)
-    rows = [affine.fetch_row_scale(factors.terms, each, sizes.m, tile.batch) for each in (row, row + 8)]
+        scale *= affine.fetch_row_scale(factors.b_row_scales, column, sizes.n, tile.batch)
+    rows = [
+        affine.fetch_row_scale(factors.terms.a_rows, each, sizes.m, tile.batch) for each in (row, row + 8)
+    ]
     return [scale, bias, *rows]
 
 

@@ -4,7 +4,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32
 
-from gemm_amax_kernels.common import barriers, memory
+from gemm_amax_kernels.common import memory
 from gemm_amax_kernels.common.barriers import Ring
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.sm90 import wgmma
@@ -22,12 +22,6 @@ def stage(config: GemmConfig, turn: Int32) -> tuple[Int32, Int32]:
     """Where its tiles of A and B are."""
     a = memory.shared_base() + operand_ring(config).stage(turn) * config.stage_bytes
     return a, a + config.a_bytes
-
-
-def _release(config: GemmConfig, turn: Int32, ctas: Int32, when: Boolean | bool = True) -> None:
-    """Lane i tells the loader of CTA i."""
-    lane = cute.arch.lane_idx()
-    barriers.arrive_in_cta(operand_ring(config).empty(turn), lane & (ctas - 1), when=(lane < ctas) & when)
 
 
 def _start(
@@ -53,9 +47,9 @@ def accumulate(
         _start(config, acc, turn, warp, 0, accumulate=turn > first_turn)
         # One stage stays in flight, so the tensor cores never idle. The one before it is done.
         wgmma.wait(1)
-        _release(config, turn - 1, ctas, when=turn > first_turn)
+        operand_ring(config).release_in_cluster(turn - 1, ctas, when=turn > first_turn)
     wgmma.wait(0)
-    _release(config, first_turn + steps - 1, ctas)
+    operand_ring(config).release_in_cluster(first_turn + steps - 1, ctas)
 
 
 @cute.jit
@@ -81,7 +75,7 @@ def promote(
                 operand_ring(config).wait_full(turn + Int32(turn + 1 != first_turn + steps))
             wgmma.wait(0)
             if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
-                _release(config, turn, ctas)
+                operand_ring(config).release_in_cluster(turn, ctas)
             _add(acc, column // 2, partial)
 
 

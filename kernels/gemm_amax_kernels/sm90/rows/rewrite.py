@@ -192,10 +192,10 @@ def write_run(config: RowsConfig, row: Row, index: Int32, run: Run, top: Uint32)
 
 
 def fold(config: RowsConfig, words: list[Uint32], steps_down: Int32) -> list[Uint32]:
-    if config.blocking.bits == 8:
-        return [folding.shift_e4m3(word, folding.factor(steps_down)) for word in words]
-    table = tuple(folding.e2m1_table(steps_down))
-    return [four for word in words for four in convert.look_up_e2m1(word, table)]
+    bits = config.blocking.bits
+    return folding.apply(
+        bits, words, folding.e2m1_table(steps_down) if bits == 4 else [folding.factor(steps_down)]
+    )
 
 
 @cute.jit

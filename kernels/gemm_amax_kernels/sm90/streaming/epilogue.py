@@ -78,7 +78,7 @@ def store_tokens(
     first, end = lines_of_warp(config, sizes, work, place, warp)
     for line in cutlass.range(first, end, config.math_warps * work.splits * work.parts, unroll=1):
         token = (place.token_row + line) >> (work.parts - 1)
-        row_scale = affine.fetch_row_scale(terms, token, sizes.m, place.batch)
+        row_scale = affine.fetch_row_scale(terms.a_rows, token, sizes.m, place.batch)
         sums = add_splits(config, line, work.splits)
         if work.parts == 2:
             sums = add_parts(sums, add_splits(config, line + 1, work.splits))

@@ -50,7 +50,7 @@ def fetch(config: WideConfig, terms: Affine, sizes: Sizes, piece: Piece) -> Fetc
     ]
     return Fetched(
         [affine.fetch_terms(terms, column, sizes.n, piece.weight_batch) for column in columns],
-        [affine.fetch_row_scale(terms, token, sizes.m, piece.token_batch) for token in tokens],
+        [affine.fetch_row_scale(terms.a_rows, token, sizes.m, piece.token_batch) for token in tokens],
     )
 
 

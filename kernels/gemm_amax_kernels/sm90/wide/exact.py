@@ -12,7 +12,7 @@ from gemm_amax_kernels.common import convert, memory, ptx
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, BF16, E2M1
 from gemm_amax_kernels.sm90 import decoding, wgmma
 from gemm_amax_kernels.sm90.wide import layout
-from gemm_amax_kernels.sm90.wide.config import STEP_K, WideConfig
+from gemm_amax_kernels.sm90.wide.config import PAIR, STEP_K, WideConfig
 from gemm_amax_kernels.sm90.wide.layout import Stage
 
 _PAIRS_APART = 8  # in k, from one of a lane's pairs to the next
@@ -36,9 +36,9 @@ def multiply(
             rows = _decode(config, stage, half, k_left - step * STEP_K - half * config.stage_k)
             wgmma.multiply_registers(BF16, acc, rows, stage.tokens)
             wgmma.wait(1)
-            layout.release(config, turn - 1, when=turn > first_turn)
+            layout.ring(config).release_in_cluster(turn - 1, PAIR, when=turn > first_turn)
     wgmma.wait(0)
-    layout.release(config, first_turn + steps * config.stages_per_step - 1)
+    layout.ring(config).release_in_cluster(first_turn + steps * config.stages_per_step - 1, PAIR)
 
 
 def _decode(config: WideConfig, stage: Stage, half: int, k_left: Int32) -> list[list[Uint32]]:

@@ -18,7 +18,7 @@ from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E2M1, E4M3
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.sm90 import folding, wgmma
 from gemm_amax_kernels.sm90.wide import layout
-from gemm_amax_kernels.sm90.wide.config import FOLD_TABLE_BYTES, WideConfig
+from gemm_amax_kernels.sm90.wide.config import FOLD_TABLE_BYTES, PAIR, WideConfig
 
 _TABLE_ENTRIES = FOLD_TABLE_BYTES // 8
 # Up to this many tokens, registers hold a step's sums beside the totals. Wider tiles go in two halves.
@@ -62,7 +62,10 @@ def multiply(
     folds = _read_folds(config, offsets, first_turn)
     blocks = _read_blocks(config, offsets, first_turn)
     for turn in cutlass.range(first_turn, last_turn + 1, unroll=1):
-        rows = [_fold(config, block, fold) for block, fold in zip(blocks, folds, strict=True)]
+        rows = [
+            folding.apply(config.weights.element.bits, block, fold.folder)
+            for block, fold in zip(blocks, folds, strict=True)
+        ]
         scales, next_turn = [fold.scale for fold in folds], turn + Int32(turn != last_turn)
         for token in cutlass.range_constexpr(0, config.tile_tokens, 2 * cute.size(partial)):
             tokens = layout.stage(config, turn).tokens + token * LINE_BYTES
@@ -72,7 +75,7 @@ def multiply(
             wgmma.wait(0)
             if cutlass.const_expr(token + 2 * cute.size(partial) == config.tile_tokens):
                 blocks = _read_blocks(config, offsets, next_turn)
-                layout.release(config, turn)
+                layout.ring(config).release_in_cluster(turn, PAIR)
             _add(acc, token, partial, scales)
 
 
@@ -114,12 +117,6 @@ def _plan_fold(config: WideConfig, codes: Uint32, own_code: Int32) -> Fold:
         return Fold([folding.factor(down)], folding.scale(top))
     entry = memory.shared_base() + config.table_offset + 8 * cutlass.min(down, _TABLE_ENTRIES - 1)
     return Fold(memory.load("shared", entry, 8), folding.scale(top))
-
-
-def _fold(config: WideConfig, block: list[Uint32], fold: Fold) -> list[Uint32]:
-    if config.weights.element == E2M1:
-        return [four for word in block for four in convert.look_up_e2m1(word, tuple(fold.folder))]
-    return [folding.shift_e4m3(word, *fold.folder) for word in block]
 
 
 def _add(acc: cute.Tensor, first_token: int, partial: cute.Tensor, scales: list[Float32]) -> None:

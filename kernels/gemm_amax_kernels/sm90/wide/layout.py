@@ -1,14 +1,14 @@
 """Where the stages are, and which weights of a stage a thread has."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
-from gemm_amax_kernels.common import barriers, memory
+from gemm_amax_kernels.common import memory
 from gemm_amax_kernels.common.barriers import Ring
 from gemm_amax_kernels.common.formats import ATOM_BYTES
-from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
+from gemm_amax_kernels.sm90.wide.config import WideConfig
 
 
 class Stage(NamedTuple):
@@ -34,12 +34,6 @@ def stage(config: WideConfig, turn: Int32) -> Stage:
         weights + index * config.weight_bytes,
         scales + index * ATOM_BYTES,
     )
-
-
-def release(config: WideConfig, turn: Int32, when: Any = True) -> None:
-    """Both loaders write to a stage. Lane i tells that of CTA i."""
-    lane = cute.arch.lane_idx()
-    barriers.arrive_in_cta(ring(config).empty(turn), lane & (PAIR - 1), when=(lane < PAIR) & when)
 
 
 def first_weight() -> Int32:

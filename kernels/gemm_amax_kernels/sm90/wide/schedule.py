@@ -1,7 +1,8 @@
 """The pieces of the product that a CTA computes, one after another.
 
 The loader, the main loops and the epilogue know only `Piece`. So a scheduler for ragged groups has to
-replace no more than `count_pieces` and `find_piece`.
+replace `count_pieces` and `find_piece`. It must also keep a tile that ends before C does away from the
+epilogue's TMA store, which stops only at the end of C.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Int32
 
 from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.scheduler import divide
+from gemm_amax_kernels.common.scheduler import divide, place_in_bands
 from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_WEIGHTS, Shares
 
 
@@ -75,7 +76,4 @@ def find_piece(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> 
 def _place(shares: Shares, patch: Int32) -> tuple[Int32, Int32, Int32]:
     """A band of token tiles meets all the weights before the next starts, and stays in L2 meanwhile."""
     batch, patch = divide(patch, shares.token_tiles * shares.weight_pairs)
-    band, patch = divide(patch, shares.band * shares.weight_pairs)
-    top = band * shares.band
-    weight_pair, down = divide(patch, cutlass.min(shares.band, shares.token_tiles - top))
-    return batch, top + down, weight_pair
+    return batch, *place_in_bands(patch, shares.token_tiles, shares.weight_pairs, shares.band)
