@@ -7,7 +7,7 @@ from gemm_amax._api import ops
 from gemm_amax._api.arguments import WIDE_DTYPES, as_row_values, as_scalar, check_format, check_tensor
 from gemm_amax._api.tensor import BlockScaledTensor
 
-_ROUNDINGS = {"rceil": "UP", "floor": "FLOOR"}
+ROUNDINGS = {"rceil": "UP", "floor": "FLOOR", "mse": "MSE"}
 
 
 def quantize(
@@ -21,17 +21,19 @@ def quantize(
     """Quantize float32, float16 or bfloat16 along the last dimension.
 
     `format` is "mxfp8", "mxfp8_e5m2", "mxfp4" or "nvfp4". `rounding` chooses an MX block's scale: "rceil"
-    never saturates, and "floor" is the OCP rule. `amax` is max|x| if you have it, as from `gemm`, and saves
-    NVFP4 a pass over `x`. `per_row` gives NVFP4 a global scale for each row, as if each were quantized alone;
-    `amax` then has one value for each row.
+    never saturates, and "floor" is the OCP rule. "mse", in every format, tries several scales for each block
+    and keeps the one of least squared error; it is far slower, and meant for weights.
+
+    `amax` is max|x| if you have it, as from `gemm`, and saves NVFP4 a pass over `x`. `per_row` gives NVFP4 a
+    global scale for each row, as if each were quantized alone; `amax` then has one value for each row.
     """
     check_tensor("x", x, WIDE_DTYPES)
     has_global_scale = check_format(format).has_global_scale
-    checks.one_of("rounding", rounding, _ROUNDINGS)
+    checks.one_of("rounding", rounding, ROUNDINGS)
     checks.one_of("per_row", per_row, (False, True))
     if amax is not None:
         amax = as_row_values("amax", amax, x) if per_row else as_scalar("amax", amax, x.device)
-    elements, scales, whole = ops.quantize(x, format, _ROUNDINGS[rounding], amax, bool(per_row))
+    elements, scales, whole = ops.quantize(x, format, ROUNDINGS[rounding], amax, bool(per_row))
     return BlockScaledTensor(
         elements, scales, whole if has_global_scale else None, format, x.shape[-1], x.dtype
     )

@@ -20,6 +20,7 @@ from gemm_amax._api.arguments import as_row_values
 from gemm_amax._core import formats, layouts, validation
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
+from gemm_amax._routes.reference import mse
 from gemm_amax_kernels.common.arguments import Bytes, Strides
 from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, Format, Rounding, ceil_div
 from gemm_amax_kernels.quantize.config import QuantizeConfig
@@ -78,6 +79,14 @@ def _in_place(values: TensorDesc) -> _Reading | None:
     return None if values.misalignment else _Reading(rows_per_batch, line, batch, strides[-1] != 1)
 
 
+def _amax(values: torch.Tensor, per_row: bool) -> torch.Tensor:
+    if not values.numel():
+        return values.new_zeros((*values.shape[:-1], 1) if per_row else (), dtype=torch.float32)
+    if per_row:
+        return torch.linalg.vector_norm(values.detach(), torch.inf, -1, keepdim=True).float().contiguous()
+    return torch.linalg.vector_norm(values.detach(), torch.inf).float()
+
+
 class Quantizer:
     """`quantize`, for values of one description."""
 
@@ -100,16 +109,9 @@ class Quantizer:
         self._plan = _routes.plan(problem, _routes.supported_device(values.device, "quantize"))
         self._needs_amax, self.shapes = format.has_global_scale, part_shapes(values.shape, format, per_row)
 
-    def _amax(self, values: torch.Tensor) -> torch.Tensor:
-        if not values.numel():
-            return values.new_zeros(self.shapes[2], dtype=torch.float32)
-        if self._per_row:
-            return torch.linalg.vector_norm(values.detach(), torch.inf, -1, keepdim=True).float().contiguous()
-        return torch.linalg.vector_norm(values.detach(), torch.inf).float()
-
     def run(self, values: torch.Tensor, amax: torch.Tensor | None = None) -> Parts:
         if self._needs_amax and amax is None:
-            amax = self._amax(values)
+            amax = _amax(values, self._per_row)
         parts = empty_parts(values, self.shapes)
         if self._padding is not None:
             values = aligned(pad(values, (0, self._padding)))
@@ -117,12 +119,33 @@ class Quantizer:
         return parts
 
 
+class _Searcher(NamedTuple):
+    """`quantize` with a search for each scale. It needs no kernel, so it serves any device and layout."""
+
+    format: Format
+    per_row: bool
+
+    def run(self, values: torch.Tensor, amax: torch.Tensor | None = None) -> Parts:
+        elements, blocked, whole = empty_parts(values, part_shapes(values.shape, self.format, self.per_row))
+        if self.format.has_global_scale:
+            amax = _amax(values, self.per_row) if amax is None else amax.detach()
+            whole.copy_(mse.global_scale(amax).view_as(whole))
+        mse.quantize_into(elements, blocked, values.detach(), self.format, whole)
+        return elements, blocked, whole
+
+
+def _quantizer(fields: tuple, format: str, rounding: str, per_row: bool) -> Quantizer | _Searcher:
+    if rounding == "MSE":
+        return _Searcher(FORMATS[format], per_row)
+    return Quantizer(fields, format, rounding, per_row)
+
+
 def quantize(passed: Passed, format: str, rounding: str, per_row: bool = False) -> Parts:
     """Of (values, amax)."""
     (values, amax), signature, _ = passed
     if per_row and amax is not None:  # the op can be called directly, and its kernel would read on
         amax = as_row_values("amax", amax, values).contiguous()
-    return remember(Quantizer, signature[0], format, rounding, per_row).run(values, amax)
+    return remember(_quantizer, signature[0], format, rounding, per_row).run(values, amax)
 
 
 def _dequantizing_plan(signature: Signature, format_name: str, dtype: torch.dtype) -> tuple[Plan, bool]:

@@ -36,7 +36,7 @@ def _as_bytes(values: torch.Tensor, number: Number) -> torch.Tensor:
     return formats.narrow(values.masked_fill(values.isnan(), torch.nan), number).view(torch.uint8)
 
 
-def _power_of_two(
+def power_of_two(
     largest: torch.Tensor, element: Number, rounding: Rounding
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale bytes, and the factors that the values are multiplied by."""
@@ -47,29 +47,42 @@ def _power_of_two(
     return codes, 1 / formats.widen(codes, E8M0, torch.float32)
 
 
-def global_scale(amax: torch.Tensor) -> torch.Tensor:
-    return _divide(amax, E4M3.largest * E2M1.largest).clamp(min=SMALLEST_GLOBAL_SCALE)
+def global_scale(amax: torch.Tensor, top_scale: float = E4M3.largest) -> torch.Tensor:
+    """Under it, amax is the largest element times `top_scale`."""
+    return _divide(amax, top_scale * E2M1.largest).clamp(min=SMALLEST_GLOBAL_SCALE)
 
 
-def _two_level(largest: torch.Tensor, whole: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    codes = _as_bytes((_divide(largest, E2M1.largest) / whole).clamp(min=SMALLEST_E4M3_SCALE), E4M3)
+def two_level(
+    largest: torch.Tensor, whole: torch.Tensor, target: float = E2M1.largest
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale bytes and the factors that bring each block's largest magnitude near `target`."""
+    codes = _as_bytes((_divide(largest, target) / whole).clamp(min=SMALLEST_E4M3_SCALE), E4M3)
     return codes, (1 / whole) / formats.widen(codes, E4M3, torch.float32)
+
+
+def as_blocks(values: torch.Tensor, size: int) -> torch.Tensor:
+    """A float32 copy of shape (..., blocks, size), with zeros to fill the last block."""
+    k = values.shape[-1]
+    count = ceil_div(k, size)
+    return formats.pad(values.float(), (count * size - k,)).unflatten(-1, (count, size))
+
+
+def element_bytes(blocks: torch.Tensor, factors: torch.Tensor, k: int, element: Number) -> torch.Tensor:
+    scaled = (blocks * factors[..., None]).flatten(-2)[..., :k]
+    return _as_bytes(formats.pad(scaled, (-k % K_GRANULE,)), element).contiguous()
 
 
 def quantize(
     values: torch.Tensor, format: Format, rounding: Rounding, whole: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Element bytes, padded with zeros to a multiple of `K_GRANULE` elements, and scale bytes."""
-    k, size = values.shape[-1], format.blocking.size
-    count = ceil_div(k, size)
-    blocks = formats.pad(values.float(), (count * size - k,)).unflatten(-1, (count, size))
+    blocks = as_blocks(values, format.blocking.size)
     largest = blocks.abs().amax(-1)
     if whole is None:
-        codes, factors = _power_of_two(largest, format.element, rounding)
+        codes, factors = power_of_two(largest, format.element, rounding)
     else:
-        codes, factors = _two_level(largest, whole)
-    scaled = (blocks * factors[..., None]).flatten(-2)[..., :k]
-    return _as_bytes(formats.pad(scaled, (-k % K_GRANULE,)), format.element).contiguous(), codes
+        codes, factors = two_level(largest, whole)
+    return element_bytes(blocks, factors, values.shape[-1], format.element), codes
 
 
 def dequantize(
