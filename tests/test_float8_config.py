@@ -135,7 +135,8 @@ def test_conversion_swaps_the_chosen_layers_and_shares_their_parameters():
     inner = nn.Sequential(twice, nn.Linear(8, 8))
     model = nn.Sequential(twice, inner, Doubling(8, 8), nn.MultiheadAttention(8, 2)).eval()
     parameters = dict(model.named_parameters())
-    assert convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "1.1") is model
+    with pytest.warns(UserWarning, match="leaves 3 layer"):
+        assert convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "1.1") is model
     modules = model.named_modules(remove_duplicate=False)
     assert [name for name, each in modules if isinstance(each, Float8Linear)] == ["0", "1.0"]
     assert model[0] is inner[0]

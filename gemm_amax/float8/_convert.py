@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeGuard
 
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax.float8._config import Float8LinearConfig, check_type
 from gemm_amax.float8._linear import Float8Linear
 
@@ -20,7 +22,8 @@ def convert_to_float8_training(
     """Put a `Float8Linear` in place of each `nn.Linear` that `module_filter_fn(layer, name)` accepts.
 
     Returns `module`, or its replacement if it is itself such a layer. Convert before making the optimizer,
-    adding hooks, or wrapping the model in DDP or FSDP2.
+    adding hooks, or wrapping the model in DDP or FSDP2. One warning names the weights that look like a
+    product's and cannot be converted, such as a stack of experts, unless the filter rejects their modules.
     """
     config = Float8LinearConfig() if config is None else config
     check_type("module", module, nn.Module)
@@ -28,9 +31,7 @@ def convert_to_float8_training(
     chosen = {
         name: layer
         for name, layer in module.named_modules(remove_duplicate=False)
-        if isinstance(layer, nn.Linear)
-        and _is_ordinary(layer)
-        and (module_filter_fn is None or module_filter_fn(layer, name))
+        if _is_ordinary(layer) and (module_filter_fn is None or module_filter_fn(layer, name))
     }
     owners = Counter(id(each) for owner in module.modules() for each in owner.parameters(recurse=False))
 
@@ -43,6 +44,8 @@ def convert_to_float8_training(
             swaps[layer] = Float8Linear.from_float(layer, own)
         except ValueError as error:
             raise ValueError(f"{name or 'module'}: {error}") from None
+    settled = list(filter(_is_ordinary, module.modules()))
+    warn_of_leftovers(module, "convert_to_float8_training", settled, filter_fn=module_filter_fn)
     if "" in chosen:
         return swaps[module]
     for name, layer in chosen.items():
@@ -51,7 +54,7 @@ def convert_to_float8_training(
     return module
 
 
-def _is_ordinary(layer: nn.Linear) -> bool:
+def _is_ordinary(layer: nn.Module) -> TypeGuard[nn.Linear]:
     """A subclass's own forward would be lost, and MultiheadAttention never calls that of its `out_proj`."""
-    known = type(layer).forward in (nn.Linear.forward, Float8Linear.forward)
+    known = isinstance(layer, nn.Linear) and type(layer).forward in (nn.Linear.forward, Float8Linear.forward)
     return known and not isinstance(layer, NonDynamicallyQuantizableLinear)
