@@ -1,8 +1,9 @@
 """Block-scaled GEMM (MXFP8, MXFP4, NVFP4) with a fused amax."""
 
 from gemm_amax import float8, fp8_gemm, mxfp, nn
+from gemm_amax._api.activation import Gated
 from gemm_amax._api.capabilities import capabilities
-from gemm_amax._api.gemm import gemm
+from gemm_amax._api.gemm import gemm, grouped_gemm
 from gemm_amax._api.joining import cat, interleave, stack
 from gemm_amax._api.operators import GemmAmax, GemmAmaxSm90, GemmAmaxSm100
 from gemm_amax._api.quantize import quantize
@@ -14,6 +15,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "BlockScaledTensor",
+    "Gated",
     "GemmAmax",
     "GemmAmaxSm90",
     "GemmAmaxSm100",
@@ -25,6 +27,7 @@ __all__ = [
     "gemm",
     "gemm_amax_wrapper",
     "gemm_amax_wrapper_sm100",
+    "grouped_gemm",
     "interleave",
     "mxfp",
     "nn",

@@ -1,4 +1,4 @@
-"""The product of tensors that carry their scales."""
+"""The products of tensors that carry their scales."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch.autograd.graph import increment_version
 
 from api_base import checks, gate
-from api_base.tensors import TensorDesc, is_aligned
-from gemm_amax._api import ops, product
+from api_base.tensors import is_aligned
+from gemm_amax._api import ops, output, product
+from gemm_amax._api.activation import Activation
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor, is_symbolic
 from gemm_amax._api.tensor import BlockScaledTensor
 
-_OUT_DTYPES = (*WIDE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16)
 # The formats of A that go with each format of B.
 PARTNERS = {
@@ -32,33 +32,39 @@ def gemm(
     out_dtype: torch.dtype = torch.bfloat16,
     precision: str = "exact",
     out: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return C = alpha · (a @ b.mT) + bias, and max|C| before it is rounded, as a 0-d float32.
+    activation: Activation = None,
+    out_format: str | None = None,
+    out_amax: torch.Tensor | float | None = None,
+) -> tuple[Any, torch.Tensor]:
+    """Return C = activation(alpha · (a @ b.mT) + bias), and max|C| before it is rounded, as a 0-d float32.
 
     `a` is (..., K), block-scaled or plain 16-bit, and `b` is (N, K); or they are (..., M, K) and (..., N, K).
     `alpha` is a number, or a tensor of 1 or N elements. `precision="fast"` permits a relative error of 1e-3
     where that gains speed. `out`, if given, receives C in its own dtype. No gradient flows through this.
+
+    `activation` is "relu", "relu2", "gelu", "gelu_tanh", "silu", or a `Gated`, which halves N. With
+    `out_format`, C is a `BlockScaledTensor`. NVFP4 then needs `out_amax`, above which values saturate.
     """
     _check_operands(a, b)
     n, device = b._elements.shape[-2], b.device
+    if activation is not None or out_format is not None or out_amax is not None:
+        wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
+        wanted = output.check(wanted, (*a.shape[:-1], n), device)
+        c, _ = gemm(a, b, bias=bias, alpha=alpha, out_dtype=torch.float32, precision=precision)
+        return output.finish(c, wanted)
     checks.one_of("precision", precision, ("exact", "fast"))
-    checks.one_of("out_dtype", out_dtype, _OUT_DTYPES)
+    checks.one_of("out_dtype", out_dtype, output.DTYPES)
     if out is not None:
-        _check_out(out, (*a.shape[:-1], n), device)
+        output.check_out(out, (*a.shape[:-1], n), device)
         out_dtype = out.dtype
-    if isinstance(a, BlockScaledTensor):
-        left, sfa, a_format, a_global = a._elements, a._blocked_scales, a.format, a.global_scale
-    else:
-        left, sfa, a_format, a_global = a, None, None, None
+    left, sfa, a_format, a_global = _parts(a)
     factor, alpha = _split_alpha(alpha, n, device)
-    _check_bias(bias, n, device)
+    _check_bias(bias, (n,), device)
     fast, sfb, b_global = precision == "fast", b._blocked_scales, b.global_scale
     tensors = (left, b._elements, sfa, sfb, a_global, b_global, alpha, bias)
 
     if gate.is_watched() or not (passed := gate.inspect(tensors)):
-        for name, tensor in (("a.global_scale", a_global), ("b.global_scale", b_global)):
-            if tensor is not None:
-                gate.check_kind(name, tensor)
+        _check_global_scales(a_global, b_global)
         parts = (sfa, a_format, sfb, b.format, a_global, b_global, factor, alpha, bias)
         c, amax = ops.gemm(left, b._elements, out_dtype, fast, *parts)
     else:
@@ -69,6 +75,44 @@ def gemm(
     return (c if out is None or c is out else out.copy_(c)), amax
 
 
+def grouped_gemm(
+    a: BlockScaledTensor | torch.Tensor,
+    b: BlockScaledTensor,
+    offs: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    alpha: torch.Tensor | float | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    precision: str = "exact",
+    out: torch.Tensor | None = None,
+    activation: Activation = None,
+    out_format: str | None = None,
+    out_amax: torch.Tensor | float | None = None,
+) -> tuple[Any, torch.Tensor]:
+    """`gemm` of the rows `offs[e - 1]:offs[e]` of a (T, K) `a` with expert `e` of an (E, N, K) `b`.
+
+    `offs` is E int32 on the device, and `bias` is (E, N). Rows past the last end are zeros in C. Ends that
+    fall or leave [0, T] are clamped on a GPU, where the host never reads them, and are an error on the CPU.
+    """
+    _check_groups(a, b, offs)
+    (experts, n, _), device = b.shape, b.device
+    wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
+    wanted = output.check(wanted, (a.shape[0], n), device)
+    checks.one_of("precision", precision, ("exact", "fast"))
+    factor, alpha = _split_alpha(alpha, n, device)
+    _check_bias(bias, (experts, n), device)
+    left, sfa, a_format, a_global = _parts(a)
+    _check_global_scales(a_global, b.global_scale)
+    parts = (sfa, a_format, b._blocked_scales, b.format, a_global, b.global_scale, factor, alpha, bias)
+    return output.finish(ops.grouped_gemm(left, b._elements, offs, precision == "fast", *parts), wanted)
+
+
+def _parts(a: BlockScaledTensor | torch.Tensor) -> tuple[torch.Tensor, Any, str | None, Any]:
+    if isinstance(a, BlockScaledTensor):
+        return a._elements, a._blocked_scales, a.format, a.global_scale
+    return a, None, None, None
+
+
 def _is_free_for_c(out: torch.Tensor, inputs: Sequence[torch.Tensor | None]) -> bool:
     if not gate.inspect([out]) or not is_aligned(out):
         return False
@@ -76,7 +120,7 @@ def _is_free_for_c(out: torch.Tensor, inputs: Sequence[torch.Tensor | None]) -> 
     return out.untyped_storage().data_ptr() not in storages
 
 
-def _check_operands(a: Any, b: Any) -> None:
+def _check_kinds(a: Any, b: Any) -> None:
     if not isinstance(b, BlockScaledTensor):
         raise ValueError(f"b: expected a BlockScaledTensor, as from quantize(), got {type(b).__name__}")
     if not isinstance(a, BlockScaledTensor):
@@ -84,6 +128,10 @@ def _check_operands(a: Any, b: Any) -> None:
     elif a.format not in PARTNERS[b.format]:
         raise ValueError(f"a: expected a format that goes with b's {b.format}, got {a.format}")
     check_device("a", a, b.device)
+
+
+def _check_operands(a: Any, b: Any) -> None:
+    _check_kinds(a, b)
     a_shape, b_shape = a.shape, b.shape
     if len(b_shape) < 2:
         raise ValueError(f"b: expected shape (N, K) or (..., N, K), got {tuple(b_shape)}")
@@ -95,23 +143,31 @@ def _check_operands(a: Any, b: Any) -> None:
         )
 
 
-def _check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    check_tensor("out", out, _OUT_DTYPES)
-    check_device("out", out, device)
-    if out.shape != shape:
-        raise ValueError(f"out: expected shape {shape}, got {tuple(out.shape)}")
-    checks.require(not out.requires_grad, "out", "a tensor that does not require grad", "one that does")
-    if not out.is_contiguous():
-        checks.distinct_elements("out", TensorDesc(shape, out.stride(), out.dtype, device))
+def _check_groups(a: Any, b: Any, offs: Any) -> None:
+    _check_kinds(a, b)
+    if b.ndim != 3:
+        raise ValueError(f"b: expected shape (E, N, K), got {tuple(b.shape)}")
+    if a.ndim != 2 or a.shape[1] != b.shape[2]:
+        raise ValueError(f"a: expected shape (T, {b.shape[2]}), with the K of b, got {tuple(a.shape)}")
+    check_tensor("offs", offs, (torch.int32,))
+    check_device("offs", offs, b.device)
+    if offs.shape != b.shape[:1]:
+        raise ValueError(f"offs: expected shape ({b.shape[0]},), an end an expert, got {tuple(offs.shape)}")
 
 
-def _check_bias(bias: torch.Tensor | None, n: int, device: torch.device) -> None:
+def _check_global_scales(a_global: Any, b_global: Any) -> None:
+    for name, tensor in (("a.global_scale", a_global), ("b.global_scale", b_global)):
+        if tensor is not None:
+            gate.check_kind(name, tensor)
+
+
+def _check_bias(bias: torch.Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
     if bias is None:
         return
     check_tensor("bias", bias, WIDE_DTYPES)
     check_device("bias", bias, device)
-    if bias.shape != (n,):
-        raise ValueError(f"bias: expected shape {(n,)}, got {tuple(bias.shape)}")
+    if bias.shape != shape:
+        raise ValueError(f"bias: expected shape {shape}, got {tuple(bias.shape)}")
 
 
 def _split_alpha(alpha: Any, n: int, device: torch.device) -> tuple[float, torch.Tensor | None]:

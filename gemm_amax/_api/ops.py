@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from api_base import checks, gate, torch_compat
-from gemm_amax._api import groupwise, product, quantizers
+from gemm_amax._api import grouped_product, groupwise, product, quantizers
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -27,7 +27,9 @@ def _define(schema: str, implementation: Callable[..., Any], fake: Callable[...,
     parameters = re.findall(r"(\w+)\?? (\w+)[,)=]", schema)
     names = [parameter for kind, parameter in parameters if kind == "Tensor"]
     tensors_of = operator.itemgetter(*(i for i, (kind, _) in enumerate(parameters) if kind == "Tensor"))
-    others_of = operator.itemgetter(*(i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"))
+    others = [i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"]
+    # For one index, `itemgetter` would give the item bare.
+    others_of = operator.itemgetter(*others) if others[1:] else lambda arguments: (arguments[others[0]],)
 
     def dispatched(*arguments: Any) -> Any:
         if len(arguments) < len(parameters):  # the dispatcher leaves out a last flag that is False
@@ -71,6 +73,16 @@ def _fake_gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype, *others: Any) -> tu
     return b.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype), b.new_empty((), dtype=torch.float32)
 
 
+def _fake_grouped_gemm(a: Tensor, b: Tensor, *others: Any) -> Tensor:
+    return b.new_empty((a.shape[0], b.shape[1]), dtype=torch.float32)
+
+
+def _fake_grouped_gradient(
+    grad: Tensor, b: Tensor, offs: Tensor, sfb: Tensor, whole: Any, format: str
+) -> Tensor:
+    return grad.new_empty((grad.shape[0], b.shape[2] * formats.per_item(FORMATS[format].element)))
+
+
 def _fake_linear(input: Tensor, weight: Tensor, *others: Any) -> Tensor:
     return input.new_empty((*input.shape[:-1], weight.shape[0]))
 
@@ -96,6 +108,19 @@ gemm = _define(
     "Tensor? bias) -> (Tensor, Tensor)",
     product.gemm,
     _fake_gemm,
+)
+grouped_gemm = _define(
+    "grouped_gemm(Tensor a, Tensor b, Tensor offs, bool fast, Tensor? a_scales, str? a_format, "
+    "Tensor b_scales, str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, "
+    "Tensor? bias) -> Tensor",
+    grouped_product.multiply,
+    _fake_grouped_gemm,
+)
+grouped_gradient = _define(
+    "grouped_gradient(Tensor grad, Tensor b, Tensor offs, Tensor b_scales, Tensor? b_global, str format) "
+    "-> Tensor",
+    grouped_product.input_gradient,
+    _fake_grouped_gradient,
 )
 linear = _define(
     "linear(Tensor input, Tensor weight, Tensor scales, Tensor? global_scale, Tensor? bias, str format, "

@@ -52,6 +52,16 @@ def regroup(scales: torch.Tensor, old: tuple[int, int], new: tuple[int, int], bl
     return block(unblock(scales, *old, blocks).reshape(*new, blocks))
 
 
+def gather_rows(scales: torch.Tensor, rows: torch.Tensor, blocks: int) -> torch.Tensor:
+    """The blocked scales of a matrix that is made of these rows of another. No other row is read."""
+    if not blocks:
+        return scales
+    atoms = scales.view(-1, ceil_div(blocks, ATOM_BLOCKS), *ATOM_SHAPE)
+    lines, quarters, _ = ATOM_SHAPE
+    plain = atoms[rows // ATOM_ROWS, :, rows % lines, rows // lines % quarters]
+    return block(plain.flatten(1)[None])
+
+
 def with_clear_padding(scales: torch.Tensor, blocks: int) -> torch.Tensor:
     """A flat copy of blocked scales, with zeros where their rows go on past `blocks`."""
     copy = _flat_bytes(scales).clone()

@@ -1,0 +1,79 @@
+"""The functions that may follow a product."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from api_base import checks
+
+# Each is 0 at 0, which keeps the unused rows of a grouped product at 0.
+FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": torch.relu,
+    "relu2": lambda x: torch.relu(x).square(),
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+@dataclass(frozen=True)
+class Gated:
+    """(u + up_offset) · function(g), where g is column 2j of a product and u is column 2j + 1.
+
+    With a `limit`, g is first cut off above it, and u at ±limit. "silu" is g · σ(alpha · g).
+    gpt-oss has `Gated("silu", alpha=1.702, limit=7.0, up_offset=1.0)`.
+    """
+
+    function: str = "silu"
+    _: KW_ONLY
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        checks.one_of("function", self.function, FUNCTIONS)
+        for name, value in (("alpha", self.alpha), ("up_offset", self.up_offset)):
+            if not (_is_number(value) and -math.inf < value < math.inf):
+                raise ValueError(f"{name}: expected a finite number, got {value!r}")
+        if not (self.limit is None or (_is_number(self.limit) and self.limit > 0)):
+            raise ValueError(f"limit: expected None or a positive number, got {self.limit!r}")
+        if self.function != "silu" and self.alpha != 1:
+            raise ValueError(f"alpha: expected 1 for {self.function}, as only silu has one, got {self.alpha}")
+
+
+# Pickles name the class by its public path.
+Gated.__module__ = "gemm_amax"
+Activation = str | Gated | None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def columns_after(activation: Any, n: int) -> int:
+    """Of a product with `n` columns. This is also the check of `activation`."""
+    if isinstance(activation, Gated):
+        if n % 2:
+            raise ValueError(f"activation: a Gated one needs an even N, for pairs of columns, got N = {n}")
+        return n // 2
+    if not (activation is None or (isinstance(activation, str) and activation in FUNCTIONS)):
+        names = ", ".join(map(repr, FUNCTIONS))
+        raise ValueError(f"activation: expected None, {names} or a Gated, got {activation!r}")
+    return n
+
+
+def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if not isinstance(activation, Gated):
+        return values if activation is None else FUNCTIONS[activation](values)
+    gate, up, limit = values[..., 0::2], values[..., 1::2], activation.limit
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation.up_offset != 0:
+        up = up + activation.up_offset
+    if activation.alpha != 1:
+        return up * (gate * torch.sigmoid(gate * activation.alpha))
+    return up * FUNCTIONS[activation.function](gate)

@@ -1,0 +1,69 @@
+"""From a float32 product to C: the activation, amax, and then a plain or a block-scaled result.
+
+No kernel does these in its epilogue. They are passes of their own, which torch.compile can fuse.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from api_base import checks
+from api_base.tensors import TensorDesc
+from gemm_amax._api.activation import Activation, activate, columns_after
+from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor
+from gemm_amax._api.quantize import quantize
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core import formats
+from gemm_amax_kernels.common.formats import FORMATS
+
+DTYPES = (*WIDE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Output(NamedTuple):
+    activation: Activation
+    dtype: torch.dtype
+    format: str | None
+    bound: torch.Tensor | float | None  # `out_amax`
+    out: torch.Tensor | None
+
+
+def check(wanted: Output, shape: tuple[int, ...], device: torch.device) -> Output:
+    """Of a caller's arguments, for a product whose `shape` is that before the activation."""
+    activation, dtype, format, bound, out = wanted
+    shape = (*shape[:-1], columns_after(activation, shape[-1]))
+    checks.one_of("out_dtype", dtype, DTYPES)
+    if format is None:
+        checks.require(bound is None, "out_amax", "None without an out_format", "a value")
+        if out is not None:
+            check_out(out, shape, device)
+        return Output(activation, dtype if out is None else out.dtype, None, None, out)
+    checks.one_of("out_format", format, FORMATS)
+    checks.one_of("out_dtype", dtype, WIDE_DTYPES, "with an out_format ")
+    checks.require(out is None, "out", "None with an out_format", "a value")
+    if bound is not None:
+        bound = as_scalar("out_amax", bound, device)
+    elif FORMATS[format].has_global_scale:
+        raise ValueError(f"out_amax: expected a bound on |C|, which {format} needs beforehand, got None")
+    return Output(activation, dtype, format, bound, None)
+
+
+def check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> None:
+    check_tensor("out", out, DTYPES)
+    check_device("out", out, device)
+    if out.shape != shape:
+        raise ValueError(f"out: expected shape {shape}, got {tuple(out.shape)}")
+    checks.require(not out.requires_grad, "out", "a tensor that does not require grad", "one that does")
+    if not out.is_contiguous():
+        checks.distinct_elements("out", TensorDesc(shape, out.stride(), out.dtype, device))
+
+
+def finish(product: torch.Tensor, output: Output) -> tuple[torch.Tensor | BlockScaledTensor, torch.Tensor]:
+    values = activate(product, output.activation)
+    amax = torch.linalg.vector_norm(values, torch.inf) if values.numel() else values.new_zeros(())
+    if output.format is not None:
+        return dataclasses.replace(
+            quantize(values, output.format, amax=output.bound), dtype=output.dtype
+        ), amax
+    c = formats.narrow(values, formats.number_of(output.dtype))
+    return (c if output.out is None else output.out.copy_(c)), amax
