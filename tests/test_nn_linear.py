@@ -171,7 +171,7 @@ def test_the_plan_that_a_layer_keeps_never_outlives_a_change(device):
         change()
         fresh = BlockScaledLinear(layer.weight, layer.bias, activations=layer.activations)
         assert_same_bits(layer(x), fresh(x))
-    layer._scales = layer._scales[:-1]
+    layer.weight_block_scales = layer.weight._blocked_scales[:-1]
     with pytest.raises(ValueError, match="bytes of scales"):
         layer(x)
 

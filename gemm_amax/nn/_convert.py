@@ -10,7 +10,8 @@ from tqdm.auto import tqdm
 
 from api_base import checks
 from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
-from gemm_amax.nn._linear import BlockScaledLinear, check_formats
+from gemm_amax.nn._frozen import check_options
+from gemm_amax.nn._linear import BlockScaledLinear
 
 # These pass their layer's `.weight` to a function of their own. Not every torch has both.
 _WEIGHT_READERS = tuple(
@@ -34,7 +35,7 @@ def quantize_model(
     swapping would lose behaviour, as of a subclass or a hook. After an error, nothing has changed.
     """
     checks.require(isinstance(model, nn.Module), "model", "an nn.Module", type(model).__name__)
-    check_formats(format, activations)
+    check_options(format, activations, "exact")
     checks.require(filter_fn is None or callable(filter_fn), "filter_fn", "a function", repr(filter_fn))
     chosen = _choose(model, filter_fn)
     for linear, (name, *_) in chosen.items():

@@ -1,27 +1,20 @@
 """A linear layer that holds only its quantized weight."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from api_base import checks, gate
-from api_base.tensors import ALIGNMENT
-from gemm_amax._api import ops, product, saved
-from gemm_amax._api.arguments import WIDE_DTYPES, as_global_scale, check_device, check_format, check_tensor
-from gemm_amax._api.gemm import PARTNERS
+from gemm_amax._api import ops, product
+from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core.plan import remember
-from gemm_amax.nn import _stored
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax.nn._frozen import FrozenWeights, Kind, StoredPart, as_weight, check_options, in_autocast_dtype
 
-
-def check_formats(format: str, activations: str | None) -> None:
-    check_format(format)
-    if activations is not None:
-        checks.one_of(f"activations, for {format} weights", activations, (None, *PARTNERS[format]))
+_NAMES = ("input", "weight_elements", "weight_block_scales", "weight_tensor_scale", "bias")
+_RELEASED_BUFFERS = ("_elements", "_scales", "_global_scale_bits")
 
 
 class _WithGradient(torch.autograd.Function):
@@ -29,43 +22,23 @@ class _WithGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: "BlockScaledLinear") -> Tensor:
-        ctx.save_for_backward(layer._elements, layer._scales, layer._global_scale_bits)
-        ctx.format, ctx.k = layer.format, layer.in_features
         # Autograd forbids changing a view made here in place, as an activation function may.
-        return layer._multiply(x, bias).detach()
+        output = layer._multiply(x, bias).detach()
+        ctx.save_for_backward(*layer._held("weight"))
+        ctx.kind = layer._kinds["weight"]
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x_grad = bias_grad = None
         if ctx.needs_input_grad[0]:
-            elements, scales, bits = ctx.saved_tensors
-            x_grad = grad @ _as_weight(elements, scales, bits, ctx.format, ctx.k, grad.dtype).dequantize(
-                grad.dtype
-            )
+            x_grad = grad @ as_weight(ctx.saved_tensors, ctx.kind, grad.dtype).dequantize(grad.dtype)
         if ctx.needs_input_grad[1]:
             bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
         return x_grad, bias_grad, None
 
 
-def _as_weight(
-    elements: Tensor, scales: Tensor, bits: Tensor | None, format: str, k: int, dtype: torch.dtype
-) -> BlockScaledTensor:
-    whole = None if bits is None else bits.view(torch.float32)
-    return BlockScaledTensor(elements, scales, whole, format, k, dtype)
-
-
-def _as_buffers(weight: BlockScaledTensor) -> dict[str, Tensor | None]:
-    """All are integers, which whatever casts a model's floating-point tensors passes over."""
-    elements, whole = weight._elements, as_global_scale(weight.global_scale, weight.shape, weight.device)
-    if not gate.is_watched() and gate.inspect([elements]) and elements.data_ptr() % ALIGNMENT:
-        elements = elements.clone()  # once, where `gemm` would on every call
-    if whole is None and FORMATS[weight.format].has_global_scale:
-        whole = elements.new_ones((), dtype=torch.float32)
-    bits = None if whole is None else whole.contiguous().view(torch.int32)
-    return {"_elements": elements, "_scales": weight._blocked_scales, "_global_scale_bits": bits}
-
-
-class BlockScaledLinear(torch.nn.Module):
+class BlockScaledLinear(FrozenWeights):
     """`x @ weight.T + bias`, for a frozen (out_features, in_features) weight whose memory the layer shares.
 
     With `activations=None`, 16-bit inputs are multiplied as they are, and float32 is rounded to bfloat16.
@@ -73,11 +46,10 @@ class BlockScaledLinear(torch.nn.Module):
     dtype, or autocast's. `precision` is that of `gemm`. Gradients reach the input and the bias.
     """
 
-    _elements: Tensor
-    _scales: Tensor
-    _global_scale_bits: Tensor | None
+    _BIASES: ClassVar[dict[str, str]] = {"weight": "bias"}
     bias: torch.nn.Parameter | None
-    _weight_dtype = saved.UNKNOWN_DTYPE  # a layer that an earlier release pickled has none of its own
+    weight_format, weight_elements = StoredPart(), StoredPart()
+    weight_block_scales, weight_tensor_scale = StoredPart(), StoredPart()
     _kept: tuple[Any, Any, Any] = (None, None, None)  # the latest call's signature and options, and its plan
 
     def __init__(
@@ -88,25 +60,16 @@ class BlockScaledLinear(torch.nn.Module):
         activations: str | None = None,
         precision: str = "exact",
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         expected = "a BlockScaledTensor (`from_linear` takes an nn.Linear)"
         checks.require(isinstance(weight, BlockScaledTensor), "weight", expected, type(weight).__name__)
         checks.require(len(weight.shape) == 2, "weight", "2 dimensions", f"shape {tuple(weight.shape)}")
-        check_formats(weight.format, activations)
-        checks.one_of("precision", precision, ("exact", "fast"))
+        check_options(weight.format, activations, precision)
         self.out_features, self.in_features = weight.shape
         self._weight_dtype = weight.dtype
         self.format, self.activations, self.precision = weight.format, activations, precision
-        if bias is not None:
-            self._check_bias("bias", bias)
-            checks.require(
-                bias.device == weight.device, "bias", f"the weight's device, {weight.device}", bias.device
-            )
-            if not isinstance(bias, torch.nn.Parameter):
-                bias = torch.nn.Parameter(bias.detach(), bias.requires_grad)
-        self.register_parameter("bias", bias)
-        for name, buffer in _as_buffers(weight).items():
-            self.register_buffer(name, buffer, persistent=False)
+        self._hold("weight", weight)
+        self._hold_bias("weight", bias, weight.device)
 
     @classmethod
     def from_linear(
@@ -123,16 +86,15 @@ class BlockScaledLinear(torch.nn.Module):
     @property
     def weight(self) -> BlockScaledTensor:
         """It shares the layer's memory."""
-        buffers = (self._elements, self._scales, self._global_scale_bits)
-        return _as_weight(*buffers, self.format, self.in_features, self._weight_dtype)
+        return self._weight("weight")
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._forward(input, self.bias)
+
+    def _forward(self, input: Tensor, bias: Tensor | None) -> Tensor:
         if not isinstance(input, Tensor):
             self._check_call(input, None)
-        device_type, bias = "cuda" if input.is_cuda else input.device.type, self.bias
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            checks.one_of("input", input.dtype, WIDE_DTYPES, "dtype ")
-            input = input.to(torch.get_autocast_dtype(device_type))
+        input = in_autocast_dtype("input", input)
         if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
             self._check_call(input, bias)
             return _WithGradient.apply(input, bias, self)
@@ -140,121 +102,62 @@ class BlockScaledLinear(torch.nn.Module):
 
     def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """A call like the one before it needs no checks but the gate's, and has its plan."""
-        buffers = self._buffers  # a module's attributes are slow to read
-        tensors = (input, buffers["_elements"], buffers["_scales"], buffers["_global_scale_bits"], bias)
+        held = self._buffers  # a module's attributes are slow to read
+        tensors = (
+            input,
+            held["weight_elements"],
+            held["weight_block_scales"],
+            held["weight_tensor_scale"],
+            bias,
+        )
         options = (self.format, self.activations, self.precision == "fast")
         if gate.is_watched() or not (passed := gate.inspect(tensors)):
             self._check_call(input, bias)
-            return ops.linear(*tensors, *options)
+            return ops.linear(input, *self._held("weight"), bias, *options)
         signature, kept_options, multiplier = self._kept
         if signature != passed[1] or options != kept_options:
             if options != kept_options or not product.differ_only_in_rows(signature, passed[1]):
+                self._settle()
                 self._check_call(input, bias)
+                passed = gate.admit(_NAMES, (input, *self._held("weight"), bias))
             multiplier = remember(product.layer_multiplier, passed[1], *options)
             vars(self)["_kept"] = passed[1], options, multiplier
         return multiplier.run_layer(passed)
 
     def _check_call(self, input: Tensor, bias: Tensor | None) -> None:
         check_tensor("input", input, WIDE_DTYPES)
-        if input.shape[-1] != self.in_features:
-            raise ValueError(f"input: expected shape (..., {self.in_features}), got {tuple(input.shape)}")
-        check_formats(self.format, self.activations)
-        checks.one_of("precision", self.precision, ("exact", "fast"))
-        check_device("input", input, self._elements.device)
+        k = self._kinds["weight"].shape[-1]
+        if input.shape[-1] != k:
+            raise ValueError(f"input: expected shape (..., {k}), got {tuple(input.shape)}")
+        check_options(self.format, self.activations, self.precision)
+        check_device("input", input, self._held("weight")[0].device)
         if bias is not None:
-            self._check_bias("bias", bias)
+            self._check_bias("bias", "weight", bias)
             check_device("bias", bias, input.device)
+
+    def _upgrade_state(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        if prefix + "weight" in state:
+            raise ValueError(
+                f"{prefix}weight: expected a BlockScaledLinear's tensors. Load a dense weight before "
+                "`quantize_model`, and another library's quantized one with `load_quantized`"
+            )
+        return state
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_kinds" not in state:  # pickled by the first release
+            self._kinds = {"weight": Kind(self.format, (self.out_features, self.in_features))}
+            held: Any = [self._buffers.pop(name) for name in _RELEASED_BUFFERS]
+            self._put("weight", held)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format}, activations={self.activations}"
         )
-
-    def _check_bias(self, name: str, bias: Tensor) -> None:
-        check_tensor(name, bias, WIDE_DTYPES)
-        shape = (self.out_features,)
-        checks.require(bias.shape == shape, name, f"shape {shape}", tuple(bias.shape))
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "BlockScaledLinear":
-        def sparing_integers(tensor: Tensor) -> Tensor:  # `Module.type` casts those too
-            result = fn(tensor)
-            return (
-                result
-                if tensor.is_floating_point() or result.dtype == tensor.dtype
-                else tensor.to(result.device)
-            )
-
-        super()._apply(sparing_integers, recurse)
-        # Only trying `fn` tells what it would make of a dense weight.
-        dtype = fn(self._elements.new_empty(0, dtype=self._weight_dtype)).dtype
-        if dtype in WIDE_DTYPES:
-            self._weight_dtype = dtype
-        return self
-
-    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: part for key, part in _stored.write(self.weight).items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Everything is checked before anything is written."""
-        assign = local_metadata.get("assign_to_params_buffers", False)
-        try:
-            self._check_state(state_dict, prefix, assign)
-            names = _stored.names(state_dict, prefix, self._global_scale_bits is not None)
-            missing = [name for name in names if name not in state_dict]
-            weight = None if missing else _stored.read(state_dict, prefix)
-        except ValueError as error:
-            error_msgs.append(str(error))
-            return
-        missing_keys += missing
-        if weight is not None:
-            self._take(weight, assign)
-        others = {name: value for name, value in state_dict.items() if name not in names}
-        if missing and missing != names and self.bias is not None and prefix + "bias" in others:
-            others[prefix + "bias"] = self.bias  # the old weight stays, so its bias does
-        super()._load_from_state_dict(
-            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-
-    def _check_state(self, state: Mapping[str, Any], prefix: str, assign: bool) -> None:
-        if prefix + "weight" in state:
-            raise ValueError(
-                f"{prefix}weight: expected a BlockScaledLinear's tensors. Load a dense weight before "
-                "`quantize_model`, and another library's quantized one with `load_quantized`"
-            )
-        if prefix + _stored.HEADER in state:
-            format, shape, *_ = _stored.read_header(state, prefix)
-            own = (self.out_features, self.in_features)
-            expected, got = f"{self.format} of shape {own}", f"{format} of shape {shape}"
-            checks.require((format, shape) == (self.format, own), prefix + _stored.HEADER, expected, got)
-            if self._elements.is_meta and not assign:
-                raise ValueError(f"{prefix}{_stored.ELEMENTS}: a layer on the meta device needs assign=True")
-        if self.bias is not None and prefix + "bias" in state:
-            self._check_bias(prefix + "bias", state[prefix + "bias"])
-
-    def _take(self, weight: BlockScaledTensor, assign: bool) -> None:
-        for name, buffer in _as_buffers(weight).items():
-            own = getattr(self, name)
-            if assign or buffer is None:
-                setattr(self, name, buffer)
-            elif own is not None and own.shape == buffer.shape:
-                own.copy_(buffer)  # in place, so that captured graphs see it
-            else:  # a global scale of another shape
-                with torch.inference_mode(False):  # as in `from_linear`
-                    setattr(self, name, buffer.to(self._elements.device, copy=True))
 
 
 # Pickles name the class by its public path.

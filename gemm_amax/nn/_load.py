@@ -28,6 +28,7 @@ _FORMATS = {
     **{(torch.float8_e5m2, scales): "mxfp8_e5m2" for scales in _E8M0_DTYPES},
 }
 _MODELOPT_GLOBAL, _INVERSE_GLOBAL = "weight_scale_2", "weight_global_scale"
+_OWN = re.compile(f"(weight|gate_up|down)({'|'.join(_stored.SUFFIXES)})")
 _GPT_OSS = re.compile(r"(.+)([._])(blocks|scales)")
 _GPT_OSS_BLOCK_BYTES = 16
 _SECONDS_BEFORE_PROGRESS = 2
@@ -73,8 +74,9 @@ def _find_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, _Source]]:
     for name in checkpoint:
         layer, _, attribute = name.rpartition(".")
         prefix = _prefix(layer)
-        if attribute in _stored.ALL_KEYS:
-            yield layer, _Source(_read_own, tuple(prefix + key for key in _stored.ALL_KEYS))
+        if match := _OWN.fullmatch(attribute):
+            names = tuple(prefix + match[1] + suffix for suffix in _stored.SUFFIXES)
+            yield layer if match[1] == "weight" else prefix + match[1], _Source(_read_own, names)
         elif attribute in ("weight_packed", "weight_scale", _MODELOPT_GLOBAL, _INVERSE_GLOBAL) or (
             attribute == "weight" and checkpoint.dtype_name(name) in ("U8", "F4", "F8_E4M3", "F8_E5M2")
         ):

@@ -1,0 +1,171 @@
+"""A mixture of experts that holds only its quantized weights."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from api_base import checks
+from gemm_amax._api import batching, ops
+from gemm_amax._api.activation import Activation, Gated, activate, columns_after
+from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
+from gemm_amax._api.gemm import grouped_gemm
+from gemm_amax._api.quantize import quantize
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax.nn._frozen import FrozenWeights, StoredPart, as_weight, check_options, in_autocast_dtype
+
+_SWIGLU = Gated()
+
+
+class _WithGradient(torch.autograd.Function):
+    """The gradient of dense experts with the dequantized weights. It passes straight through x's rounding."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, offs: Tensor, layer: Any, stem: str, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(offs, *layer._held(stem))
+        ctx.kind, ctx.dtype = layer._kinds[stem], dtype
+        return layer._multiply(x, bias, offs, stem, dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        offs, elements, scales, bits = ctx.saved_tensors
+        (format, (experts, n, k)), x_grad, bias_grad = ctx.kind, None, None
+        if ctx.needs_input_grad[0]:
+            x_grad = ops.grouped_gradient(grad.to(ctx.dtype), elements, offs, scales, bits, format)[:, :k]
+        if ctx.needs_input_grad[1]:
+            rows = batching.expert_of_each_row(offs, len(grad))
+            bias_grad = grad.new_zeros(experts + 1, n).index_put((rows,), grad, accumulate=True)[:experts]
+        return x_grad, bias_grad, None, None, None, None
+
+
+class BlockScaledExperts(FrozenWeights):
+    """The experts of one layer: for each token, the weighted sum of down(activation(gate_up(x))).
+
+    `gate_up` is (E, 2I, H), with the rows of gate and up interleaved, or (E, I, H) if `activation` has no
+    gate. `down` is (E, H, I). Both are frozen, and the layer shares their memory. `activations` and
+    `precision` are as in `BlockScaledLinear`. Gradients reach the input, the routing weights and the biases.
+    """
+
+    _BIASES: ClassVar[dict[str, str]] = {"gate_up": "gate_up_bias", "down": "down_bias"}
+    gate_up_bias: torch.nn.Parameter | None
+    down_bias: torch.nn.Parameter | None
+    gate_up_format, down_format = StoredPart(), StoredPart()
+    gate_up_elements, down_elements = StoredPart(), StoredPart()
+    gate_up_block_scales, down_block_scales = StoredPart(), StoredPart()
+    gate_up_tensor_scale, down_tensor_scale = StoredPart(), StoredPart()
+
+    def __init__(
+        self,
+        gate_up: BlockScaledTensor,
+        down: BlockScaledTensor,
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        activation: Activation = _SWIGLU,
+        activations: str | None = None,
+        precision: str = "exact",
+    ) -> None:
+        super().__init__()
+        for stem, weight, bias in (("gate_up", gate_up, gate_up_bias), ("down", down, down_bias)):
+            checks.require(isinstance(weight, BlockScaledTensor), stem, "a BlockScaledTensor", type(weight))
+            checks.require(weight.ndim == 3, stem, "3 dimensions", f"shape {tuple(weight.shape)}")
+            check_device(stem, weight, gate_up.device)
+            check_options(weight.format, activations, precision)
+            self._hold(stem, weight)
+            self._hold_bias(stem, bias, weight.device)
+        self.num_experts, n, self.hidden_size = gate_up.shape
+        self.intermediate_size = columns_after(activation, n)
+        shape = (self.num_experts, self.hidden_size, self.intermediate_size)
+        expected = f"shape {shape}, to follow gate_up {tuple(gate_up.shape)} and {activation!r}"
+        checks.require(down.shape == shape, "down", expected, tuple(down.shape))
+        self._weight_dtype = gate_up.dtype
+        self.activation, self.activations, self.precision = activation, activations, precision
+
+    @property
+    def gate_up(self) -> BlockScaledTensor:
+        """It shares the layer's memory, as `down` does."""
+        return self._weight("gate_up")
+
+    @property
+    def down(self) -> BlockScaledTensor:
+        return self._weight("down")
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """(T, H), (T, k) and (T, k) give (T, H). An index outside [0, E) adds nothing."""
+        self._check_call(hidden_states, top_k_index, top_k_weights)
+        x, (tokens, k) = in_autocast_dtype("hidden_states", hidden_states), top_k_index.shape
+        is_absent = (top_k_index < 0) | (top_k_index >= self.num_experts)
+        experts, order = top_k_index.masked_fill(is_absent, self.num_experts).flatten().sort(stable=True)
+        each = torch.arange(self.num_experts, device=x.device, dtype=experts.dtype)
+        offs = torch.searchsorted(experts, each, right=True, out_int32=True)
+
+        # No two rows come from one place, so the gradient adds a token's k parts in a fixed order.
+        rows = x[:, None].expand(-1, k, -1)[order // max(k, 1), order % max(k, 1)]
+        inner = self._activate(self._product(rows, self.gate_up_bias, offs, "gate_up", x.dtype), x.dtype)
+        outer = self._after_down(
+            self._product(inner, self.down_bias, offs, "down", x.dtype), experts, x.dtype
+        )
+
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(tokens * k, device=x.device))
+        weights = top_k_weights.float().masked_fill(is_absent, 0)
+        return (outer[places.view(tokens, k)] * weights[..., None]).sum(1).to(x.dtype)
+
+    def _activate(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return activate(values, self.activation)
+
+    def _after_down(self, values: Tensor, experts: Tensor, dtype: torch.dtype) -> Tensor:
+        return values
+
+    def _product(self, x: Tensor, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype) -> Tensor:
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            return _WithGradient.apply(x, bias, offs, self, stem, dtype)
+        return self._multiply(x, bias, offs, stem, dtype)
+
+    def _multiply(
+        self, x: Tensor, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype
+    ) -> Tensor:
+        """In float32. `dtype` is that of the layer's input."""
+        a: Tensor | BlockScaledTensor
+        if self.activations is None:
+            a = x.to(torch.bfloat16 if dtype == torch.float32 else dtype)
+        else:
+            a = quantize(x, self.activations, per_row=True)
+        weight = as_weight(self._held(stem), self._kinds[stem], dtype)
+        return grouped_gemm(a, weight, offs, bias=bias, out_dtype=torch.float32, precision=self.precision)[0]
+
+    def _check_call(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
+        if not torch.compiler.is_compiling():
+            self._settle()
+        for name, tensor, dtypes in (
+            ("hidden_states", hidden_states, WIDE_DTYPES),
+            ("top_k_index", top_k_index, (torch.int32, torch.int64)),
+            ("top_k_weights", top_k_weights, WIDE_DTYPES),
+        ):
+            check_tensor(name, tensor, dtypes)
+            check_device(name, tensor, self._held("down")[0].device)
+        if hidden_states.dim() != 2 or hidden_states.shape[1] != self.hidden_size:
+            got = tuple(hidden_states.shape)
+            raise ValueError(f"hidden_states: expected shape (T, {self.hidden_size}), got {got}")
+        if top_k_index.dim() != 2 or len(top_k_index) != len(hidden_states):
+            got = tuple(top_k_index.shape)
+            raise ValueError(f"top_k_index: expected shape ({len(hidden_states)}, k), got {got}")
+        if top_k_weights.shape != top_k_index.shape:
+            expected, got = tuple(top_k_index.shape), tuple(top_k_weights.shape)
+            raise ValueError(f"top_k_weights: expected the shape of top_k_index, {expected}, got {got}")
+        for kind in self._kinds.values():
+            check_options(kind.format, self.activations, self.precision)
+
+    def extra_repr(self) -> str:
+        formats = "/".join(dict.fromkeys(kind.format for kind in self._kinds.values()))
+        return (
+            f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
+            f"intermediate_size={self.intermediate_size}, activation={self.activation!r}, "
+            f"format={formats}, activations={self.activations}"
+        )
+
+
+# Pickles name the class by its public path.
+BlockScaledExperts.__module__ = "gemm_amax.nn"
