@@ -59,6 +59,14 @@ tree_map_only = _private("utils._pytree.tree_map_only")
 USED += ["autograd.forward_ad._current_level", "ops.aten.add_.Tensor._schema.is_mutable"]
 USED += ["ops.aten.add_.Tensor._op"]
 
+_FORWARD_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+
 
 def empty(
     shape: tuple[int, ...],
@@ -96,6 +104,18 @@ def is_dtensor(tensor: Any) -> bool:
 def local_part(dtensor: Any) -> torch.Tensor:
     """Unlike `to_local`, this is the very object that the DTensor holds."""
     return dtensor._local_tensor
+
+
+def is_parallelized(module: torch.nn.Module) -> bool:
+    """Whether a plan of `parallelize_module` has sharded it, and put its own hooks around `forward`."""
+    return getattr(module, "_distribute_module_applied", False)
+
+
+def carry_parallelism(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """Give the forward hooks of a parallelized module to the one that takes its place."""
+    for name in _FORWARD_HOOKS:
+        getattr(target, name).update(getattr(source, name))
+    vars(target)["_distribute_module_applied"] = True
 
 
 def is_pending_collective(tensor: Any) -> bool:

@@ -22,8 +22,10 @@ def convert_to_float8_training(
     """Put a `Float8Linear` in place of each `nn.Linear` that `module_filter_fn(layer, name)` accepts.
 
     Returns `module`, or its replacement if it is itself such a layer. Convert before making the optimizer,
-    adding hooks, or wrapping the model in DDP or FSDP2. One warning names the weights that look like a
-    product's and cannot be converted, such as a stack of experts, unless the filter rejects their modules.
+    adding hooks, or wrapping the model in DDP or FSDP2; `parallelize_module` may come before or after.
+
+    One warning names the weights that look like a product's and cannot be converted, such as a stack of
+    experts, unless the filter rejects their modules.
     """
     config = Float8LinearConfig() if config is None else config
     check_type("module", module, nn.Module)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from api_base import torch_compat
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
-from gemm_amax.float8 import _fsdp
+from gemm_amax.float8 import _fsdp, _parallel
 from gemm_amax.float8._config import Cast, Float8LinearConfig, check_type, products
 from gemm_amax.float8._products import LinearFunction
 
@@ -32,7 +33,7 @@ class Float8Linear(nn.Linear):
 
     @classmethod
     def from_float(cls, mod: nn.Linear, config: Float8LinearConfig | None = None) -> "Float8Linear":
-        """A layer that shares `mod`'s parameters."""
+        """A layer that shares `mod`'s parameters, and its tensor parallelism if it has any."""
         check_type("mod", mod, nn.Linear)
         if (
             any(mod.children())
@@ -43,6 +44,9 @@ class Float8Linear(nn.Linear):
         layer = cls(mod.in_features, mod.out_features, bias=False, device="meta", config=config)
         layer._adopt(mod.weight)
         layer.bias = mod.bias
+        if torch_compat.is_parallelized(mod):
+            _parallel.check_weight(layer.weight, layer.config)
+            torch_compat.carry_parallelism(mod, layer)
         return layer.train(mod.training)
 
     def _adopt(self, weight: Tensor) -> None:
@@ -59,14 +63,24 @@ class Float8Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        check_tensor("input", input, WIDE_DTYPES)
+        is_sharded = torch_compat.is_dtensor(weight)
+        if is_sharded:
+            _parallel.check_input(input, weight)
+            _parallel.check_weight(weight, self.config)
+        else:
+            check_tensor("input", input, WIDE_DTYPES)
         check_device("input", input, weight.device)
         if input.shape[-1] != self.in_features:
             raise ValueError(f"input: expected {self.in_features} features, got shape {tuple(input.shape)}")
+        if is_sharded:
+            return _parallel.linear(self._local_forward, input, weight, self.bias)
+        return self._local_forward(input, weight, self.bias)
+
+    def _local_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not input.is_meta and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
 
-        bias = None if self.bias is None else self.bias.to(input.dtype)
+        bias = None if bias is None else bias.to(input.dtype)
         data, scale = None, None
         if isinstance(weight, _fsdp.GatheredWeight):
             data, scale = weight.elements, weight.scale
