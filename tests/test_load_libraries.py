@@ -76,7 +76,7 @@ def test_compressed_tensors(scheme, format, tmp_path):
         torch.testing.assert_close(expected.float(), weight.dequantize(), rtol=bound, atol=0)
 
 
-@pytest.mark.parametrize("scheme", ["W4A16", "W8A8", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("scheme", ["W4A16", "W8A8"])
 def test_other_schemes_of_compressed_tensors_are_refused(scheme, tmp_path):
     write_with_compressed_tensors(scheme, tmp_path)
     with pytest.raises(ValueError, match=r"_proj\.weight\w*: unknown convention"):
@@ -115,7 +115,7 @@ def test_modelopt(format, tmp_path):
         torch.testing.assert_close(weight.dequantize(), expected, rtol=bound, atol=0)
 
 
-@pytest.mark.parametrize("recipe", ["FP8_DEFAULT_CFG", "INT4_AWQ_CFG"])
+@pytest.mark.parametrize("recipe", ["INT8_DEFAULT_CFG", "INT4_AWQ_CFG"])
 def test_other_schemes_of_modelopt_are_refused(recipe, tmp_path):
     write_with_modelopt(recipe, tmp_path)
     with pytest.raises(ValueError, match=r"_proj\.\w+: unknown convention"):

@@ -3,9 +3,9 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,15 +18,27 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     """A tensor is read when it is asked for. The files stay open as long as `stack`."""
 
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
-        self.folder = path if path.is_dir() else path.parent
-        self.metadata: dict[Path, dict[str, str]] = {}
-        self._homes: dict[str, tuple[Path, Any]] = {}
         files, promised = _find_files(path)
-        for file in files:
-            self._open(file, stack)
+        self._open_all(path if path.is_dir() else path.parent, files, stack)
         for name, file in promised.items():
             if name not in self._homes:
                 raise ValueError(f"{file}: expected the tensor {name}, which the index lists")
+
+    @classmethod
+    def from_files(cls, files: Sequence[Path], stack: contextlib.ExitStack) -> "Checkpoint":
+        """Exactly these files. The configuration is looked for beside the first."""
+        if not files:
+            raise ValueError("files: expected at least one safetensors file, got none")
+        checkpoint = cls.__new__(cls)
+        checkpoint._open_all(Path(files[0]).parent, [Path(file) for file in files], stack)
+        return checkpoint
+
+    def _open_all(self, folder: Path, files: Sequence[Path], stack: contextlib.ExitStack) -> None:
+        self.folder = folder
+        self.metadata: dict[Path, dict[str, str]] = {}
+        self._homes: dict[str, tuple[Path, Any]] = {}
+        for file in files:
+            self._open(file, stack)
 
     def _open(self, file: Path, stack: contextlib.ExitStack) -> None:
         if not file.is_file():
@@ -45,6 +57,12 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         """As safetensors spells it, such as "U8" or "F8_E4M3"."""
         return self._homes[name][1].get_slice(name).get_dtype()
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of the tensor that reading gives, from the header alone."""
+        shape = tuple(self._homes[name][1].get_slice(name).get_shape())
+        # safetensors counts fp4 values, and torch counts pairs of them.
+        return (*shape[:-1], shape[-1] // 2) if self.dtype_name(name) == "F4" else shape
+
     def __getitem__(self, name: str) -> torch.Tensor:
         file, reader = self._homes[name]
         try:
@@ -62,6 +80,32 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self._homes)
+
+
+class Part(NamedTuple):
+    """A tensor that has not been read. If `is_transposed`, its last two dimensions are seen swapped."""
+
+    checkpoint: Checkpoint
+    name: str
+    is_transposed: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return self.checkpoint.dtype_name(self.name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.checkpoint.shape(self.name)
+        return (*shape[:-2], shape[-1], shape[-2]) if self.is_transposed else shape
+
+    def read(self) -> torch.Tensor:
+        """Narrow numbers come as bytes."""
+        tensor = self.checkpoint[self.name]
+        tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+        return tensor.mT.contiguous() if self.is_transposed else tensor
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.checkpoint.shape(self.name)}"
 
 
 def read_json(file: Path) -> dict[str, Any]:

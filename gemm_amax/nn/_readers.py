@@ -1,0 +1,180 @@
+"""From the parts of a stored weight to its values. Each function checks now, and reads elements later."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from api_base import checks
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core import formats
+from gemm_amax.nn import _stored
+from gemm_amax.nn._checkpoint import Checkpoint, Part
+from gemm_amax_kernels.common.formats import FORMATS, MXFP4, MXFP8, ceil_div
+
+# Dtypes, as safetensors spells them.
+WIDE = ("F64", "F32", "F16", "BF16")
+E8M0 = ("U8", "F8_E8M0")
+FP4 = ("U8", "F4")
+FP8 = {"F8_E4M3": "mxfp8", "F8_E5M2": "mxfp8_e5m2"}
+
+_E8M0_ONE = 127
+_E8M0_LARGEST = 254
+_GPT_OSS_BLOCK_BYTES = MXFP4.size // 2
+_USUAL_FP8_BLOCK = (128, 128)
+
+
+class Reader(NamedTuple):
+    format: str | None
+    shape: tuple[int, ...]
+    read: Callable[[], BlockScaledTensor | torch.Tensor]
+
+
+def check_scales(name: str, scales: torch.Tensor, kind: str = "scale") -> torch.Tensor:
+    """Zero passes: writers give it to weights that are all zeros."""
+    wrong = scales[~((scales >= 0) & (scales < torch.inf))]
+    if wrong.numel():
+        raise ValueError(f"{name}: expected a finite, positive {kind}, got {wrong[0].item()}")
+    return scales
+
+
+def own(checkpoint: Checkpoint, stem: str) -> Reader:
+    header, name = _stored.read_header(checkpoint, stem), stem + _stored.GLOBAL_SCALE
+    if name in checkpoint and checkpoint.dtype_name(name) == "F32":
+        check_scales(name, checkpoint[name])
+    return Reader(header.format, header.shape, lambda: _stored.read(checkpoint, stem))
+
+
+def gpt_oss(blocks: Part, scales: Part) -> Reader:
+    fits = blocks.dtype == "U8" and len(blocks.shape) >= 3 and blocks.shape[-1] == _GPT_OSS_BLOCK_BYTES
+    checks.require(fits, blocks.name, f"U8 of shape (..., N, K/32, {_GPT_OSS_BLOCK_BYTES})", blocks)
+    fits = scales.dtype in E8M0 and scales.shape == blocks.shape[:-1]
+    checks.require(fits, scales.name, f"U8 of shape {blocks.shape[:-1]}", scales)
+    shape = (*scales.shape[:-1], scales.shape[-1] * MXFP4.size)
+    return Reader(
+        "mxfp4",
+        shape,
+        lambda: BlockScaledTensor.from_plain(blocks.read().flatten(-2), scales.read(), "mxfp4"),
+    )
+
+
+def block_scaled(elements: Part, scales: Part, format: str, whole: torch.Tensor | None = None) -> Reader:
+    """Parts that are already what the format prescribes."""
+    *rows, items = elements.shape
+    k, block = items * formats.per_item(FORMATS[format].element), FORMATS[format].blocking.size
+    checks.require(k % block == 0, elements.name, f"whole blocks of {block} for {format}", f"K = {k}")
+    shape = (*rows, k // block)
+    expected = f"shape {shape}, a plain (not swizzled) {format} scale for every {block} elements"
+    checks.require(scales.shape == shape, scales.name, expected, scales.shape)
+    if scales.dtype in WIDE and _codes(scales) is None:
+        raise ValueError(f"{scales.name}: unknown convention; {format} needs scales that are powers of two")
+    return Reader(
+        format,
+        (*rows, k),
+        lambda: BlockScaledTensor.from_plain(elements.read(), _bytes(scales), format, whole),
+    )
+
+
+def nvfp4_global_scale(part: Part, rows: tuple[int, ...]) -> torch.Tensor:
+    """One number, or one for each of the experts that are stacked in a weight with these rows."""
+    count = math.prod(part.shape)
+    fits = count == 1 or (len(rows) == 2 and part.shape[0] == count == rows[0])
+    checks.require(fits and part.dtype in WIDE, part.name, "one floating-point number for each matrix", part)
+    return part.read().float().reshape(() if count == 1 else (count, 1, 1))
+
+
+def inverted(name: str, stored: torch.Tensor, exact: float | None) -> torch.Tensor:
+    """1 / (1 / g) need not be g in float32, so `exact` is preferred if `stored` is its inverse."""
+    if exact is not None and torch.equal(1 / (factor := torch.tensor(exact, dtype=torch.float32)), stored):
+        return check_scales(name, factor)
+    return check_scales(name, 1 / check_scales(name, stored), "inverse")
+
+
+def fp8(elements: Part, scales: Part, declared: set[tuple[int, int]]) -> Reader:
+    """A scale for the tensor, for each matrix, for each row, or for each block of a size in `declared`."""
+    *experts, n, k = shape = elements.shape
+    # ModelOpt keeps a dimension of size 1 for each side of a block.
+    is_interleaved = not experts and len(scales.shape) == 4 and scales.shape[1::2] == (1, 1)
+    grid = scales.shape[::2] if is_interleaved else scales.shape
+    sizes = {size[::-1] if elements.is_transposed else size for size in declared}
+    if blocks := _fitting(sizes, shape, grid):
+        checks.require(len(blocks) == 1, scales.name, "one block size that fits", f"{sorted(blocks)}")
+        return _fp8_by_block(elements, scales, grid, blocks.pop())
+    if scales.dtype in WIDE and (spread := _spread_over_rows(grid, shape)) is not None:
+        return _fp8_by_row(elements, check_scales(scales.name, scales.read().float()).reshape(spread))
+    if not declared and (blocks := _fitting({_USUAL_FP8_BLOCK}, shape, grid)):
+        return _fp8_by_block(elements, scales, grid, blocks.pop())
+    known = " or ".join(f"{rows}×{columns}" for rows, columns in sorted(declared or {_USUAL_FP8_BLOCK}))
+    origin = "as configured" if declared else "as no config.json gives another size"
+    raise ValueError(
+        f"{scales.name}: expected one scale for the {n}×{k} weight, for each row, or for each block of "
+        f"{known} ({origin}), got {scales}"
+    )
+
+
+def _fitting(
+    sizes: set[tuple[int, int]], shape: tuple[int, ...], grid: tuple[int, ...]
+) -> set[tuple[int, int]]:
+    """The block sizes that give this grid of scales, each cut down to the weight's own size."""
+    *experts, n, k = shape
+    return {
+        (min(rows, n), min(columns, k))
+        for rows, columns in sizes
+        if grid == (*experts, ceil_div(n, rows), ceil_div(k, columns))
+    }
+
+
+def _spread_over_rows(stored: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape that these scales have as a global scale, if none changes along a row."""
+    if math.prod(stored) == 1:
+        return ()
+    padded = stored + (1,) * (len(shape) - len(stored))
+    return padded if padded in _stored.global_scale_shapes(shape) else None
+
+
+def _fp8_by_row(elements: Part, whole: torch.Tensor) -> Reader:
+    format, (*rows, k) = FP8[elements.dtype], elements.shape
+
+    def read() -> BlockScaledTensor:
+        data = elements.read()
+        ones = data.new_full((*rows, ceil_div(k, MXFP8.size)), _E8M0_ONE)
+        return BlockScaledTensor.from_plain(data, ones, format, whole)
+
+    return Reader(format, elements.shape, read)
+
+
+def _fp8_by_block(elements: Part, scales: Part, grid: tuple[int, ...], block: tuple[int, int]) -> Reader:
+    format, (n, k), (rows, columns) = FP8[elements.dtype], elements.shape[-2:], block
+
+    def repeated(values: torch.Tensor, step: int) -> torch.Tensor:
+        """The scale of every `step`th element of each row."""
+        across = values.reshape(grid)[..., torch.arange(0, k, step) // columns]
+        return across[..., torch.arange(n) // rows, :]
+
+    def as_mx() -> BlockScaledTensor:
+        return BlockScaledTensor.from_plain(elements.read(), repeated(_bytes(scales), MXFP8.size), format)
+
+    def expanded() -> torch.Tensor:
+        values = formats.widen(elements.read(), FORMATS[format].element, torch.float32)
+        factors = scales.read() if scales.dtype in WIDE else scales.read().view(torch.float8_e8m0fnu)
+        return values.mul_(repeated(factors.float(), 1))
+
+    is_mx = (scales.dtype in E8M0 or _codes(scales) is not None) and (
+        columns % MXFP8.size == 0 or columns == k
+    )
+    return Reader(format, elements.shape, as_mx) if is_mx else Reader(None, elements.shape, expanded)
+
+
+def _codes(scales: Part) -> torch.Tensor | None:
+    """Floating-point scales as E8M0 bytes, if that holds every one of them."""
+    fractions, exponents = check_scales(scales.name, scales.read()).double().frexp()
+    codes = exponents - 1 + _E8M0_ONE
+    is_exact = (fractions == 0.5) & (codes >= 0) & (codes <= _E8M0_LARGEST)
+    return codes.to(torch.uint8) if is_exact.all() else None
+
+
+def _bytes(scales: Part) -> torch.Tensor:
+    codes = _codes(scales) if scales.dtype in WIDE else scales.read()
+    assert codes is not None
+    return codes
