@@ -8,14 +8,16 @@ import itertools
 
 import torch
 
-from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, quantize
+from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, grouped_gemm, quantize
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
-from tests import quantized
+from tests import quantized, test_grouped, test_nn_experts
+from tests.activations import GPT_OSS, activated
 from tests.calls import on_the_wide_kernel, preferring
 from tests.cases import BOUND, Case, assert_identical, copy_to
 from tests.oracle import E2M1, E4M3, E5M2
+from tests.test_activation import BOUND as ACTIVATION_BOUND
 from tests.test_fp8_gemm import check_exact, exact_arguments
 
 CASES = [
@@ -82,6 +84,20 @@ LAYER_CASES = [
     (2, 33000, torch.float32, "mxfp4", "mxfp8"),  # a row that outgrows the registers of its CTA
     (133, 96, torch.float16, "mxfp8", "mxfp8"),
 ]
+# M, N, K, the kinds of a and b, the activation, and the format of C.
+OUTPUT_CASES = [
+    (3, 266, 1190, (torch.bfloat16, "mxfp4"), GPT_OSS, "mxfp8"),
+    (133, 75, 130, ("nvfp4", "nvfp4"), "relu2", "nvfp4"),
+]
+# T, N, K, the kinds of a and b, the ends as given, and as they are clamped if that differs.
+GROUPED_CASES = [
+    (163, 133, 330, (torch.bfloat16, "mxfp4"), [3, 3, 143, 144, 161], None),  # two rows are unused
+    (4, 256, 2090, ("nvfp4", "nvfp4"), [0, 1, 1, 2, 3, 3, 4], None),
+    (700, 40, 96, ("mxfp8", "mxfp4"), [0, 700], None),
+    (37, 21, 75, ("mxfp8", "mxfp8"), [-4, 9, 5, 2**31 - 1], [0, 9, 9, 37]),
+]
+# Tokens, how many experts each chooses, and the formats of the weights and of the activations.
+EXPERTS_CASES = [(1, 3, "nvfp4", None), (37, 2, "mxfp4", "mxfp8")]
 # M, N, K, the group size, and the types of the input and the weight.
 FP8_CASES = [
     (1, 144, 4130, 16, torch.bfloat16, torch.uint8),  # K is split
@@ -144,6 +160,41 @@ def run_layers():
         assert (y - expected).norm() <= (BOUND + torch.finfo(dtype).eps) * expected.norm()
 
 
+def run_outputs():
+    for m, n, k, pair, activation, format in OUTPUT_CASES:
+        print("gemm", m, n, k, pair, activation, format, flush=True)
+        a, b = quantized.exact_operands(m, n, k, pair, "cpu")
+        operands = [quantized.as_argument(operand, "cuda") for operand in (a, b)]
+        wide, amax = gemm(*operands, activation=activation, out_dtype=torch.float32)
+        expected = activated(quantized.product(a, b), activation)
+        quantized.check_within(ACTIVATION_BOUND, (wide.cpu(), amax.cpu()), expected)
+        c, _ = gemm(*operands, activation=activation, out_format=format, out_amax=amax)
+        quantized.quantize(wide, format).check(c.to("cpu"))
+
+
+def run_groups():
+    for t, n, k, pair, ends, clamped in GROUPED_CASES:
+        print("grouped_gemm", t, n, k, pair, ends, flush=True)
+        a = quantized.exact_operand((t, k), pair[0], "cpu")
+        b = quantized.exact_operand((len(ends), n, k), pair[1], "cpu", seed=1)
+        operands = (quantized.as_argument(operand, "cuda") for operand in (a, b))
+        c, amax = grouped_gemm(*operands, torch.tensor(ends, dtype=torch.int32, device="cuda"))
+        quantized.check_result((c.cpu(), amax.cpu()), test_grouped.reference(a, b, clamped or ends))
+
+
+def run_experts():
+    for tokens, k, format, activations in EXPERTS_CASES:
+        print("experts", tokens, k, format, activations, flush=True)
+        layer = test_nn_experts.make(format, activations=activations).requires_grad_()
+        call = test_nn_experts.routed("cpu", tokens, k)
+        call[1][0, 0] = -1  # an expert of another rank
+        reference = functools.partial(test_nn_experts.reference, layer)
+        expected = test_nn_experts.gradients(reference, layer, *call)
+        results = test_nn_experts.gradients(layer.to("cuda"), layer, *(each.to("cuda") for each in call))
+        for result, right in zip(results, expected, strict=True):
+            test_nn_experts.assert_close(result.cpu(), right)
+
+
 def run_fp8_products():
     for m, n, k, group, dtype, code in FP8_CASES:
         print("matmul_fp8", m, n, k, group, dtype, code, flush=True)
@@ -166,6 +217,9 @@ def main():
             run_gemms([exact], "exact", quantized.check_result)
             run_gemms([fast], "fast", check_fast)
     run_layers()
+    run_outputs()
+    run_groups()
+    run_experts()
     print("all results right")
 
 

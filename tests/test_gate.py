@@ -1,6 +1,7 @@
 """Whatever a tensor is, every entry gives the right result for it or says why not."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,19 +12,72 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from gemm_amax import BlockScaledTensor, GemmAmax, gemm, gemm_amax_wrapper, mxfp, quantize
+from gemm_amax import (
+    BlockScaledTensor,
+    Gated,
+    GemmAmax,
+    gemm,
+    gemm_amax_wrapper,
+    grouped_gemm,
+    mxfp,
+    quantize,
+    stack,
+)
 from gemm_amax.fp8_gemm import matmul_fp8, quantize_weight
-from gemm_amax.nn import BlockScaledLinear
+from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 from tests.calls import compiled
 from tests.cases import Case
 from tests.quantized import assert_same_bits, normal
 
-M, N, K = 4, 32, 64
+M, N, K, E = 4, 32, 64, 3
 OPERATOR_NAMES = ("a", "b", "sfa", "sfb", "c", "amax")
 
 
 def with_global_scale(weight, global_scale):
     return BlockScaledTensor(weight._elements, weight._blocked_scales, global_scale, "nvfp4", K)
+
+
+def product_entries(device):
+    """`gemm` and `grouped_gemm`, in each way that they can end."""
+    x, bias = normal(M, K).to(device).bfloat16(), normal(E, N).to(device)
+    tokens, weights = quantize(x, "nvfp4"), quantize(normal(E, N, K, seed=1).to(device), "nvfp4")
+    scalar, offs = bias[0, 0].abs(), torch.tensor([1, 1, 3], dtype=torch.int32, device=device)
+
+    def dense(a, global_scale, **named):
+        return gemm(a, with_global_scale(weights[0], global_scale), **named)
+
+    def grouped(a, global_scale, **named):
+        return grouped_gemm(a, with_global_scale(weights, global_scale), **named)
+
+    def block_scaled(product, global_scale, out_amax, **named):
+        """Here `global_scale` is A's."""
+        a = with_global_scale(tokens, global_scale)
+        c, amax = product(a, weights.global_scale, **named, out_format="nvfp4", out_amax=out_amax)
+        return c.dequantize(), amax
+
+    terms = {"a": x, "alpha": bias[1], "global_scale": scalar, "out": torch.zeros(M, N, device=device)}
+    scales = {"global_scale": bias[1, :M, None].abs(), "out_amax": 100 * scalar}
+    return {
+        "gemm": (dense, {**terms, "bias": bias[0]}),
+        "gemm_relu": (partial(dense, activation="relu"), {**terms, "bias": bias[0]}),
+        "gemm_to_nvfp4": (partial(block_scaled, dense, activation=Gated()), scales),
+        "grouped": (grouped, {**terms, "bias": bias, "offs": offs}),
+        "grouped_to_nvfp4": (partial(block_scaled, grouped, offs=offs), scales),
+    }
+
+
+def experts_entry(device):
+    gate_up, down = (quantize(normal(E, *shape).to(device), "nvfp4") for shape in [(2 * N, K), (K, N)])
+    biases = {"gate_up_bias": normal(E, 2 * N).to(device), "down_bias": normal(E, K).to(device)}
+    layer = BlockScaledExperts(gate_up, down, **biases)
+    weights, index = normal(M, E).to(device).softmax(-1).topk(2)
+
+    def call(gate_up_bias, down_bias, **named):
+        given = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        return torch.func.functional_call(layer, given, (), named)
+
+    x = normal(M, K).to(device).bfloat16()
+    return call, {"hidden_states": x, "top_k_index": index, "top_k_weights": weights, **biases}
 
 
 def entries(device):
@@ -36,9 +90,6 @@ def entries(device):
     def call_layer(input, bias):
         return torch.func.functional_call(layer, {"bias": bias}, (input,))
 
-    def call_gemm(a, bias, alpha, global_scale, out):
-        return gemm(a, with_global_scale(weight, global_scale), bias=bias, alpha=alpha, out=out)
-
     def execute(a, b, sfa, sfb, c, amax):
         op.execute(a, b, sfa, sfb, c, amax)
         return c, amax
@@ -47,10 +98,10 @@ def entries(device):
         return dict(zip(names, (tensor.clone() for tensor in problem.tensors), strict=False))
 
     groupwise = dict(zip(("weight", "scale"), quantize_weight(w.T, 32), strict=True))
-    terms = {"bias": bias, "alpha": bias.flip(0), "global_scale": scalar}
     parts = dict(zip(("tensor", "scale"), mxfp.downcast_to_mxfp(w, torch.uint8, 1), strict=True))
     return {
-        "gemm": (call_gemm, {"a": x, **terms, "out": torch.zeros(M, N, device=device)}),
+        **product_entries(device),
+        "experts": experts_entry(device),
         "quantize": (lambda x, amax: quantize(x, "nvfp4", amax=amax).dequantize(), {"x": x, "amax": scalar}),
         "quantize_rows": (
             lambda x, amax: quantize(x, "nvfp4", amax=amax, per_row=True).dequantize(),
@@ -72,8 +123,9 @@ def entries(device):
     }
 
 
+PRODUCTS = ["gemm", "gemm_relu", "gemm_to_nvfp4", "grouped", "grouped_to_nvfp4", "experts"]
 ENTRIES = [
-    "gemm",
+    *PRODUCTS,
     "quantize",
     "quantize_rows",
     "dequantize",
@@ -101,6 +153,11 @@ def with_each_changed(entry, device, change, wanted=lambda tensor: True):
     ]
 
 
+def in_errors(name):
+    """A global scale is named with its operand, and an expert's bias may be as `grouped_gemm` calls it."""
+    return f"({name}|bias)" if name.endswith("_bias") else rf"([ab]\.)?{name}"
+
+
 def as_ordinary(result):
     if isinstance(result, tuple):
         return tuple(map(as_ordinary, result))
@@ -125,7 +182,11 @@ def is_wide(tensor):
     return tensor.itemsize > 1
 
 
-@pytest.mark.parametrize("entry", ["gemm", "quantize", "dequantize", "layer", "matmul_fp8", "downcast"])
+def is_wide_float(tensor):
+    return is_wide(tensor) and tensor.is_floating_point()
+
+
+@pytest.mark.parametrize("entry", [*PRODUCTS, "quantize", "dequantize", "layer", "matmul_fp8", "downcast"])
 def test_a_lazily_negated_view_is_read_as_its_values(entry, device):
     for _, call, expected in with_each_changed(entry, device, lambda t: torch._neg_view(-t), is_wide):
         assert_same_bits(as_ordinary(call()), expected)
@@ -149,7 +210,7 @@ def test_a_dtensor_is_refused_by_name(entry, mesh, device):
     for name, call, _ in with_each_changed(
         entry, device, lambda t: DTensor.from_local(t, mesh, [Replicate()])
     ):
-        with pytest.raises(ValueError, match=rf"^(b\.)?{name}: .*DTensor"):
+        with pytest.raises(ValueError, match=f"^{in_errors(name)}: .*DTensor"):
             call()
 
 
@@ -168,22 +229,22 @@ def test_freed_storage_is_refused(entry, device):
             call()
 
 
-@pytest.mark.parametrize("entry", ["gemm", "quantize", "layer", "matmul_fp8", "downcast", "execute"])
+@pytest.mark.parametrize("entry", [*PRODUCTS, "quantize", "layer", "matmul_fp8", "downcast", "execute"])
 def test_a_sparse_tensor_is_refused_by_name(entry, device):
     for name, call, _ in with_each_changed(entry, device, torch.Tensor.to_sparse, is_wide):
-        with pytest.raises(ValueError, match=rf"^(b\.)?{name}: .*sparse"):
+        with pytest.raises(ValueError, match=f"^{in_errors(name)}: .*sparse"):
             call()
 
 
 @pytest.mark.parametrize(
-    "entry", ["gemm", "quantize", "dequantize", "layer", "matmul_fp8", "downcast", "execute"]
+    "entry", [*PRODUCTS, "quantize", "dequantize", "layer", "matmul_fp8", "downcast", "execute"]
 )
 def test_a_tangent_is_refused_by_name(entry, device):
     with forward_ad.dual_level():
         for name, call, _ in with_each_changed(
-            entry, device, lambda t: forward_ad.make_dual(t, t.clone()), is_wide
+            entry, device, lambda t: forward_ad.make_dual(t, t.clone()), is_wide_float
         ):
-            with pytest.raises(NotImplementedError, match=rf"^(b\.)?{name} has a tangent"):
+            with pytest.raises(NotImplementedError, match=f"^{in_errors(name)} has a tangent"):
                 call()
 
 
@@ -195,6 +256,36 @@ def test_jvp_of_a_layer_is_refused_and_vmap_is_right(device):
     assert_same_bits(
         torch.vmap(lambda row: function(row, bias))(x), torch.stack([function(row, bias) for row in x])
     )
+
+
+@pytest.mark.parametrize(
+    ("entry", "name"),
+    [
+        ("gemm_to_nvfp4", "out_amax"),
+        ("grouped_to_nvfp4", "global_scale"),
+        ("experts", "hidden_states"),
+        ("experts", "top_k_index"),
+        ("experts", "top_k_weights"),
+        ("experts", "down_bias"),
+    ],
+)
+def test_vmap_over_one_argument_is_right(entry, name, device):
+    function, arguments = entries(device)[entry]
+
+    def call(tensor):
+        result = function(**arguments | {name: tensor})
+        return result[0] if isinstance(result, tuple) else result
+
+    batch = torch.stack([arguments[name], arguments[name] * 2])
+    assert_same_bits(torch.vmap(call)(batch), torch.stack([call(each) for each in batch]))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_of_experts_follows_other_routing(pre_dispatch, device):
+    function, arguments = entries(device)["experts"]
+    traced = make_fx(lambda named: function(**named), pre_dispatch=pre_dispatch)(arguments)
+    other = arguments | {"top_k_index": arguments["top_k_index"] + 1}
+    assert_same_bits(traced(other), function(**other))
 
 
 def test_a_jit_trace_does_not_lose_the_product(device):
@@ -218,13 +309,23 @@ def test_a_jit_trace_does_not_lose_the_product(device):
 )
 def test_a_replaced_global_scale_is_checked(global_scale, message, device):
     weight = quantize(normal(N, K).to(device), "nvfp4")
+    good, experts, offs = weight[:], stack([weight]), torch.full((1,), N, dtype=torch.int32, device=device)
     weight.global_scale = global_scale if global_scale.is_meta else global_scale.to(device)
-    for call in (weight.dequantize, lambda: gemm(weight, weight)):
+    experts.global_scale = weight.global_scale
+    for call in (
+        weight.dequantize,
+        lambda: gemm(weight, weight),
+        lambda: grouped_gemm(weight, stack([good]), offs),
+        lambda: grouped_gemm(good, experts, offs),
+    ):
         with pytest.raises(ValueError, match=f"global.*{message}"):
             call()
 
 
-@pytest.mark.parametrize(("entry", "name"), [("gemm", "out"), ("execute", "c"), ("execute", "amax")])
+@pytest.mark.parametrize(
+    ("entry", "name"),
+    [("gemm", "out"), ("gemm_relu", "out"), ("grouped", "out"), ("execute", "c"), ("execute", "amax")],
+)
 def test_autograd_sees_what_is_written(entry, name, device):
     function, arguments = entries(device)[entry]
     loss = (torch.ones((), device=device, requires_grad=True) * arguments[name]).sum()
@@ -234,8 +335,9 @@ def test_autograd_sees_what_is_written(entry, name, device):
 
 
 @pytest.mark.parametrize("strides", [(N - 1, 1), (1, 1), (2, 4), (0, 1)], ids=str)
-def test_an_out_that_overlaps_itself_is_refused(strides, device):
-    function, arguments = entries(device)["gemm"]
+@pytest.mark.parametrize("entry", ["gemm", "gemm_relu", "grouped"])
+def test_an_out_that_overlaps_itself_is_refused(entry, strides, device):
+    function, arguments = entries(device)[entry]
     with pytest.raises(ValueError, match=r"^out: .*overlap"):
         function(**arguments | {"out": torch.zeros(4 * M * N, device=device).as_strided((M, N), strides)})
 
