@@ -4,8 +4,9 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -82,7 +83,8 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         return len(self._homes)
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """A tensor that has not been read. If `is_transposed`, its last two dimensions are seen swapped."""
 
     checkpoint: Checkpoint
@@ -106,6 +108,29 @@ class Part(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype} of shape {self.checkpoint.shape(self.name)}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gathered(Part):
+    """Matrices of one dtype and shape, seen as fused experts, each of which has the rows of a few of them."""
+
+    pieces: tuple[str, ...]
+    experts: int
+
+    @property
+    def dtype(self) -> str:
+        return self.checkpoint.dtype_name(self.pieces[0])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows, columns = self.checkpoint.shape(self.pieces[0])
+        return self.experts, rows * len(self.pieces) // self.experts, columns
+
+    def read(self) -> torch.Tensor:
+        return torch.cat([Part(self.checkpoint, name).read() for name in self.pieces]).view(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def load_quantized(path: str | os.PathLike[str]) -> dict[str, BlockScaledTensor]
             raise ValueError(f"{path}: has no MXFP8, MXFP4, NVFP4 or FP8 weight in a known convention")
         if formless := [source for source in sources if source.format is None]:
             raise ValueError(
-                f"{formless[0].names[1]}: MXFP8 cannot hold these block scales, as it needs a power of two "
+                f"{formless[0].key}: MXFP8 cannot hold its block scales, as it needs a power of two "
                 f"for every 32 elements of a row ({len(formless)} of {len(sources)} weights are so); "
                 "gemm_amax.hf.from_pretrained expands such weights to 16 bits"
             )

@@ -76,12 +76,25 @@ def block_scaled(elements: Part, scales: Part, format: str, whole: torch.Tensor 
     )
 
 
-def nvfp4_global_scale(part: Part, rows: tuple[int, ...]) -> torch.Tensor:
-    """One number, or one for each of the experts that are stacked in a weight with these rows."""
-    count = math.prod(part.shape)
-    fits = count == 1 or (len(rows) == 2 and part.shape[0] == count == rows[0])
-    checks.require(fits and part.dtype in WIDE, part.name, "one floating-point number for each matrix", part)
-    return part.read().float().reshape(() if count == 1 else (count, 1, 1))
+def _halves(elements: Part) -> int | None:
+    """The rows of the gate, if these are fused experts in which those of the up projection follow."""
+    is_joined = "gate_up_proj" in elements.name and len(elements.shape) == 3 and not elements.is_transposed
+    return elements.shape[1] // 2 if is_joined and elements.shape[1] % 2 == 0 else None
+
+
+def global_scale(scales: Part, elements: Part) -> torch.Tensor | None:
+    """These scales in float32, if there is one in all, or one for each expert, projection or row."""
+    shape, stored = elements.shape, scales.shape
+    if scales.dtype not in WIDE:
+        return None
+    if math.prod(stored) == 1:
+        return scales.read().float().reshape(())
+    padded = stored + (1,) * (len(shape) - len(stored))
+    if padded in _stored.global_scale_shapes(shape):
+        return scales.read().float().reshape(padded)
+    if padded == (shape[0], 2, 1) and (rows := _halves(elements)):
+        return scales.read().float().reshape(padded).repeat_interleave(rows, dim=1)
+    return None
 
 
 def inverted(name: str, stored: torch.Tensor, exact: float | None) -> torch.Tensor:
@@ -92,7 +105,7 @@ def inverted(name: str, stored: torch.Tensor, exact: float | None) -> torch.Tens
 
 
 def fp8(elements: Part, scales: Part, declared: set[tuple[int, int]]) -> Reader:
-    """A scale for the tensor, for each matrix, for each row, or for each block of a size in `declared`."""
+    """A scale for the tensor, for each expert or row, or for each block of a size in `declared`."""
     *experts, n, k = shape = elements.shape
     # ModelOpt keeps a dimension of size 1 for each side of a block.
     is_interleaved = not experts and len(scales.shape) == 4 and scales.shape[1::2] == (1, 1)
@@ -101,8 +114,8 @@ def fp8(elements: Part, scales: Part, declared: set[tuple[int, int]]) -> Reader:
     if blocks := _fitting(sizes, shape, grid):
         checks.require(len(blocks) == 1, scales.name, "one block size that fits", f"{sorted(blocks)}")
         return _fp8_by_block(elements, scales, grid, blocks.pop())
-    if scales.dtype in WIDE and (spread := _spread_over_rows(grid, shape)) is not None:
-        return _fp8_by_row(elements, check_scales(scales.name, scales.read().float()).reshape(spread))
+    if (whole := global_scale(scales, elements)) is not None:
+        return _fp8_by_row(elements, check_scales(scales.name, whole))
     if not declared and (blocks := _fitting({_USUAL_FP8_BLOCK}, shape, grid)):
         return _fp8_by_block(elements, scales, grid, blocks.pop())
     known = " or ".join(f"{rows}×{columns}" for rows, columns in sorted(declared or {_USUAL_FP8_BLOCK}))
@@ -125,12 +138,14 @@ def _fitting(
     }
 
 
-def _spread_over_rows(stored: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The shape that these scales have as a global scale, if none changes along a row."""
-    if math.prod(stored) == 1:
-        return ()
-    padded = stored + (1,) * (len(shape) - len(stored))
-    return padded if padded in _stored.global_scale_shapes(shape) else None
+def _check_no_seam(elements: Part, scales: Part, block_rows: int) -> None:
+    """Some writers cut gate and up into blocks together. Others join the scales that each had alone."""
+    rows = _halves(elements)
+    if rows and rows % block_rows and scales.shape[1] == 2 * ceil_div(rows, block_rows):
+        raise ValueError(
+            f"{scales.name}: the gate's {rows} rows end inside a block of {block_rows}, and nothing says "
+            "whether the up projection starts a new one; save the experts one by one"
+        )
 
 
 def _fp8_by_row(elements: Part, whole: torch.Tensor) -> Reader:
@@ -146,6 +161,7 @@ def _fp8_by_row(elements: Part, whole: torch.Tensor) -> Reader:
 
 def _fp8_by_block(elements: Part, scales: Part, grid: tuple[int, ...], block: tuple[int, int]) -> Reader:
     format, (n, k), (rows, columns) = FP8[elements.dtype], elements.shape[-2:], block
+    _check_no_seam(elements, scales, rows)
 
     def repeated(values: torch.Tensor, step: int) -> torch.Tensor:
         """The scale of every `step`th element of each row."""
