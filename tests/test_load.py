@@ -1,5 +1,6 @@
 """`load_quantized` on files built from the oracle's bytes: conventions, shards and refusals."""
 
+import contextlib
 import json
 import re
 
@@ -9,6 +10,8 @@ from safetensors.torch import save_file
 
 from gemm_amax import to_blocked
 from gemm_amax.nn import BlockScaledLinear, load_quantized
+from gemm_amax.nn._checkpoint import Checkpoint
+from gemm_amax.nn._sources import find_sources
 from tests import quantized
 from tests.quantized import normal, varied
 
@@ -40,6 +43,10 @@ def compressed():
 
 def gpt_oss(stem="experts.down_proj_"):
     return {stem + "blocks": EXPERTS.data.unflatten(-1, (-1, 16)), stem + "scales": EXPERTS.scales}
+
+
+def own(prefix):
+    return BlockScaledLinear(NVFP4.tensor()).state_dict(prefix=prefix)
 
 
 def uint8(*shape):
@@ -117,7 +124,6 @@ REFUSED = {
     "only elements": ({"up.weight": NVFP4.data}, "up.weight_scale: missing"),
     "no inverse scale": (compressed() | {"up.weight_global_scale": None}, "up.weight_global_scale: missing"),
     "zero inverse scale": (compressed() | {"up.weight_global_scale": torch.zeros(1)}, "up.weight_global_"),
-    "NaN global scale": (modelopt() | {"up.weight_scale_2": torch.tensor(torch.nan)}, "up.weight_scale_2"),
     "two global scales": (modelopt() | {"up.weight_scale_2": torch.ones(2)}, "up.weight_scale_2: expected"),
     "two conventions": (compressed() | {"up.weight_scale_2": torch.ones(())}, "up.weight_scale_2: unknown"),
     "blocks of 32": (modelopt() | {"up.weight_scale": FP8[:, :3]}, "up.weight_scale: expected shape (24, 6)"),
@@ -135,6 +141,13 @@ REFUSED = {
     "flat blocks": (gpt_oss() | {"experts.down_proj_blocks": EXPERTS.data}, "down_proj_blocks: expected"),
     "short scales": (gpt_oss() | {"experts.down_proj_scales": uint8(3, N, 2)}, "down_proj_scales: expected"),
     "ours, no header": ({"up.weight_elements": NVFP4.data}, "up.weight_format: expected"),
+    "sparse": (
+        modelopt() | {"down.compressed": normal(9), "down.bitmask": uint8(4, 4)},
+        "down.bitmask: unknown convention; this weight is stored sparse",
+    ),
+    "zero points": (compressed() | {"up.weight_zero_point": uint8(N, 6)}, "up.weight_zero_point: unknown"),
+    "cropped": (compressed() | {"up.weight_shape": torch.tensor([N, K - 2])}, "up.weight_shape: expected"),
+    "one weight twice": (modelopt() | own("up."), "holds the same weight"),
     "dense": ({"up.weight": normal(N, K)}, "model.safetensors: has no MXFP8"),
 }
 
@@ -146,19 +159,125 @@ def test_refusals_name_the_tensor(case, tmp_path):
         load_quantized(save(tensors, tmp_path))
 
 
-def test_settings_that_change_the_meaning_of_weights_are_refused(tmp_path):
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, -0.5])
+@pytest.mark.parametrize(
+    ("tensors", "name"),
+    [
+        (modelopt(), "up.weight_scale_2"),
+        (compressed(), "up.weight_global_scale"),
+        (own("up."), "up.weight_tensor_scale"),
+        ({"up.weight": FP8}, "up.weight_scale"),
+    ],
+)
+def test_a_senseless_global_scale_is_named(tensors, name, value, tmp_path):
+    with pytest.raises(
+        ValueError, match=re.escape(f"{name}: expected a finite, positive scale, got {value}")
+    ):
+        load_quantized(save(tensors | {name: torch.tensor(value)}, tmp_path))
+
+
+def test_a_weight_of_zeros_may_have_a_global_scale_of_zero(tmp_path):
+    weight = load_quantized(save(modelopt() | {"up.weight_scale_2": torch.zeros(())}, tmp_path))["up"]
+    assert torch.equal(weight.dequantize(), torch.zeros(N, K))
+
+
+def test_a_recorded_global_scale_counts_while_its_inverse_is_the_stored_one(tmp_path):
+    candidates = normal(100).exp2()
+    exact = candidates[1 / (1 / candidates) != candidates][0]
+
+    def loaded(stored, record):
+        tensors = compressed() | {"up.weight_global_scale": stored.reshape(1)}
+        file = save(tensors, tmp_path, metadata={"gemm_amax.global_scales": record})
+        return load_quantized(file)["up"].global_scale
+
+    record = json.dumps({"up.weight_global_scale": exact.item()})
+    assert loaded(1 / exact, record) == exact
+    assert loaded(1 / exact, "{}") == 1 / (1 / exact)
+    assert loaded(torch.tensor(4.0), record) == 0.25
+    for senseless in ("{", "[1]", '{"up.weight_global_scale": null}'):
+        with pytest.raises(ValueError, match=r"model\.safetensors: expected its metadata gemm_amax\.global"):
+            loaded(1 / exact, senseless)
+
+
+def test_a_source_claims_what_is_harmless_and_reads_onto_the_cpu(tmp_path):
+    harmless = {
+        "up.weight_shape": torch.tensor([N, K]),
+        "up.weight_zero_point": torch.zeros(N, 6).to(E4M3),
+        "up.k_scale": torch.ones(()),
+    }
+    others = {"up.bias": normal(N), "attn.v_scale": torch.ones(()), "attn.k_bmm_quantizer._amax": normal(1)}
+    files = [
+        save(compressed() | harmless, tmp_path, "a.safetensors"),
+        save(others, tmp_path, "b.safetensors"),
+    ]
+    save(modelopt(), tmp_path, "not-asked-for.safetensors")
+    with contextlib.ExitStack() as stack, torch.device("meta"):
+        [source] = find_sources(Checkpoint.from_files(files, stack))
+        weight = source.read()
+        assert find_sources(Checkpoint.from_files(files[1:], stack)) == []
+    assert (source.key, source.format, source.shape) == ("up.weight", "nvfp4", (N, K))
+    assert sorted(source.names) == sorted(compressed() | harmless)
+    quantized.Plain("nvfp4", NVFP4.codes, NVFP4.scales, 0.25).check(weight)
+
+
+def test_elements_in_torchs_own_fp4_dtype(tmp_path):
+    tensors = modelopt() | {"up.weight": NVFP4.data.view(torch.float4_e2m1fn_x2)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    NVFP4.check(load_quantized(tmp_path)["up"])
+
+
+def test_a_file_for_comfyui_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"model\.safetensors: was exported for ComfyUI"):
         load_quantized(save(modelopt(), tmp_path, metadata={"_quantization_metadata": "{}"}))
 
-    def rotated_at(location):
-        transforms = {"config_groups": {"v": {"type": "hadamard", "apply": [{"location": location}]}}}
-        config = {"quantization_config": {"transform_config": transforms}}
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        return load_quantized(save(compressed(), tmp_path))
 
-    assert list(rotated_at("weight_input")) == ["up"]
-    with pytest.raises(ValueError, match=r"config\.json: its transform_config"):
-        rotated_at("input")
+def load_transformed(transforms, folder, place="quantization_config"):
+    config = {"transform_config": transforms}
+    for key in reversed(place.split(".")):
+        config = {key: config}
+    (folder / "config.json").write_text(json.dumps({"quantization_config": {}} | config))
+    return load_quantized(save(compressed(), folder))
+
+
+def rotation(location):
+    return {"config_groups": {"v": {"type": "hadamard", "apply": [{"location": location}]}}}
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "quantization_config",
+        "compression_config",
+        "text_config.quantization_config",
+        "thinker_config.text_config.quantization_config",
+    ],
+)
+def test_rotated_activations_are_refused_wherever_the_config_is(place, tmp_path):
+    for harmless in (None, {}, rotation("weight_input"), rotation("k_cache")):
+        assert list(load_transformed(harmless, tmp_path, place)) == ["up"]
+    for location in ("input", "output"):
+        with pytest.raises(ValueError, match=r"config\.json: its transform_config rotates"):
+            load_transformed(rotation(location), tmp_path, place)
+
+
+@pytest.mark.parametrize(
+    "transforms",
+    [
+        "hadamard",
+        [rotation("input")],
+        {"v": {"apply": [{"location": "input"}]}},
+        {"config_groups": ["v"]},
+        {"config_groups": {"v": "hadamard"}},
+        {"config_groups": {"v": {"apply": {"location": "input"}}}},
+        {"config_groups": {"v": {"apply": ["input"]}}},
+        rotation(["input"]),
+        rotation("somewhere"),
+    ],
+    ids=str,
+)
+def test_a_senseless_transform_config_is_named(transforms, tmp_path):
+    with pytest.raises(ValueError, match=r"config\.json: .*transform_config: expected"):
+        load_transformed(transforms, tmp_path)
 
 
 @pytest.mark.parametrize("kept", [0, 5, 40, -1])

@@ -24,6 +24,7 @@ _HARMLESS = {"bias", *CALIBRATION}
 _QUANTIZED_NAME = re.compile(
     r"(weight_(scale|scale_2|scale_inv|global_scale|packed|zero_point)|pre_quant_scale|qweight|qzeros)$"
 )
+_BESIDE_FUSED = re.compile(r"(.*proj)_(\w+)")
 # In standard deviations of the evidence that scales without any pattern would give.
 _CERTAINTY = 10
 
@@ -37,13 +38,19 @@ def check_not_sparse(checkpoint: Checkpoint) -> None:
             )
 
 
-def check_leftovers(checkpoint: Checkpoint, layers: Collection[str], used: Collection[str]) -> None:
-    """A tensor that no weight has used must not change one, nor be a quantized weight of another kind."""
+def check_leftovers(
+    checkpoint: Checkpoint, layers: Collection[str], fused: Collection[str], used: Collection[str]
+) -> None:
+    """A tensor that no weight has used must not change one, nor be a quantized weight of another kind.
+
+    What belongs to one of `layers` follows its name and a dot; what belongs to one of `fused`, an underscore.
+    """
     for name in checkpoint:
         layer, _, attribute = name.rpartition(".")
         if name in used or attribute in _HARMLESS:
             continue
-        if layer in layers:
+        beside = _BESIDE_FUSED.fullmatch(name)
+        if layer in layers or (beside and beside[1] in fused and beside[2] != "bias"):
             raise ValueError(
                 f"{name}: unknown convention; this tensor may change what the layer's weight means, "
                 "as AWQ pre-scales, zero points and reordered groups do"

@@ -31,11 +31,11 @@ class Reader(NamedTuple):
     read: Callable[[], BlockScaledTensor | torch.Tensor]
 
 
-def check_scales(name: str, scales: torch.Tensor, kind: str = "scale") -> torch.Tensor:
+def check_scales(name: str, scales: torch.Tensor) -> torch.Tensor:
     """Zero passes: writers give it to weights that are all zeros."""
     wrong = scales[~((scales >= 0) & (scales < torch.inf))]
     if wrong.numel():
-        raise ValueError(f"{name}: expected a finite, positive {kind}, got {wrong[0].item()}")
+        raise ValueError(f"{name}: expected a finite, positive scale, got {wrong[0].item()}")
     return scales
 
 
@@ -101,7 +101,9 @@ def inverted(name: str, stored: torch.Tensor, exact: float | None) -> torch.Tens
     """1 / (1 / g) need not be g in float32, so `exact` is preferred if `stored` is its inverse."""
     if exact is not None and torch.equal(1 / (factor := torch.tensor(exact, dtype=torch.float32)), stored):
         return check_scales(name, factor)
-    return check_scales(name, 1 / check_scales(name, stored), "inverse")
+    factor = 1 / check_scales(name, stored)
+    checks.require(bool(factor.isfinite().all()), name, "a scale with a finite inverse", stored.min().item())
+    return factor
 
 
 def fp8(elements: Part, scales: Part, declared: set[tuple[int, int]]) -> Reader:
@@ -163,22 +165,24 @@ def _fp8_by_block(elements: Part, scales: Part, grid: tuple[int, ...], block: tu
     format, (n, k), (rows, columns) = FP8[elements.dtype], elements.shape[-2:], block
     _check_no_seam(elements, scales, rows)
 
-    def repeated(values: torch.Tensor, step: int) -> torch.Tensor:
-        """The scale of every `step`th element of each row."""
-        across = values.reshape(grid)[..., torch.arange(0, k, step) // columns]
-        return across[..., torch.arange(n) // rows, :]
+    def along_rows(values: torch.Tensor, step: int) -> torch.Tensor:
+        """For each row of blocks, the scale of every `step`th element."""
+        return values.reshape(grid)[..., torch.arange(0, k, step) // columns]
 
     def as_mx() -> BlockScaledTensor:
-        return BlockScaledTensor.from_plain(elements.read(), repeated(_bytes(scales), MXFP8.size), format)
+        codes = along_rows(_bytes(scales), MXFP8.size)[..., torch.arange(n) // rows, :]
+        return BlockScaledTensor.from_plain(elements.read(), codes, format)
 
     def expanded() -> torch.Tensor:
         values = formats.widen(elements.read(), FORMATS[format].element, torch.float32)
-        factors = scales.read() if scales.dtype in WIDE else scales.read().view(torch.float8_e8m0fnu)
-        return values.mul_(repeated(factors.float(), 1))
+        stored = scales.read() if scales.dtype in WIDE else scales.read().view(torch.float8_e8m0fnu)
+        factors = along_rows(stored.float(), 1)
+        for band, factor in zip(values.split(rows, -2), factors.split(1, -2), strict=True):
+            band.mul_(factor)  # in place, as fused experts may fill much of the memory
+        return values
 
-    is_mx = (scales.dtype in E8M0 or _codes(scales) is not None) and (
-        columns % MXFP8.size == 0 or columns == k
-    )
+    are_powers_of_two = scales.dtype in E8M0 or _codes(scales) is not None
+    is_mx = are_powers_of_two and (columns % MXFP8.size == 0 or columns == k)
     return Reader(format, elements.shape, as_mx) if is_mx else Reader(None, elements.shape, expanded)
 
 

@@ -63,14 +63,15 @@ def _find_sections(config: Path) -> list[dict[str, Any]]:
 
 def _check_transforms(config: Path, transforms: Any) -> None:
     def field(holder: Any, key: str, kind: type) -> Any:
-        fits = isinstance(holder, dict) and isinstance(holder.get(key, kind()), kind)
+        fits = isinstance(holder, dict) and isinstance(holder.get(key), kind)
         checks.require(
             fits, f"{config}: transform_config", f"an object with the {kind.__name__} {key}", holder
         )
-        return holder.get(key, kind())
+        return holder[key]
 
-    for group in field(transforms or {}, "config_groups", dict).values():
-        for step in field(group, "apply", list):
+    for group in field(transforms, "config_groups", dict).values() if transforms else ():
+        is_unused = isinstance(group, dict) and not group.get("apply")
+        for step in () if is_unused else field(group, "apply", list):
             location = field(step, "location", str)
             if location in _ON_ACTIVATIONS:
                 raise ValueError(

@@ -64,7 +64,8 @@ def find_sources(checkpoint: Checkpoint) -> list[Source]:
     pieces = {piece for names in weights for piece in names.pieces}
     found = {names: _present(checkpoint, names) for names in weights if names.key not in pieces}
     used = {name for present in found.values() for name in present}
-    _foreign.check_leftovers(checkpoint, {names.layer for names in found}, used)
+    fused = {names.key for names in found if names.prefix == names.key + "_"}
+    _foreign.check_leftovers(checkpoint, {names.layer for names in found}, fused, used)
     sources: dict[str, Source] = {}
     for names, present in found.items():
         if other := sources.get(names.layer):
