@@ -1,11 +1,13 @@
 """The layer."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from api_base import torch_compat
+from gemm_amax._api import parallel
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax.float8 import _fsdp, _parallel
 from gemm_amax.float8._config import Cast, Float8LinearConfig, check_type, products
@@ -45,7 +47,7 @@ class Float8Linear(nn.Linear):
         layer._adopt(mod.weight)
         layer.bias = mod.bias
         if torch_compat.is_parallelized(mod):
-            _parallel.check_weight(layer.weight, layer.config)
+            _parallel.checked_split(layer.weight, layer.config)
             torch_compat.carry_parallelism(mod, layer)
         return layer.train(mod.training)
 
@@ -63,20 +65,21 @@ class Float8Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        is_sharded = torch_compat.is_dtensor(weight)
-        if is_sharded:
-            _parallel.check_input(input, weight)
-            _parallel.check_weight(weight, self.config)
-        else:
-            check_tensor("input", input, WIDE_DTYPES)
+        if torch_compat.is_dtensor(weight):
+            return self._sharded_forward(input, weight)
+        check_tensor("input", input, WIDE_DTYPES)
         check_device("input", input, weight.device)
         if input.shape[-1] != self.in_features:
             raise ValueError(f"input: expected {self.in_features} features, got shape {tuple(input.shape)}")
-        if is_sharded:
-            return _parallel.linear(self._local_forward, input, weight, self.bias)
-        return self._local_forward(input, weight, self.bias)
+        return self._local_forward(weight, input, self.bias)
 
-    def _local_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _sharded_forward(self, input: Tensor, weight: Any) -> Tensor:
+        split = _parallel.checked_split(weight, self.config)
+        parallel.check_input(input, split.mesh, self.in_features)
+        local = functools.partial(self._local_forward, weight.to_local())
+        return parallel.linear(local, input, self.bias, split, self.out_features)
+
+    def _local_forward(self, weight: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
         if not input.is_meta and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
 
