@@ -122,3 +122,10 @@ def is_pending_collective(tensor: Any) -> bool:
     """A functional collective's result, whose `wait()` gives the tensor."""
     module = sys.modules.get("torch.distributed._functional_collectives")
     return module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
+
+
+def become(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Give `module` the class, tensors and attributes of `other`. It keeps its hooks and its holders."""
+    own = {name for name in vars(torch.nn.Module()) if "hook" in name} | {"training"}
+    module.__class__ = type(other)
+    vars(module).update({name: value for name, value in vars(other).items() if name not in own})

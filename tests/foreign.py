@@ -41,6 +41,16 @@ _EXTRA_SIZES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 192},
     "mixtral": _ROUTED,
     "gpt_oss": _ROUTED,
+    "gpt2": {"tie_word_embeddings": False},
+    "deepseek_v3": {"num_hidden_layers": 2, "first_k_dense_replace": 1, "moe_intermediate_size": 64}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "head_dim": 32}
+    | {
+        "q_lora_rank": 64,
+        "kv_lora_rank": 64,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 64,
+    },
     "llama4_text": _ROUTED | {"intermediate_size_mlp": 192},
 }
 _SCALE = re.compile(r"_(scale|scale_2|scale_inv)$|\.[kv]_bias$")
@@ -51,7 +61,7 @@ def tiny(model_type, **settings):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **_SIZES | _EXTRA_SIZES[model_type] | settings)
+    config = AutoConfig.for_model(model_type, **_SIZES | _EXTRA_SIZES.get(model_type, {}) | settings)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(False).eval()
     model.config.architectures = [type(model).__name__]
     for name, weight in model.named_parameters():

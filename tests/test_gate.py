@@ -154,8 +154,8 @@ def with_each_changed(entry, device, change, wanted=lambda tensor: True):
 
 
 def in_errors(name):
-    """A global scale is named with its operand, and an expert's bias may be as `grouped_gemm` calls it."""
-    return f"({name}|bias)" if name.endswith("_bias") else rf"([ab]\.)?{name}"
+    """A global scale is named with its operand."""
+    return rf"([ab]\.)?{name}"
 
 
 def as_ordinary(result):

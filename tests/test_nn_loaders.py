@@ -119,7 +119,7 @@ def test_accelerate_offloads_to_disk(kind, offload_buffers, tmp_path):
 
 
 @every_layer
-@pytest.mark.parametrize(("strict", "dynamic"), [(False, False), (True, True)])
+@pytest.mark.parametrize(("strict", "dynamic"), [(False, False), (False, True), (True, True)])
 def test_an_exported_layer_is_right_and_can_be_saved(kind, strict, dynamic, device):
     model, call = Model(kind, device), inputs(kind, device)
     shapes = (({0: torch.export.Dim("tokens", max=4096)},) * len(call),) if dynamic else None

@@ -147,22 +147,26 @@ def _context(q: BlockScaledTensor) -> list[Any]:
     return [q.format, q._k, saved.DTYPE_NAMES[q.dtype]]
 
 
-def _unflatten(parts: Iterable[Any], context: list[Any]) -> BlockScaledTensor:
-    (elements, scales, whole), (format, k, dtype) = parts, context
-    return BlockScaledTensor(elements, scales, whole, format, k, saved.DTYPES[dtype])
+def register_with_pytree(cls: type[BlockScaledTensor], serialized_name: str) -> None:
+    names = ("_elements", "_blocked_scales", "global_scale")
+
+    def unflatten(parts: Iterable[Any], context: list[Any]) -> BlockScaledTensor:
+        (elements, scales, whole), (format, k, dtype) = parts, context
+        return cls(elements, scales, whole, format, k, saved.DTYPES[dtype])
+
+    torch_compat.register_pytree_node(
+        cls,
+        lambda q: ([getattr(q, name) for name in names], _context(q)),
+        unflatten,
+        serialized_type_name=serialized_name,
+        flatten_with_keys_fn=lambda q: (
+            [(torch_compat.attribute_key(name), getattr(q, name)) for name in names],
+            _context(q),
+        ),
+    )
 
 
-_PARTS = ("_elements", "_blocked_scales", "global_scale")
-torch_compat.register_pytree_node(
-    BlockScaledTensor,
-    lambda q: ([getattr(q, name) for name in _PARTS], _context(q)),
-    _unflatten,
-    serialized_type_name="gemm_amax.BlockScaledTensor",
-    flatten_with_keys_fn=lambda q: (
-        [(torch_compat.attribute_key(name), getattr(q, name)) for name in _PARTS],
-        _context(q),
-    ),
-)
+register_with_pytree(BlockScaledTensor, "gemm_amax.BlockScaledTensor")
 
 
 def _stored_parts(

@@ -1,24 +1,26 @@
-"""Swapping a model's linear layers for quantized ones."""
+"""Swapping a model's linear layers and experts for quantized ones."""
 
+import sys
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from api_base import checks
+from api_base import checks, torch_compat
+from gemm_amax._api import parallel
 from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
-from gemm_amax.nn._frozen import check_options
+from gemm_amax._api.leftovers import warn_of_leftovers
+from gemm_amax._api.quantize import ROUNDINGS
+from gemm_amax.float8 import _fsdp
+from gemm_amax.nn import _dense
+from gemm_amax.nn._choose import choose
+from gemm_amax.nn._frozen import FrozenWeights, check_options
 from gemm_amax.nn._linear import BlockScaledLinear
-
-# These pass their layer's `.weight` to a function of their own. Not every torch has both.
-_WEIGHT_READERS = tuple(
-    getattr(nn, name) for name in ("MultiheadAttention", "LinearCrossEntropyLoss") if hasattr(nn, name)
-)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_NAMES_IN_A_WARNING = 3
+from gemm_amax.nn._origin import Origin
+from gemm_amax_kernels.common.formats import FORMATS
 
 
 def quantize_model(
@@ -27,89 +29,89 @@ def quantize_model(
     *,
     activations: str | None = None,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    precision: str = "exact",
+    rounding: str = "rceil",
 ) -> nn.Module:
-    """Replace `nn.Linear` layers with `BlockScaledLinear`, in place, and return the model.
+    """Quantize `nn.Linear` layers, and transformers' experts and `Conv1D`, in place. Returns the model.
 
-    A model that is itself a Linear cannot change in place: use the result. A layer stays as it is if
-    `filter_fn(layer, name)` is false or its weight is tied to another module's, and, with a warning, if
-    swapping would lose behaviour, as of a subclass or a hook. After an error, nothing has changed.
+    A model that is itself such a layer cannot change in place: use the result. Routers, adapters and tied
+    weights stay as they are, and so does a layer for which `filter_fn(layer, name)` is false. One warning
+    names any other weight that stays. After an error, nothing has changed.
     """
     checks.require(isinstance(model, nn.Module), "model", "an nn.Module", type(model).__name__)
-    check_options(format, activations, "exact")
+    check_options(format, activations, precision)
+    checks.one_of("rounding", rounding, ROUNDINGS)
     checks.require(filter_fn is None or callable(filter_fn), "filter_fn", "a function", repr(filter_fn))
-    chosen = _choose(model, filter_fn)
-    for linear, (name, *_) in chosen.items():
-        _check_parameters(linear, name)
-    # The bar shows only on a terminal or in a notebook.
-    with tqdm(chosen, f"Quantizing to {format}", unit="layer", disable=None) as progress:
-        layers = [BlockScaledLinear.from_linear(each, format, activations=activations) for each in progress]
+    chosen, settled, reasons = choose(model, filter_fn)
+    for module, (name, *_) in chosen.items():
+        _check_parameters(module, name, format)
+    has_warned = warn_of_leftovers(model, "quantize_model", settled, filter_fn=filter_fn, reasons=reasons)
+    if not (chosen or has_warned):
+        warnings.warn("quantize_model found no nn.Linear to quantize", stacklevel=2)
+    options = {"activations": activations, "precision": precision}
+    # The bar shows only on a terminal or in a notebook. Made in inference mode, the layers would be unfit
+    # for gradients and for loading.
+    with (
+        tqdm(chosen, f"Quantizing to {format}", unit="layer", disable=None) as bar,
+        torch.inference_mode(False),
+    ):
+        layers = [_convert(module, format, rounding, options) for module in bar]
 
+    if model in chosen:
+        return layers[0]
+    if chosen:
+        _prepare_to_save(model, format, rounding=rounding, **options)
     for layer, names in zip(layers, chosen.values(), strict=True):
         for name in names:
-            if not name:
-                return layer
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, layer)
     _close_fused_paths(model)
     return model
 
 
-def _choose(
-    model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None
-) -> dict[nn.Linear, list[str]]:
-    """Each layer to swap, with every name that it has."""
-    found: dict[nn.Linear, list[str]] = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
-            found[module].append(name)
-    tied = _tied_modules(model)
-    chosen, kept = {}, []
-    for linear, names in found.items():
-        if linear in tied or (filter_fn is not None and not all(filter_fn(linear, name) for name in names)):
-            continue
-        if reason := _reason_to_keep(linear, [model.get_submodule(n.rpartition(".")[0]) for n in names]):
-            kept.append(f"{names[0] or 'the model'} ({reason})")
-        else:
-            chosen[linear] = names
-    if kept:
-        listed = ", ".join(kept[:_NAMES_IN_A_WARNING]) + ", …" * (len(kept) > _NAMES_IN_A_WARNING)
-        warnings.warn(f"quantize_model leaves {len(kept)} layer(s) as they are: {listed}", stacklevel=3)
-    elif not chosen:
-        warnings.warn("quantize_model found no nn.Linear to quantize", stacklevel=3)
-    return chosen
-
-
-def _memory(tensor: torch.Tensor) -> Hashable:
-    """Equal for one tensor, and for two over the same memory, as loading with assign=True leaves a tie."""
-    has_address = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return (tensor.device, tensor.data_ptr()) if has_address and tensor.data_ptr() else id(tensor)
-
-
-def _tied_modules(model: nn.Module) -> set[nn.Module]:
-    """Those whose `weight` is also held by another."""
-    holders: dict[Hashable, list[tuple[nn.Module, str]]] = defaultdict(list)
-    for module in model.modules():
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            holders[_memory(tensor)].append((module, name))
-    return {module for held in holders.values() if len(held) > 1 for module, name in held if name == "weight"}
-
-
-def _reason_to_keep(linear: nn.Linear, parents: list[nn.Module]) -> str | None:
-    for parent in parents:
-        if isinstance(parent, _WEIGHT_READERS):
-            return f"{type(parent).__name__} reads its weight"
-    if type(linear) is not nn.Linear:
-        return f"{type(linear).__name__} is a subclass"
-    if "forward" in vars(linear) or any(getattr(linear, hooks) for hooks in _HOOKS):
-        return "it has hooks"
-    return None
-
-
-def _check_parameters(linear: nn.Linear, name: str) -> None:
-    for attribute, tensor in linear.named_parameters(name, recurse=False):
-        is_plain = type(tensor) is nn.Parameter
+def _check_parameters(module: Any, name: str, format: str) -> None:
+    if torch_compat.is_parallelized(module):
+        try:
+            if (split := parallel.split_of(module.weight)).dim == 1:
+                split.check_blocks(module.in_features, FORMATS[format].blocking.size)
+        except ValueError as error:
+            raise ValueError(f"{name or 'model'}: {error}") from None
+        return
+    for attribute, tensor in module.named_parameters(name, recurse=False):
+        is_plain = type(tensor) in (nn.Parameter, _fsdp.ShardedWeight)
         checks.require(is_plain, attribute, "a plain nn.Parameter", type(tensor).__name__)
-        check_tensor(attribute, tensor, WIDE_DTYPES)
+        check_tensor(attribute, _fsdp.unwrap(tensor), WIDE_DTYPES)
+
+
+def _convert(module: Any, format: str, rounding: str, options: dict[str, Any]) -> FrozenWeights:
+    slots = _dense.slots(module)
+    if torch_compat.is_parallelized(module):
+        # Gathered first, so that all ranks have NVFP4's one global scale.
+        weight = slots[0].quantize(module.weight.detach().full_tensor(), format, rounding)
+        layer = BlockScaledLinear(weight, **options).train(module.training)
+        layer._split_weight(parallel.split_of(module.weight))
+        layer.bias = module.bias
+        torch_compat.carry_parallelism(module, layer)
+        return layer
+    dense = {slot: _fsdp.unwrap(getattr(module, slot.attribute)).detach() for slot in slots}
+    weights = {slot.stem: slot.quantize(weight, format, rounding) for slot, weight in dense.items()}
+    biases = {slot.stem: getattr(module, slot.bias, None) for slot in slots}
+    return _dense.build(Origin(module), weights, biases, **options)
+
+
+def _prepare_to_save(model: nn.Module, format: str, **options: Any) -> None:
+    """If it is one of transformers' models, or a part of one."""
+    config = getattr(sys.modules.get("transformers.configuration_utils"), "PretrainedConfig", ())
+    if not any(isinstance(getattr(module, "config", None), config) for module in model.modules()):
+        return
+    try:
+        from gemm_amax.hf import BlockScaledConfig, _quantizer
+    except ImportError as error:
+        warnings.warn(
+            f"quantize_model: from_pretrained cannot read this model once saved. {error}", stacklevel=3
+        )
+    else:
+        _quantizer.prepare_to_save(model, BlockScaledConfig(format, **options))
 
 
 def _close_fused_paths(model: nn.Module) -> None:

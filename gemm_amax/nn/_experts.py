@@ -149,14 +149,16 @@ class BlockScaledExperts(FrozenWeights):
         if hidden_states.dim() != 2 or hidden_states.shape[1] != self.hidden_size:
             got = tuple(hidden_states.shape)
             raise ValueError(f"hidden_states: expected shape (T, {self.hidden_size}), got {got}")
-        if top_k_index.dim() != 2 or len(top_k_index) != len(hidden_states):
+        if top_k_index.dim() != 2 or top_k_index.shape[0] != hidden_states.shape[0]:
             got = tuple(top_k_index.shape)
             raise ValueError(f"top_k_index: expected shape ({len(hidden_states)}, k), got {got}")
         if top_k_weights.shape != top_k_index.shape:
             expected, got = tuple(top_k_index.shape), tuple(top_k_weights.shape)
             raise ValueError(f"top_k_weights: expected the shape of top_k_index, {expected}, got {got}")
-        for kind in self._kinds.values():
+        for stem, kind in self._kinds.items():
             check_options(kind.format, self.activations, self.precision)
+            if (bias := getattr(self, self._BIASES[stem])) is not None:
+                self._check_bias(self._BIASES[stem], stem, bias)
 
     def extra_repr(self) -> str:
         formats = "/".join(dict.fromkeys(kind.format for kind in self._kinds.values()))

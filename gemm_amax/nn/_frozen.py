@@ -20,6 +20,7 @@ from gemm_amax._api.gemm import PARTNERS
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core import formats, layouts
 from gemm_amax.nn import _stored
+from gemm_amax.nn._origin import Origin
 from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE
 
 Held = tuple[Tensor, Tensor, Tensor | None]
@@ -82,6 +83,7 @@ class FrozenWeights(torch.nn.Module):
     _weight_dtype = saved.UNKNOWN_DTYPE
     _shard: str | None = None  # as in `_stored.Header`
     _state_device: str | None = None  # where a state_dict's copies go, if not beside the weights
+    _origin: Origin | None = None
     _is_hf_initialized = True  # or transformers would draw the weights anew
 
     def _hold(self, stem: str, weight: BlockScaledTensor) -> None:
@@ -157,10 +159,7 @@ class FrozenWeights(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         self._settle()
         for stem in self._kinds:
-            for suffix in _stored.SUFFIXES:
-                part = _stored.write_part(self._weight(stem), suffix, self._shard, self._state_device)
-                if part is not None:
-                    destination[prefix + stem + suffix] = part
+            destination |= _stored.write(self._weight(stem), prefix + stem, self._shard, self._state_device)
         self._without_weights(super()._save_to_state_dict, destination, prefix, keep_vars)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -178,6 +177,10 @@ class FrozenWeights(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Everything is checked before anything is written."""
+        reports = (missing_keys, unexpected_keys, error_msgs)
+        if self._origin is not None and self._origin.is_dense_in(state_dict, prefix):
+            self._origin.restore(self, self._held(next(iter(self._kinds)))[0].device, self._weight_dtype)
+            return self._load_from_state_dict(state_dict, prefix, local_metadata, strict, *reports)
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
             state = self._upgrade_state(state_dict, prefix)
@@ -194,7 +197,6 @@ class FrozenWeights(torch.nn.Module):
         for name, bias in self.named_parameters(prefix[:-1], recurse=False):
             if missing and missing != names and name in others:
                 others[name] = bias  # the old weight stays, so its bias does
-        reports = (missing_keys, unexpected_keys, error_msgs)
         self._without_weights(super()._load_from_state_dict, others, prefix, local_metadata, strict, *reports)
 
     def _check_state(self, state: Mapping[str, Any], prefix: str, stem: str, assign: bool) -> list[str]:

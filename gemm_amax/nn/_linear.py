@@ -5,13 +5,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from api_base import checks, gate
-from gemm_amax._api import ops, product
+from api_base import checks, gate, torch_compat
+from gemm_amax._api import ops, parallel, product
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core.plan import remember
+from gemm_amax.nn import _compressed, _stored
 from gemm_amax.nn._frozen import FrozenWeights, Kind, StoredPart, as_weight, check_options, in_autocast_dtype
+from gemm_amax.nn._weight import LayerWeight
+from gemm_amax_kernels.common.formats import FORMATS
 
 _NAMES = ("input", "weight_elements", "weight_block_scales", "weight_tensor_scale", "bias")
 _RELEASED_BUFFERS = ("_elements", "_scales", "_global_scale_bits")
@@ -38,19 +41,21 @@ class _WithGradient(torch.autograd.Function):
         return x_grad, bias_grad, None
 
 
-class BlockScaledLinear(FrozenWeights):
+class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
     """`x @ weight.T + bias`, for a frozen (out_features, in_features) weight whose memory the layer shares.
 
     With `activations=None`, 16-bit inputs are multiplied as they are, and float32 is rounded to bfloat16.
     With a format, inputs are quantized to it on each call, each token by itself. The output has the input's
     dtype, or autocast's. `precision` is that of `gemm`. Gradients reach the input and the bias.
+
+    It is an `nn.Linear` because peft and torch's tensor parallelism take nothing else.
     """
 
     _BIASES: ClassVar[dict[str, str]] = {"weight": "bias"}
-    bias: torch.nn.Parameter | None
     weight_format, weight_elements = StoredPart(), StoredPart()
     weight_block_scales, weight_tensor_scale = StoredPart(), StoredPart()
     _kept: tuple[Any, Any, Any] = (None, None, None)  # the latest call's signature and options, and its plan
+    _split: parallel.Split | None = None
 
     def __init__(
         self,
@@ -76,7 +81,8 @@ class BlockScaledLinear(FrozenWeights):
         cls, linear: torch.nn.Linear, format: str, *, activations: str | None = None, precision: str = "exact"
     ) -> "BlockScaledLinear":
         """Quantize the weight where it is, and share the bias. The meta device gives a skeleton to load."""
-        checks.require(isinstance(linear, torch.nn.Linear), "linear", "an nn.Linear", type(linear).__name__)
+        is_dense = isinstance(linear, torch.nn.Linear) and not isinstance(linear, BlockScaledLinear)
+        checks.require(is_dense, "linear", "an nn.Linear with a dense weight", type(linear).__name__)
         check_tensor("linear.weight", linear.weight, WIDE_DTYPES)
         with torch.inference_mode(False):  # or the layer would be unfit for gradients and for loading
             weight = quantize(linear.weight, format)
@@ -84,12 +90,18 @@ class BlockScaledLinear(FrozenWeights):
         return layer.train(linear.training)
 
     @property
-    def weight(self) -> BlockScaledTensor:
-        """It shares the layer's memory."""
-        return self._weight("weight")
+    def weight(self) -> BlockScaledTensor:  # type: ignore[override]
+        """It shares the layer's memory. Under tensor parallelism it is this rank's part."""
+        return self._weight("weight", LayerWeight)
+
+    def reset_parameters(self) -> None:
+        """The weight is frozen."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input, self.bias)
+        if self._split is None:
+            return self._forward(input, self.bias)
+        parallel.check_input(input, self._split.mesh, self.in_features)
+        return parallel.linear(self._forward, input, self.bias, self._split, self.out_features)
 
     def _forward(self, input: Tensor, bias: Tensor | None) -> Tensor:
         if not isinstance(input, Tensor):
@@ -136,12 +148,46 @@ class BlockScaledLinear(FrozenWeights):
             check_device("bias", bias, input.device)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+        if (weight := _compressed.pop_weight(state := dict(state), prefix, self.format)) is not None:
+            return state | _stored.write(weight, prefix + "weight")
         if prefix + "weight" in state:
             raise ValueError(
                 f"{prefix}weight: expected a BlockScaledLinear's tensors. Load a dense weight before "
                 "`quantize_model`, and another library's quantized one with `load_quantized`"
             )
         return state
+
+    # `parallelize_module` registers the parameters anew, replicates the buffers, and then adds its hooks.
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        if name == "weight" and torch_compat.is_dtensor(param):
+            self._split_weight(parallel.split_of(param))
+            vars(self)["_own_part"] = dict(self._buffers)
+            self._buffers.clear()  # or every rank would get the first one's part
+        else:
+            super().register_parameter(name, param)
+
+    def register_forward_pre_hook(self, *arguments: Any, **keywords: Any) -> Any:
+        self._buffers.update(vars(self).pop("_own_part", {}))
+        elements: Any = self._buffers["weight_elements"]
+        if torch_compat.is_dtensor(elements):
+            parts: Any = self._buffers.items()
+            self._buffers.update({name: part.to_local() for name, part in parts if part is not None})
+            self._split_weight(parallel.Split(elements.device_mesh, 0))
+        return super().register_forward_pre_hook(*arguments, **keywords)
+
+    def _split_weight(self, split: parallel.Split) -> None:
+        weight = self._weight("weight")
+        if split.dim == 1:
+            split.check_blocks(self.in_features, FORMATS[self.format].blocking.size)
+        own = split.own_part(weight.shape[split.dim])
+        with torch.inference_mode(False):
+            part = weight[:, own] if split.dim else weight[own]
+            self._hold("weight", part if part.device.type == "meta" else part.to(split.mesh.device_type))
+        self._split, self._shard = (
+            split,
+            _stored.describe_shard(split.mesh.get_local_rank(), split.mesh.size()),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}

@@ -58,6 +58,17 @@ def write_part(
     return None if part is None else part.to(part.device if part.is_meta else device, copy=True)
 
 
+def write(
+    weight: BlockScaledTensor, stem: str, shard: str | None = None, device: str | None = None
+) -> dict[str, torch.Tensor]:
+    parts = {stem + suffix: write_part(weight, suffix, shard, device) for suffix in SUFFIXES}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def describe_shard(rank: int, ranks: int) -> str:
+    return f"rank {rank} of {ranks}"
+
+
 def read_header(state: Mapping[str, torch.Tensor], stem: str) -> Header:
     name = stem + HEADER
     checks.require(name in state, name, "a tensor", "none of that name")

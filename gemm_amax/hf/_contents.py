@@ -1,0 +1,144 @@
+"""A checkpoint, seen as the parameters of the model that it is for."""
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemm_amax.hf import _mapping, _options, _rows
+from gemm_amax.hf._mapping import Group
+from gemm_amax.nn import _dense
+from gemm_amax.nn._checkpoint import Checkpoint
+from gemm_amax.nn._dense import Slot
+from gemm_amax.nn._model_experts import halved
+from gemm_amax.nn._sources import Source, find_sources
+
+
+class Contents:
+    """Making one reads only headers and scales. The files stay open until `close`."""
+
+    def __init__(self, model: Any, files: list[str], rules: list[Any]) -> None:
+        self._model, self._rules, self._stack = model, rules, contextlib.ExitStack()
+        self.folder, self.parameters = Path(files[0]).parent, model.state_dict()
+        self._open(files)
+        used = {name for source in self.sources.values() for name in source.names}
+        keys = [*self.sources, *(name for name in self._tensors if name not in used)]
+        aliases = dict(_aliases(model))
+        found = _mapping.group(keys, rules, model.base_model_prefix, self.parameters | aliases)
+        by_name = {aliases.get(target, target): each for each in found for target in each.targets}
+        self.groups = {name: each for name, each in by_name.items() if name in self.parameters}
+        self.homeless = [each for name, each in by_name.items() if name not in self.parameters]
+
+    def _open(self, files: list[str]) -> None:
+        self._tensors: Mapping[str, Tensor]
+        self.sources: dict[str, Source] = {}
+        self.options: _options.ByLayer = {}
+        if not files[0].endswith(".safetensors"):  # pickled, and so dense
+            self._tensors = ChainMap(
+                *(torch.load(file, "cpu", mmap=True, weights_only=True) for file in files)
+            )
+            return
+        self._tensors = checkpoint = Checkpoint.from_files([Path(file) for file in files], self._stack)
+        self.sources = {source.key: source for source in find_sources(checkpoint)}
+        self.options = _options.read(checkpoint.metadata)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def group(self, name: str) -> Group:
+        if name not in self.groups:
+            raise ValueError(f"{name}: missing, though the checkpoint has other parts of that layer")
+        return self.groups[name]
+
+    def sources_of(self, group: Group | None) -> list[Source]:
+        return [self.sources[key] for key in (group.keys if group else ()) if key in self.sources]
+
+    def is_quantized(self, name: str) -> bool:
+        return bool(self.sources_of(self.groups.get(name)))
+
+    def renamed_tensors(self, names: list[str]) -> set[str]:
+        """What transformers will call the tensors behind these parameters, having no place for them."""
+        keys = {key for name in names for key in self.group(name).keys}
+        tensors = {
+            name for key in keys for name in (self.sources[key].names if key in self.sources else [key])
+        }
+        return {target for each in _mapping.group(tensors, self._rules, None, {}) for target in each.targets}
+
+    def pieces(self, name: str) -> list[_rows.Piece]:
+        return [_rows.Piece(source.shape, source.read) for source in self.sources_of(self.group(name))]
+
+    def rows(self, name: str, slot: Slot) -> Tensor | None:
+        """Which rows of its `pieces` a parameter has, in its own order. None if they make no one weight."""
+        group, pieces = self.group(name), self.pieces(name)
+        kinds = {(source.format, source.shape[-1]) for source in self.sources_of(group)}
+        if len(pieces) < len(group.keys) or len(kinds) > 1 or (kind := kinds.pop())[0] is None:
+            return None
+        numbers = dict(zip(group.keys, _rows.numbered(pieces), strict=True))
+        rows = numbers[group.keys[0]] if group.only_turns else self._follow(name, slot, numbers)
+        if rows is None:
+            return None
+        self._check_shape(name, (*rows.shape, kind[1]), slot.arrange(self.parameters[name]).shape)
+        return halved(rows, -1) if slot.has_halves and _is_in_our_order(group) else rows
+
+    def _follow(self, name: str, slot: Slot, numbers: dict[str, Tensor]) -> Tensor | None:
+        try:
+            result = self.group(name).convert(self._model, lambda key: _mapping.stand_in(numbers[key]))[name]
+        except (RuntimeError, ValueError, KeyError):  # the rule needs the real columns
+            return None
+        return _mapping.rows_of(result.mT if slot.is_transposed else result)
+
+    def read_dense(self, name: str) -> Tensor:
+        """On the CPU, as the dense model would have it."""
+        group, expected = self.group(name), self.parameters[name]
+
+        def read(key: str) -> Tensor:
+            stored = self.sources[key].read() if key in self.sources else self._tensors[key]
+            return (stored if isinstance(stored, Tensor) else stored.dequantize()).to(expected.dtype)
+
+        if group.converter is None or (group.only_turns and self.sources_of(group)):
+            tensor = self._as_in_the_model(read(group.keys[0]), name, group)
+        else:
+            tensor = group.convert(self._model, read)[name]
+        self._check_shape(name, tensor.shape, expected.shape)
+        return tensor
+
+    def _as_in_the_model(self, tensor: Tensor, name: str, group: Group) -> Tensor:
+        """Quantized weights come as (..., N, K), and our own format has gate and up interleaved."""
+        parent, _, attribute = name.rpartition(".")
+        module = self._model.get_submodule(parent)
+        slot = next((each for each in _dense.slots(module) if attribute in (each.attribute, each.bias)), None)
+        is_weight = bool(self.sources_of(group))
+        if slot and slot.has_halves and _is_in_our_order(group):
+            tensor = halved(tensor, -2 if is_weight else -1)
+        is_transposed = slot.is_transposed if slot else _has_transposed_experts(module)
+        return tensor.mT.contiguous() if is_weight and is_transposed else tensor
+
+    def _check_shape(self, name: str, got: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        if tuple(got) != tuple(expected):
+            key = self.group(name).keys[0]
+            raise ValueError(f"{key}: expected to give {name} the shape {tuple(expected)}, got {tuple(got)}")
+
+
+def _aliases(model: Any) -> Iterator[tuple[str, str]]:
+    """Other names for the experts' parameters: our stored format's, and compressed-tensors' for a stack."""
+    for name, module in model.named_modules():
+        for slot in _dense.slots(module) if _dense.is_experts(module) else ():
+            yield f"{name}.{slot.stem}", f"{name}.{slot.attribute}"
+            yield f"{name}.{slot.stem}_bias", f"{name}.{slot.bias}"
+            yield f"{name}.{slot.attribute}.weight", f"{name}.{slot.attribute}"
+
+
+def _is_in_our_order(group: Group) -> bool:
+    return group.target.endswith((".gate_up", ".gate_up_bias"))
+
+
+def _has_transposed_experts(module: Any) -> bool:
+    """Outside the experts interface, as in Llama 4, only the shapes (E, H, 2I) and (E, I, H) tell."""
+    up, down = (
+        tuple(getattr(getattr(module, name, None), "shape", ())) for name in ("gate_up_proj", "down_proj")
+    )
+    return len(down) == 3 and up[1:] == (down[2], 2 * down[1])

@@ -1,0 +1,150 @@
+"""Which modules become our layers as a checkpoint loads, and which parameters we load ourselves."""
+
+import re
+import warnings
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from gemm_amax._api.leftovers import warn_of_leftovers
+from gemm_amax.hf import _options
+from gemm_amax.hf._config import AsStored, BlockScaledConfig
+from gemm_amax.hf._contents import Contents
+from gemm_amax.nn import _dense
+from gemm_amax.nn._choose import Filter, choose, reason_to_keep
+from gemm_amax.nn._dense import Slot
+from gemm_amax.nn._origin import Origin
+
+_BLOCKS = "FP8 with block scales that are no powers of two is not MXFP8"
+_NO_LAYER = "no block-scaled layer can take their place"
+
+
+class Weight(NamedTuple):
+    name: str  # of the dense parameter
+    slot: Slot
+    format: str
+    rows: Tensor | None  # as from `Contents.rows`; None if it is stored dense
+    bias: str | None  # if it is ours to load. A Linear's keeps its name, so transformers loads that.
+
+
+class Layer(NamedTuple):
+    name: str
+    origin: Origin
+    weights: list[Weight]
+
+
+class Plan(NamedTuple):
+    layers: list[Layer]
+    options: _options.ByLayer
+    dense: list[str]  # quantized and to be expanded, or in one tensor with a layer's weight
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*_parameters(self.layers), *self.dense]
+
+
+def make(model: Any, contents: Contents, request: AsStored) -> Plan:
+    if not contents.sources and (request.dense is None or request.is_quantized):
+        raise ValueError(
+            f"{contents.folder}: has no FP8, MXFP8, MXFP4 or NVFP4 weight in a known convention. If it is "
+            "dense, pass quantization_config=BlockScaledConfig(...)"
+        )
+    if contents.sources:
+        _check_complete(model, contents)
+    wanted = choose(model, _filter(model, request.dense)).chosen if request.dense else {}
+    layers = []
+    for name, module in model.named_modules():
+        format = request.dense.format if request.dense and module in wanted else None
+        if weights := _weights(model, contents, name, format):
+            layers.append(Layer(name, Origin(module), weights))
+    taken = set(_parameters(layers))
+    begun = {contents.group(name) for name in taken}
+    dense = [
+        name
+        for name, group in contents.groups.items()
+        if name not in taken and (group in begun or contents.is_quantized(name))
+    ]
+    formats = {layer.name: {weight.format for weight in layer.weights} for layer in layers}
+    plan = Plan(layers, _options.for_layers(model, formats, contents.options, request), dense)
+    _warn_of_expansion(contents, dense)
+    if request.dense:
+        _warn_of_leftovers(model, plan, _filter(model, request.dense))
+    return plan
+
+
+def _parameters(layers: list[Layer]) -> list[str]:
+    return [
+        name for layer in layers for weight in layer.weights for name in (weight.name, weight.bias) if name
+    ]
+
+
+def _check_complete(model: Any, contents: Contents) -> None:
+    """A new head, or a part that this class leaves out, is no fault. A base model with random weights is."""
+    tied = model.all_tied_weights_keys
+    base = "" if model.base_model is model else model.base_model_prefix + "."
+    for name, parameter in contents.parameters.items():
+        is_in_a_tie = name in tied or name in tied.values()
+        if is_in_a_tie and contents.is_quantized(name):
+            raise ValueError(
+                f"{name}: is quantized, but tied to another weight; pass tie_word_embeddings=False"
+            )
+        is_optional = is_in_a_tie or any(
+            re.search(each, name) for each in model._keys_to_ignore_on_load_missing or ()
+        )
+        if name.startswith(base) and parameter.dim() > 1 and not is_optional and name not in contents.groups:
+            homeless = [source.key for group in contents.homeless for source in contents.sources_of(group)]
+            instead = f", and the model has no place for the quantized {homeless[0]}" if homeless else ""
+            raise ValueError(f"{name}: the checkpoint has no tensor for it{instead}")
+
+
+def _weights(model: Any, contents: Contents, layer: str, format: str | None) -> list[Weight]:
+    """Empty unless the module can become a layer. `format` is for weights that are stored dense."""
+    module, parent = model.get_submodule(layer), model.get_submodule(layer.rpartition(".")[0])
+    weights = []
+    for slot in _dense.slots(module):
+        name, bias = f"{layer}.{slot.attribute}", f"{layer}.{slot.bias}"
+        own_bias = bias if slot.stem != "weight" and bias in contents.parameters else None
+        if contents.is_quantized(name):
+            if reason_to_keep(module, [parent]) or (rows := contents.rows(name, slot)) is None:
+                return []
+            stored: Any = contents.sources_of(contents.group(name))[0].format
+            weights.append(Weight(name, slot, stored, rows, own_bias))
+        elif format and name in contents.groups:
+            weights.append(Weight(name, slot, format, None, own_bias))
+        else:
+            return []
+    return weights
+
+
+def _filter(model: Any, config: BlockScaledConfig) -> Filter:
+    patterns, head = config.modules_to_not_convert, model.get_output_embeddings()
+    tied = {key.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for key in pair}
+    in_float32 = list(model._get_dtype_plan(model.dtype))
+
+    def is_wanted(module: nn.Module, name: str) -> bool:
+        if name in tied or any(re.search(each, name) for each in in_float32):
+            return False
+        return module is not head if patterns is None else should_convert_module(name, patterns)
+
+    return is_wanted
+
+
+def _warn_of_expansion(contents: Contents, dense: list[str]) -> None:
+    if expanded := sorted(filter(contents.is_quantized, dense)):
+        sources = [contents.sources_of(contents.group(name)) for name in expanded]
+        causes = {_NO_LAYER if all(source.format for source in each) else _BLOCKS for each in sources}
+        parameters = [contents.parameters[name] for name in expanded]
+        megabytes = sum(each.nbytes for each in parameters) / 1e6
+        warnings.warn(
+            f"{len(expanded)} quantized weight(s), such as {expanded[0]}, are expanded to "
+            f"{parameters[0].dtype} ({megabytes:,.1f} MB): {'; '.join(sorted(causes))}",
+            stacklevel=2,
+        )
+
+
+def _warn_of_leftovers(model: Any, plan: Plan, filter_fn: Filter) -> None:
+    _, settled, reasons = choose(model, filter_fn)
+    ours = {model.get_submodule(name.rpartition(".")[0]) for name in plan.parameters}
+    reasons = {module: reason for module, reason in reasons.items() if module not in ours}
+    warn_of_leftovers(model, "BlockScaledConfig", settled | ours, filter_fn=filter_fn, reasons=reasons)

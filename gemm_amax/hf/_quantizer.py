@@ -1,0 +1,79 @@
+"""Our answers to the questions that transformers asks of a quantized model."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantizer
+
+from gemm_amax.hf import _save
+from gemm_amax.hf._config import METHOD, AsStored, BlockScaledConfig
+from gemm_amax.hf._load import Loader
+from gemm_amax_kernels.common.formats import FORMATS
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    is_trainable = True  # with adapters
+    is_compileable = True
+    _files: list[str] | None = None
+    _loader: Loader | None = None
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Any = None, **_: Any
+    ) -> None:
+        if not checkpoint_files:
+            raise ValueError(
+                "BlockScaledConfig: expected a checkpoint's files; use quantize_model on a state_dict"
+            )
+        self._files, self._model = checkpoint_files, model
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
+        """The first call comes once the model is built, and has the rules for its keys, the user's too."""
+        if self._files:
+            config, files, self._files = self.quantization_config, self._files, None
+            request = config if isinstance(config, AsStored) else AsStored({}, config)
+            self._loader = Loader(vars(self).pop("_model"), files, weight_conversions, request)
+        return weight_conversions
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if self._loader is None or param_name not in self._loader.formats:
+            return param.element_size()
+        format = FORMATS[self._loader.formats[param_name]]
+        return format.element.bits / 8 + 1 / format.blocking.size
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        loader, self._loader = self._loader, None
+        if loader is None:
+            raise RuntimeError(
+                "This version of transformers never gave gemm-amax the rules for the model's keys"
+            )
+        loader.finish()
+        model.config.quantization_config = dict(_save.OWN_FORMAT)
+        attach(model, self)
+        return model
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only its adapter is saved
+            return None, {}
+        return _save.prepare(model)
+
+
+def attach(model: nn.Module, quantizer: Quantizer) -> None:
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and getattr(module, "hf_quantizer", None) is None:
+            module.hf_quantizer = quantizer
+
+
+def prepare_to_save(model: nn.Module, config: BlockScaledConfig) -> None:
+    """For `quantize_model`. Without this, `save_pretrained` writes files that load as random weights."""
+    attach(model, Quantizer(config, pre_quantized=False))
+    if not any(isinstance(each, PreTrainedModel) and each.base_model is not each for each in model.modules()):
+        # It may be part of a model that we cannot reach. That shares its config, and saves it.
+        for module in model.modules():
+            if isinstance(shared := getattr(module, "config", None), PreTrainedConfig):
+                shared.quantization_config = dict(_save.OWN_FORMAT)

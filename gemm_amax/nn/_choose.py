@@ -1,0 +1,113 @@
+"""Which of a model's modules are quantized, and why the others are not."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from api_base import torch_compat
+from gemm_amax.nn import _dense
+from gemm_amax.nn._experts import BlockScaledExperts
+from gemm_amax.nn._frozen import FrozenWeights
+
+Filter = Callable[[nn.Module, str], bool]
+
+# These pass their layer's `.weight` to a function of their own. Not every torch has both.
+_WEIGHT_READERS = tuple(
+    getattr(nn, name) for name in ("MultiheadAttention", "LinearCrossEntropyLoss") if hasattr(nn, name)
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_ROUTER = re.compile("gate|router")
+
+
+class Choice(NamedTuple):
+    chosen: dict[nn.Module, list[str]]  # with every name that each has
+    settled: set[nn.Module]  # those, and what is meant to stay
+    reasons: dict[nn.Module, str]  # for what the user would expect to be converted, and is not
+
+
+def choose(model: nn.Module, filter_fn: Filter | None) -> Choice:
+    found: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        found[module].append(name)
+    converted = {module for module in found if isinstance(module, FrozenWeights)}
+    choice = Choice({}, {*converted, *_tied(model), *_adapters(model), *_routers(model)}, {})
+    for module, names in found.items():
+        if module in choice.settled or not (isinstance(module, nn.Linear) or _dense.slots(module)):
+            continue
+        answers = [_ask(filter_fn, module, name) for name in names]
+        parents = [model.get_submodule(name.rpartition(".")[0]) for name in names if name]
+        if False in answers:
+            choice.settled.add(module)
+        elif None in answers:
+            choice.reasons[module] = f"filter_fn takes no {type(module).__name__}"
+        elif reason := reason_to_keep(module, parents):
+            choice.reasons[module] = reason
+        else:
+            choice.chosen[module] = names
+            choice.settled.add(module)
+    return choice
+
+
+def _ask(filter_fn: Filter | None, module: nn.Module, name: str) -> bool | None:
+    try:
+        return filter_fn is None or bool(filter_fn(module, name))
+    except (AttributeError, AssertionError):  # The first release passed it nothing but an nn.Linear.
+        if isinstance(module, nn.Linear):
+            raise
+        return None
+
+
+def reason_to_keep(module: nn.Module, parents: list[nn.Module]) -> str | None:
+    for parent in parents:
+        if isinstance(parent, _WEIGHT_READERS) or _adapts_the_weight_itself(parent):
+            return f"{type(parent).__name__} reads its weight"
+    if not _dense.slots(module):
+        return f"{type(module).__name__} is a subclass"
+    if _dense.is_experts(module) and (unknown := _dense.unknown_tensors(module)):
+        return f"its {unknown[0]} is no part of the experts interface"
+    has_hooks = any(getattr(module, hooks) for hooks in _HOOKS) and not torch_compat.is_parallelized(module)
+    return "it has hooks" if has_hooks or "forward" in vars(module) else None
+
+
+def _adapts_the_weight_itself(parent: nn.Module) -> bool:
+    """peft's adapters of a parameter, and its variants of LoRA, such as DoRA."""
+    is_adapter = hasattr(parent, "adapter_layer_names")
+    return is_adapter and (hasattr(parent, "parameter_name") or bool(getattr(parent, "lora_variant", None)))
+
+
+def _memory(tensor: torch.Tensor) -> Hashable:
+    """Equal for one tensor, and for two over the same memory, as loading with assign=True leaves a tie."""
+    has_address = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.device, tensor.data_ptr()) if has_address and tensor.data_ptr() else id(tensor)
+
+
+def _tied(model: nn.Module) -> set[nn.Module]:
+    """Those whose `weight` is also held by another."""
+    holders: dict[Hashable, list[tuple[nn.Module, str]]] = defaultdict(list)
+    for module in model.modules():
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            holders[_memory(tensor)].append((module, name))
+    return {module for held in holders.values() if len(held) > 1 for module, name in held if name == "weight"}
+
+
+def _adapters(model: nn.Module) -> Iterator[nn.Module]:
+    """What peft trains. Each of its wrappers names the attributes that hold it."""
+    for module in model.modules():
+        names = getattr(module, "adapter_layer_names", ())
+        for name, child in module.named_children():
+            if name in names or (names and name == "original_module"):
+                yield from child.modules()
+
+
+def _routers(model: nn.Module) -> Iterator[nn.Module]:
+    """A small error in a router sends a token to other experts, and there is little memory to gain."""
+    for module in model.modules():
+        children = dict(module.named_children())
+        if any(_dense.is_experts(each) or isinstance(each, BlockScaledExperts) for each in children.values()):
+            for name, child in children.items():
+                if _ROUTER.search(name) and not name.endswith("proj"):
+                    yield from child.modules()

@@ -1,0 +1,57 @@
+"""A weight as compressed-tensors keeps it, which is how `save_pretrained` writes it if it can."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax_kernels.common.formats import FORMATS
+
+INVERSE_GLOBAL = "weight_global_scale"
+_NAMES = {
+    "nvfp4": ("weight_packed", "weight_scale", INVERSE_GLOBAL),
+    "mxfp4": ("weight_packed", "weight_scale"),
+    "mxfp8": ("weight", "weight_scale"),
+}
+_E8M0_ONE = 127
+
+
+class Compressed(NamedTuple):
+    scheme: str  # a format, "fp8_tensor" or "fp8_channel"
+    tensors: dict[str, Tensor]
+    global_scale: float | None = None  # NVFP4's, which its stored inverse only comes close to
+
+
+def write(weight: BlockScaledTensor) -> Compressed | None:
+    """Of an (N, K) weight on the CPU. None if the convention cannot hold its values."""
+    format, whole, codes = weight.format, weight.global_scale, weight.scales.view(torch.uint8)
+    if whole is not None and len(whole.unique()) == 1:
+        whole = whole.flatten()[:1]
+    if format == "mxfp8" and whole is not None and bool((codes == _E8M0_ONE).all()):
+        scheme = "fp8_tensor" if whole.dim() == 1 else "fp8_channel"
+        return Compressed(scheme, {"weight": weight.data, "weight_scale": whole.clone()})
+    if format not in _NAMES or weight.shape[1] % FORMATS[format].blocking.size:
+        return None
+    elements = weight.data if format == "mxfp8" else weight.data.view(torch.uint8)
+    if not FORMATS[format].has_global_scale:
+        tensors = dict(zip(_NAMES[format], (elements, codes), strict=True))
+        return Compressed(format, tensors) if whole is None else None
+    whole = torch.ones(1) if whole is None else whole
+    if whole.dim() != 1 or not 0 < 1 / whole < torch.inf:
+        return None
+    tensors = dict(zip(_NAMES[format], (elements, weight.scales, 1 / whole), strict=True))
+    return Compressed(format, tensors, whole.item())
+
+
+def pop_weight(state: dict[str, Any], prefix: str, format: str) -> BlockScaledTensor | None:
+    """Take a weight of `format` out of `state`, if that has just the tensors that `write` gives."""
+    names = [prefix + name for name in _NAMES.get(format, ())]
+    if not names or {name for name in state if name.startswith(prefix + "weight")} != set(names):
+        return None
+    elements, scales, *inverse = map(state.pop, names)
+    try:
+        whole = (1 / inverse[0].float()).reshape(()) if inverse else None
+        return BlockScaledTensor.from_plain(elements, scales, format, whole)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"{names[0]}: expected {format} as compressed-tensors keeps it ({error})") from error

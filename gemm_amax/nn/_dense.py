@@ -1,0 +1,88 @@
+"""The dense modules that a layer can replace: where each keeps its weights, and how it has them turned."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from gemm_amax._api.joining import stack
+from gemm_amax._api.quantize import quantize
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax.float8 import Float8Linear
+from gemm_amax.nn._frozen import FrozenWeights
+from gemm_amax.nn._linear import BlockScaledLinear
+from gemm_amax.nn._model_experts import INTERFACE, ModelExperts, halved, interleaved
+from gemm_amax.nn._origin import Origin
+
+
+class Slot(NamedTuple):
+    """One weight of a dense module."""
+
+    stem: str  # its name in our layer
+    attribute: str
+    bias: str
+    is_transposed: bool = False  # it is (..., K, N)
+    has_halves: bool = False  # all of the gate's rows come before those of up
+
+    def arrange(self, dense: Tensor) -> Tensor:
+        """To (..., N, K), with gate and up interleaved."""
+        rows = dense.mT if self.is_transposed else dense
+        return interleaved(rows, -2) if self.has_halves else rows
+
+    def disarrange(self, ours: Tensor) -> Tensor:
+        rows = halved(ours, -2) if self.has_halves else ours
+        return rows.mT if self.is_transposed else rows
+
+    def quantize(self, dense: Tensor, format: str, rounding: str) -> BlockScaledTensor:
+        """One expert at a time, which bounds the copies and gives each its own global scale."""
+        if dense.dim() == 2 or dense.is_meta:
+            return quantize(self.arrange(dense), format, rounding=rounding)
+        return stack([self.quantize(expert, format, rounding) for expert in dense.detach()])
+
+
+def is_experts(module: nn.Module) -> bool:
+    return all(hasattr(module, name) for name in INTERFACE) and "down_proj" in module._parameters
+
+
+def slots(module: Any) -> tuple[Slot, ...]:
+    """None unless we know what its `forward` does with them, which a subclass may have changed."""
+    if type(module) in (nn.Linear, Float8Linear):
+        return (Slot("weight", "weight", "bias"),)
+    if type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
+        return (Slot("weight", "weight", "bias", is_transposed=True),)
+    if not is_experts(module):
+        return ()
+    first, has_halves = ("gate_up_proj", module.is_concatenated) if module.has_gate else ("up_proj", False)
+    return (
+        Slot("gate_up", first, f"{first}_bias", module.is_transposed, has_halves),
+        Slot("down", "down_proj", "down_proj_bias", module.is_transposed),
+    )
+
+
+def unknown_tensors(module: nn.Module) -> list[str]:
+    """Its own parameters and buffers that no layer of ours has a place for."""
+    known = {name for slot in slots(module) for name in (slot.attribute, slot.bias)}
+    held = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return [name for name, _ in held if name not in known]
+
+
+def build(
+    origin: Origin,
+    weights: Mapping[str, BlockScaledTensor],
+    biases: Mapping[str, Tensor | None],
+    **options: Any,
+) -> FrozenWeights:
+    """From arranged weights and the dense module's biases, both by stem."""
+    dense = origin.module
+    if is_experts(dense):
+        for slot in slots(dense):
+            bias = biases[slot.stem]
+            if bias is not None and slot.has_halves:
+                bias = nn.Parameter(interleaved(bias.detach(), -1), bias.requires_grad)
+            options[f"{slot.stem}_bias"] = bias
+        return ModelExperts(origin, weights["gate_up"], weights["down"], **options).train(dense.training)
+    layer = BlockScaledLinear(weights["weight"], biases["weight"], **options)
+    if type(dense) is not nn.Linear:
+        layer._origin = origin
+    return layer.train(dense.training)
