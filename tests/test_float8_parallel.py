@@ -1,19 +1,14 @@
 """The "mxfp8" recipe under tensor parallelism: two ranks over gloo, beside one process.
 
-Each rank runs this file as a script, through every case, and the tests read its record.
+Each rank runs through every case, and the tests read its record.
 """
 
 import dataclasses
-import datetime
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -22,10 +17,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 from gemm_amax.float8 import Float8Linear, Float8LinearConfig, convert_to_float8_training
-from tests.calls import python
 from tests.quantized import normal, varied
+from tests.ranks import RANKS, on_two_ranks
 
-RANKS, WIDTH = 2, 80
+WIDTH = 80
 TOKENS = (3, 22)  # A rank's part of the sequence ends inside a block of the weight gradient's casts.
 ORDERS = ("convert_first", "parallelize_first")
 
@@ -170,29 +165,13 @@ def refusals(mesh):
     return messages
 
 
-def main(folder, rank):
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(0, 120)
-    )
-    mesh = init_device_mesh("cpu", (RANKS,))
-    record = {"refusals": refusals(mesh)} | {str(each): run_case(each, mesh) for each in CASES}
-    torch.save(record, folder / f"{rank}.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+def record(mesh, folder):
+    return {"refusals": refusals(mesh)} | {str(each): run_case(each, mesh) for each in CASES}
 
 
 @pytest.fixture(scope="module")
 def records(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = {
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    with ThreadPoolExecutor(RANKS) as pool:
-        list(pool.map(lambda rank: python("-m", __name__, folder, rank, **environment), range(RANKS)))
-    return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
+    return on_two_ranks(record, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -238,7 +217,3 @@ REFUSALS = {
 def test_every_rank_refuses_with_the_cause(records, mistake):
     for record in records:
         assert record["refusals"][mistake].startswith(REFUSALS[mistake])
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))

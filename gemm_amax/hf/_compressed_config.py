@@ -23,6 +23,10 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8_channel": ("float-quantized", {"num_bits": 8, "strategy": "channel"}),
 }
 
+# transformers 5.27 drops the global scales of NVFP4 experts, and computes nonsense with no error. It takes
+# their format from the first pattern that has the word. This one matches no layer, and makes it raise.
+_STOP_TRANSFORMERS = "re:^transformers misreads NVFP4 experts, so load them with gemm_amax.hf$"
+
 # From a module's name to the names that readers may know it by.
 Names = Callable[[str], list[str]]
 
@@ -39,6 +43,8 @@ def describe(model: nn.Module, schemes: Mapping[str, str], names: Names) -> dict
         _group(scheme, list(own) if len(targets) > 1 else ["Linear"]) for scheme, own in targets.items()
     ]
     formats = {group["format"] for group in groups}
+    if any(scheme == "nvfp4" and layer not in modules for layer, scheme in schemes.items()):
+        groups.insert(0, _group("nvfp4", [_STOP_TRANSFORMERS]) | {"format": "pack-quantized"})
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",

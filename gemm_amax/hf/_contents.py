@@ -18,12 +18,26 @@ from gemm_amax.nn._model_experts import halved
 from gemm_amax.nn._sources import Source, find_sources
 
 
+class _AsBuilt:
+    """For the rules that look up a parameter's shape, after its module may have become a layer."""
+
+    def __init__(self, model: Any, parameters: Mapping[str, Tensor]) -> None:
+        self._model, self.get_parameter = model, parameters.__getitem__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
 class Contents:
     """Making one reads only headers and scales. The files stay open until `close`."""
 
     def __init__(self, model: Any, files: list[str], rules: list[Any]) -> None:
-        self._model, self._rules, self._stack = model, rules, contextlib.ExitStack()
         self.folder, self.parameters = Path(files[0]).parent, model.state_dict()
+        self._model, self._rules, self._stack = (
+            _AsBuilt(model, self.parameters),
+            rules,
+            contextlib.ExitStack(),
+        )
         self._open(files)
         used = {name for source in self.sources.values() for name in source.names}
         keys = [*self.sources, *(name for name in self._tensors if name not in used)]
@@ -102,7 +116,12 @@ class Contents:
         if group.converter is None or (group.only_turns and self.sources_of(group)):
             tensor = self._as_in_the_model(read(group.keys[0]), name, group)
         else:
-            tensor = group.convert(self._model, read)[name]
+            try:
+                tensor = group.convert(self._model, read)[name]
+            except RuntimeError as error:
+                raise ValueError(
+                    f"{name}: its {len(group.keys)} stored part(s) do not fit: {error}"
+                ) from error
         self._check_shape(name, tensor.shape, expected.shape)
         return tensor
 

@@ -89,6 +89,7 @@ class Loader:
                     self._load_layer(layer, devices[self._model.get_submodule(layer.name)])
         finally:
             self._contents.close()
+        _plan.warn_of_expansion(self._contents, self._plan.dense)
 
     def _load_dense(self, name: str, device: torch.device) -> None:
         (module, attribute), like = self._owner(name), self._withdrawn[name]

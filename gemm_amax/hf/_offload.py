@@ -20,12 +20,16 @@ def _hook(module: nn.Module) -> Any:
     return hook if getattr(hook, "offload", False) else None
 
 
+def _maps(hook: Any) -> list[Any]:
+    """Where it finds parameters. accelerate's own comes last."""
+    return getattr(hook.weights_map, "maps", [hook.weights_map])
+
+
 def _at_rest(model: Any, name: str, hook: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     tensors = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
     if get_device(model.hf_device_map, name) != "disk":
         return tensors
-    stored = hook.weights_map.maps[-1] if isinstance(hook.weights_map, ChainMap) else hook.weights_map
-    if (folder := stored.dataset.save_folder) is None:
+    if (folder := _maps(hook)[-1].dataset.save_folder) is None:
         raise ValueError(f"offload_folder: expected a folder, since device_map puts {name} on disk, got None")
     # The mapping outlives the file's name, so nothing is left behind and no later load can overwrite it.
     with tempfile.TemporaryDirectory(dir=folder) as own:
@@ -38,8 +42,7 @@ def parameter(model: Any, name: str) -> None:
     parent, _, attribute = name.rpartition(".")
     if hook := _hook(module := model.get_submodule(parent)):
         own = module._parameters[attribute]
-        maps = getattr(hook.weights_map, "maps", [hook.weights_map])
-        hook.weights_map = ChainMap(_at_rest(model, name, hook, {attribute: own}), *maps)
+        hook.weights_map = ChainMap(_at_rest(model, name, hook, {attribute: own}), *_maps(hook))
         module._parameters[attribute] = nn.Parameter(own.to("meta"), own.requires_grad)
 
 

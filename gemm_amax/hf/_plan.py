@@ -67,7 +67,6 @@ def make(model: Any, contents: Contents, request: AsStored) -> Plan:
     ]
     formats = {layer.name: {weight.format for weight in layer.weights} for layer in layers}
     plan = Plan(layers, _options.for_layers(model, formats, contents.options, request), dense)
-    _warn_of_expansion(contents, dense)
     if request.dense:
         _warn_of_leftovers(model, plan, _filter(model, request.dense))
     return plan
@@ -130,7 +129,7 @@ def _filter(model: Any, config: BlockScaledConfig) -> Filter:
     return is_wanted
 
 
-def _warn_of_expansion(contents: Contents, dense: list[str]) -> None:
+def warn_of_expansion(contents: Contents, dense: list[str]) -> None:
     if expanded := sorted(filter(contents.is_quantized, dense)):
         sources = [contents.sources_of(contents.group(name)) for name in expanded]
         causes = {_NO_LAYER if all(source.format for source in each) else _BLOCKS for each in sources}

@@ -17,7 +17,7 @@ from gemm_amax_kernels.common.formats import FORMATS
 class Quantizer(HfQuantizer):
     is_trainable = True  # with adapters
     is_compileable = True
-    _files: list[str] | None = None
+    _built: tuple[Any, list[str]] | None = None  # the model on meta, and its checkpoint's files
     _loader: Loader | None = None
 
     def _process_model_before_weight_loading(
@@ -27,14 +27,14 @@ class Quantizer(HfQuantizer):
             raise ValueError(
                 "BlockScaledConfig: expected a checkpoint's files; use quantize_model on a state_dict"
             )
-        self._files, self._model = checkpoint_files, model
+        self._built = model, checkpoint_files
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         """The first call comes once the model is built, and has the rules for its keys, the user's too."""
-        if self._files:
-            config, files, self._files = self.quantization_config, self._files, None
+        if self._built:
+            config, (model, files), self._built = self.quantization_config, self._built, None
             request = config if isinstance(config, AsStored) else AsStored({}, config)
-            self._loader = Loader(vars(self).pop("_model"), files, weight_conversions, request)
+            self._loader = Loader(model, files, weight_conversions, request)
         return weight_conversions
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:

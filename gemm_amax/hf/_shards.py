@@ -59,8 +59,7 @@ def own_rows_and_columns(
     checks.require(
         stop - start == len(columns), name, "a plan that gives each rank one range of inputs", like.placements
     )
-    # Every rank has an inner edge. With shards of one size, all of them see this.
-    if start % block or (stop < k and stop % block) or (len(columns) % block and stop < k):
+    if start % block or (stop < k and stop % block):
         raise ValueError(
             f"{name}: this rank's inputs {start}:{stop} of {k} cut through a block of {block} elements that "
             "share a scale. Use fewer ranks, or leave this layer out of the plan."

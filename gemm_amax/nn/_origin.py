@@ -39,7 +39,8 @@ def _like(module: nn.Module, device: torch.device, dtype: torch.dtype | None) ->
     vars(twin).update(vars(nn.Module()), training=module.training)
     for name, child in module.named_children():
         twin.add_module(name, child)
-    for name, each in module._parameters.items():
-        empty = None if each is None else torch.empty(each.shape, dtype=dtype or each.dtype, device=device)
-        twin._parameters[name] = None if each is None else nn.Parameter(empty, each.requires_grad)
+    twin._parameters = dict.fromkeys(module._parameters)
+    for name, each in module.named_parameters(recurse=False):
+        empty = torch.empty(each.shape, dtype=dtype or each.dtype, device=device)
+        twin._parameters[name] = nn.Parameter(empty, each.requires_grad)
     return twin

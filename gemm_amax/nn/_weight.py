@@ -1,46 +1,55 @@
-"""A layer's `weight`, with what torch's sharding and peft's merging ask of an `nn.Linear`'s."""
+"""A layer's `weight`, with what model code, torch's sharding and peft's merging ask of an `nn.Linear`'s."""
 
-from typing import Any, NoReturn
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from api_base import torch_compat
 from gemm_amax._api.tensor import BlockScaledTensor, register_with_pytree
 
-
-class _Elements(Tensor):
-    """peft merges an adapter by adding to `weight.data`, or to a clone of it."""
-
-    __torch_function__ = torch_compat.no_torch_function
-
-    def __iadd__(self, other: Any) -> NoReturn:
-        raise ValueError(
-            "weight: an adapter cannot be merged into a block-scaled weight, since rounding would erase most "
-            "of it. Keep the adapter as it is, or merge it into the dense model and quantize that."
-        )
-
-    __isub__ = __iadd__
-
-    def clone(self, **keywords: Any) -> Tensor:
-        return super().clone(**keywords).as_subclass(_Elements)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return super().clone()
+# Some models multiply by a layer's weight themselves. These get it dequantized. None of them writes to it.
+_PRODUCTS = (torch.nn.functional.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__)
+_VIEWS = ("T", "mT", "t", "transpose", "view", "reshape")
 
 
 class LayerWeight(BlockScaledTensor):
-    """`RowwiseParallel` hands it to `distribute_tensor`, and only that tells the layer of a split of K."""
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function not in _PRODUCTS:
+            return NotImplemented
 
-    is_leaf = True
-    requires_grad = False
+        def dense(each: Any) -> Any:
+            return each.detach() if isinstance(each, cls) else each
+
+        return function(
+            *map(dense, arguments), **{key: dense(each) for key, each in (keywords or {}).items()}
+        )
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.detach() @ other
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.detach(), name) if name in _VIEWS else super().__getattribute__(name)
+
+    def detach(self) -> Tensor:
+        return self.dequantize(self.dtype)
 
     @property
     def data(self) -> Tensor:
-        return super().data if torch.compiler.is_compiling() else super().data.as_subclass(_Elements)
+        # peft merges an adapter by adding to this, and has no hook through which a layer could object.
+        if not torch.compiler.is_compiling() and sys._getframe(1).f_globals.get("__name__", "").startswith(
+            "peft."
+        ):
+            raise ValueError(
+                "weight: an adapter cannot be merged into a block-scaled weight, since rounding would erase "
+                "most of it. Keep the adapter as it is, or merge it into the dense model and quantize that."
+            )
+        return super().data
+
+    # `RowwiseParallel` hands it to `distribute_tensor`, and only that tells the layer of a split of K.
+    is_leaf = True
+    requires_grad = False
 
     @property
     def is_meta(self) -> bool:
@@ -51,9 +60,6 @@ class LayerWeight(BlockScaledTensor):
 
     def stride(self) -> tuple[int, ...]:
         return self._k, 1
-
-    def detach(self) -> Tensor:
-        return self.dequantize(self.dtype)
 
     def to(self, device: torch.device | str | int) -> "LayerWeight":
         return LayerWeight(**vars(super().to(device)))

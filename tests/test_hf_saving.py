@@ -1,0 +1,171 @@
+"""What `save_pretrained` writes: every reader gets the same logits, or an exception."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from gemm_amax.nn import load_quantized, quantize_model
+from tests.calls import ROOT
+from tests.foreign import stored, tiny, write_compressed_tensors
+from tests.models import assert_same_state, error, layers, logits
+
+transformers = pytest.importorskip("transformers")
+from gemm_amax import hf  # noqa: E402
+
+plain_from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+# Plain transformers rounds NVFP4 weights, and each step inside an expert, to bfloat16.
+IN_BFLOAT16 = 2.0**-6
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+def quantized(architecture, format, attention=None, **options):
+    model = tiny(architecture)
+    if attention:
+        quantize_model(model, attention, filter_fn=lambda _, name: "attn" in name)
+    return quantize_model(model, format, **options)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "attention"),
+    [
+        *(("llama", format, None) for format in ("nvfp4", "mxfp4", "mxfp8")),
+        *((architecture, "mxfp4", None) for architecture in ("qwen3_moe", "mixtral", "deepseek_v3")),
+        ("llama", "nvfp4", "mxfp8"),
+        ("mixtral", "mxfp4", "nvfp4"),
+    ],
+)
+def test_plain_transformers_reads_it(architecture, format, attention, tmp_path):
+    model = quantized(architecture, format, attention)
+    model.save_pretrained(tmp_path)
+    plain, report = plain_from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert error(logits(plain), logits(model)) < IN_BFLOAT16
+
+
+@pytest.mark.parametrize("scheme", ["NVFP4A16", "MXFP4A16", "MXFP8A16", "FP8_DYNAMIC"])
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_it_has_the_tensors_and_schemes_that_compressed_tensors_writes(architecture, scheme, tmp_path):
+    from compressed_tensors.quantization import QuantizationConfig
+
+    write_compressed_tensors(tiny(architecture), tmp_path / "theirs", scheme)
+    hf.from_pretrained(tmp_path / "theirs").save_pretrained(tmp_path / "ours")
+    ours, theirs = stored(tmp_path / "ours"), stored(tmp_path / "theirs")
+    assert ours.keys() == theirs.keys()
+    for name, expected in theirs.items():
+        rounding = 2.0**-23 if name.endswith("global_scale") else 0  # inverted twice
+        torch.testing.assert_close(ours[name].float(), expected.float(), rtol=rounding, atol=0)
+        assert ours[name].dtype == expected.dtype or scheme == "FP8_DYNAMIC"
+    configs = [QuantizationConfig.model_validate(config_in(tmp_path / side)) for side in ("ours", "theirs")]
+    ours, theirs = (list(each.config_groups.values())[-1] for each in configs)
+    assert (ours.weights, ours.format, ours.targets) == (theirs.weights, theirs.format, theirs.targets)
+    if architecture == "mixtral":
+        assert {"model.layers.0.block_sparse_moe.gate", "lm_head"} <= set(configs[0].ignore)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_plain_transformers_raises_on_experts_that_it_would_misread(format, tmp_path):
+    quantized("qwen3_moe", format).save_pretrained(tmp_path)
+    assert config_in(tmp_path)["quant_method"] == "compressed-tensors"
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        plain_from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: quantized("gpt2", "nvfp4"),
+        lambda: quantized("gpt_oss", "mxfp4"),
+        lambda: quantized("mixtral", "mxfp8_e5m2"),
+        lambda: quantize_model(tiny("llama", intermediate_size=72), "mxfp4"),
+    ],
+    ids=["Conv1D", "biased experts", "e5m2", "part of a block"],
+)
+def test_what_has_no_such_form_is_saved_in_ours(build, tmp_path):
+    (model := build()).save_pretrained(tmp_path)
+    assert config_in(tmp_path)["load_with"] == "gemm_amax.hf.from_pretrained"
+    with pytest.raises(ValueError, match="no `quant_method`"):
+        plain_from_pretrained(tmp_path)
+    assert_same_state(hf.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.mlp"])
+def test_a_model_of_which_a_part_was_quantized_does_not_come_back_random(part, tmp_path):
+    model = tiny("llama")
+    quantize_model(model.get_submodule(part), "nvfp4")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no `quant_method`"):
+        plain_from_pretrained(tmp_path)
+    assert torch.equal(logits(hf.from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_dense_model_built_from_the_same_config_is_untouched(tmp_path):
+    dense = tiny("llama")
+    quantize_model(type(dense)(dense.config), "nvfp4").save_pretrained(tmp_path / "quantized")
+    dense.save_pretrained(tmp_path)
+    assert torch.equal(logits(plain_from_pretrained(tmp_path)), logits(dense))
+
+
+def test_activations_and_precision_come_back_unless_the_user_chooses(tmp_path):
+    model = quantized("qwen3_moe", "mxfp4", "nvfp4", activations="mxfp8", precision="fast")
+    model.save_pretrained(tmp_path)
+
+    def options(model):
+        return {name: (layer.activations, layer.precision) for name, layer in layers(model).items()}
+
+    assert set(options(model).values()) == {(None, "exact"), ("mxfp8", "fast")}
+    assert options(hf.from_pretrained(tmp_path)) == options(model)
+    assert set(options(hf.from_pretrained(tmp_path, activations=None, precision="fast")).values()) == {
+        (None, "fast")
+    }
+    base = hf.from_pretrained(tmp_path, auto_class=transformers.AutoModel)
+    assert options(base) == options(model.model)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_a_skeleton_and_load_quantized_still_read_the_files(format, tmp_path):
+    (model := quantized("llama", format)).save_pretrained(tmp_path)
+    skeleton = quantize_model(tiny("llama").to("meta"), format)
+    skeleton.load_state_dict(load_file(tmp_path / "model.safetensors"), assign=True)
+    weights = load_quantized(tmp_path)
+    for name, layer in layers(model).items():
+        expected = layer.weight.dequantize()
+        assert torch.equal(weights[name].dequantize(), expected)
+        # A state has no metadata, so NVFP4's global scale is inverted twice.
+        actual = skeleton.get_submodule(name).weight.dequantize()
+        torch.testing.assert_close(actual, expected, rtol=2.0**-22 if format == "nvfp4" else 0, atol=0)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("architecture", ["gpt2", "gpt_oss", "qwen3_moe"])
+def test_a_state_of_the_first_release_which_left_these_dense_loads_whole(architecture, assign):
+    old = quantize_model(
+        tiny(architecture), "nvfp4", filter_fn=lambda layer, _: type(layer) is torch.nn.Linear
+    )
+    model = quantize_model(tiny(architecture), "nvfp4")
+    with pytest.warns(UserWarning, match="so it is dense again"):
+        model.load_state_dict(copy.deepcopy(old.state_dict()), assign=assign)
+    assert_same_state(model, old)
+    assert torch.equal(logits(model), logits(old))
+
+
+@pytest.mark.parametrize("name", ["first_release", "compressed_v1", "own_v1"])
+def test_saved_models_keep_opening(name):
+    folder = ROOT / "tests" / "saved_models" / name
+    expected = json.loads((folder / "logits.json").read_text())
+    model = hf.from_pretrained(folder, dtype=torch.float32)
+    assert [(each.activations, each.precision) for each in layers(model).values()][-1] == tuple(
+        expected["options"]
+    )
+    assert error(logits(model)[0, -1], torch.tensor(expected["logits"])) < 1e-4
+
+
+@pytest.mark.parametrize(("format", "warnings"), [("nvfp4", 1), ("mxfp4", 0)])
+def test_global_scales_that_vllm_would_merge_are_a_warning(format, warnings, tmp_path, caplog):
+    quantized("llama", format).save_pretrained(tmp_path)
+    assert caplog.text.count("Do not serve this checkpoint with vLLM") == warnings
