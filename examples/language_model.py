@@ -25,6 +25,13 @@ TOPICS = ("objects", "execmodel")
 WINDOW = 1024
 
 
+def variants(format: str, weight_only: bool) -> list[tuple[str, str | None]]:
+    """The rounding of the weights, and the format of the activations."""
+    searched = [("mse", None)] if format.endswith("fp4") else []
+    activations = [] if weight_only else ["mxfp8", format] if format == "mxfp4" else [format]
+    return [("rceil", None), *searched, *(("rceil", each) for each in activations)]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
@@ -84,8 +91,9 @@ def main() -> None:
 
     report(dense, "bfloat16", None)
     for format in arguments.formats:
-        for activations in (None,) if arguments.weight_only else (None, format):
-            report(quantize_model(copy.deepcopy(dense), format, activations=activations), format, activations)
+        for rounding, activations in variants(format, arguments.weight_only):
+            model = quantize_model(copy.deepcopy(dense), format, activations=activations, rounding=rounding)
+            report(model, format + ', "mse"' * (rounding == "mse"), activations)
 
 
 if __name__ == "__main__":

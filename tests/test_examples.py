@@ -6,8 +6,8 @@ import pytest
 
 from tests.calls import ROOT, python
 
-LANGUAGE_MODEL = ROOT / "examples" / "language_model.py"
-OFFLINE = sorted(set((ROOT / "examples").glob("*.py")) - {LANGUAGE_MODEL})
+LANGUAGE_MODEL, FINE_TUNE = (ROOT / "examples" / name for name in ("language_model.py", "fine_tune.py"))
+OFFLINE = sorted(set((ROOT / "examples").glob("*.py")) - {LANGUAGE_MODEL, FINE_TUNE})
 
 
 def run(device, script, *arguments):
@@ -36,3 +36,8 @@ def test_language_model(monkeypatch):
     assert quantized[:3] == ["mxfp8", "bfloat16", "166.7"]
     assert float(quantized[3]) == pytest.approx(float(dense[3]), rel=0.1)
     assert dense[4] == quantized[4] == "The capital of France is Paris"
+
+
+def test_fine_tune(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert [line.rpartition(": ")[2] for line in run("cpu", FINE_TUNE, "--steps=2")] == ["ok", "ok"]

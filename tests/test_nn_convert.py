@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from gemm_amax import quantize
+from gemm_amax import BlockScaledTensor, quantize
+from gemm_amax.float8 import Float8LinearConfig, convert_to_float8_training
 from gemm_amax.nn import BlockScaledLinear, quantize_model
 from tests.quantized import assert_same_bits, normal
 
@@ -136,3 +137,43 @@ def test_progress_shows_on_a_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     quantize_model(stack(3), "mxfp4")
     assert "3/3" in terminal.getvalue()
+
+
+def test_precision_and_rounding_reach_the_layers():
+    dense = stack()
+    model = quantize_model(copy.deepcopy(dense), "nvfp4", precision="fast", rounding="mse")
+    assert model[0].precision == "fast"
+    assert_same_bits(model[0].weight, quantize(dense[0].weight, "nvfp4", rounding="mse"))
+
+
+def test_a_second_call_converts_only_what_the_first_left():
+    model = quantize_model(stack(), "mxfp4", filter_fn=lambda _, name: name == "0")
+    assert [layer.format for layer in quantize_model(model, "mxfp8")] == ["mxfp4", "mxfp8"]
+
+
+@pytest.mark.parametrize("gathers_in_float8", [False, True])
+def test_layers_that_were_trained_in_float8_are_converted(gathers_in_float8):
+    dense, config = stack(), Float8LinearConfig(enable_fsdp_float8_all_gather=gathers_in_float8)
+    model = quantize_model(convert_to_float8_training(copy.deepcopy(dense), config=config), "mxfp8")
+    assert swapped(model) == ["0", "1"]
+    assert_same_bits(model[1].weight, quantize(dense[1].weight, "mxfp8"))
+    assert swapped(convert_to_float8_training(model)) == ["0", "1"]
+
+
+def test_model_code_may_multiply_by_the_weight_itself_but_not_change_it():
+    weight = quantize_model(nn.Linear(32, 16), "nvfp4").weight
+    x, values = normal(4, 32), weight.dequantize()
+    for use in (lambda w: w @ x.T, lambda w: x @ w.T, lambda w: nn.functional.linear(x, weight=w)):
+        assert torch.equal(use(weight), use(values))
+    with pytest.raises(TypeError):
+        torch.mul(weight, 2)
+    with pytest.raises((AttributeError, TypeError)):
+        nn.init.normal_(weight)
+
+
+def test_a_layers_weight_is_saved_as_the_public_class(tmp_path):
+    weight = quantize_model(nn.Linear(32, 16), "nvfp4").weight
+    torch.save(weight, tmp_path / "weight.pt")
+    loaded = torch.load(tmp_path / "weight.pt")
+    assert (type(loaded), loaded.dtype) == (BlockScaledTensor, torch.float32)
+    assert_same_bits(loaded, weight)

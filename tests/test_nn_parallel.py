@@ -68,7 +68,12 @@ def quantized_bytes(model):
 
 
 def run_case(mesh, order, layout, format, variant):
-    model = sharded(build(variant), mesh, order, layout, format, variant)
+    model = build(variant)
+    if mesh.get_rank():  # As for dense layers, the first rank's weights count.
+        nn.utils.vector_to_parameters(
+            2 * nn.utils.parameters_to_vector(model.parameters()), model.parameters()
+        )
+    model = sharded(model, mesh, order, layout, format, variant)
     if variant == "compile":
         model.compile(fullgraph=True, backend="aot_eager")
     if variant == "meta":

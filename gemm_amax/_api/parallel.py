@@ -13,7 +13,7 @@ from gemm_amax_kernels.common.formats import ceil_div
 FEATURES = ("out_features", "in_features")
 
 
-class Split(NamedTuple):
+class Sharding(NamedTuple):
     """How an (out_features, in_features) weight is shared out among the ranks."""
 
     mesh: Any
@@ -36,12 +36,12 @@ class Split(NamedTuple):
             )
 
 
-def split_of(weight: Any) -> Split:
+def sharding_of(weight: Any) -> Sharding:
     placements = weight.placements
     if not (len(placements) == 1 and (placements[0].is_shard(0) or placements[0].is_shard(1))):
         expected = "a DTensor that ColwiseParallel or RowwiseParallel has split over a 1-D mesh"
         raise ValueError(f"weight: expected {expected}, got the placements {placements}")
-    return Split(weight.device_mesh, placements[0].dim)
+    return Sharding(weight.device_mesh, placements[0].dim)
 
 
 def check_input(input: Any, mesh: Any, in_features: int) -> None:
@@ -53,13 +53,15 @@ def check_input(input: Any, mesh: Any, in_features: int) -> None:
         raise ValueError(f"input: expected {in_features} features, got shape {tuple(input.shape)}")
 
 
-def linear(local: Callable[..., Tensor], input: Any, bias: Any, split: Split, out_features: int) -> Tensor:
+def linear(
+    local: Callable[..., Tensor], input: Any, bias: Any, sharding: Sharding, out_features: int
+) -> Tensor:
     """`local(input, bias)` of this rank's shards, as its part of the whole output."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard  # slow to import
 
-    mesh, by_features = split.mesh, Shard(input.dim() - 1)
+    mesh, by_features = sharding.mesh, Shard(input.dim() - 1)
     layouts: tuple[Any, ...]  # of the input, its gradient, the bias and the output
-    if split.dim == 0:
+    if sharding.dim == 0:
         layouts = Replicate(), Partial(), Shard(0), by_features
     else:
         layouts = by_features, by_features, Replicate(), Partial()
@@ -68,7 +70,7 @@ def linear(local: Callable[..., Tensor], input: Any, bias: Any, split: Split, ou
     x = input.redistribute(placements=of_input).to_local(grad_placements=of_gradient)
     if bias is not None:
         bias = bias.redistribute(placements=of_bias).to_local()
-        if split.dim == 1 and mesh.get_local_rank():
+        if sharding.dim == 1 and mesh.get_local_rank():
             bias = bias - bias.detach()  # The sum over the ranks takes it once, and each gets its gradient.
     shape = (*input.shape[:-1], out_features)  # Shards may be uneven, so it does not follow from this one.
     strides = _contiguous_strides(shape)

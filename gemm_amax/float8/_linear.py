@@ -47,7 +47,7 @@ class Float8Linear(nn.Linear):
         layer._adopt(mod.weight)
         layer.bias = mod.bias
         if torch_compat.is_parallelized(mod):
-            _parallel.checked_split(layer.weight, layer.config)
+            _parallel.checked_sharding(layer.weight, layer.config)
             torch_compat.carry_parallelism(mod, layer)
         return layer.train(mod.training)
 
@@ -74,10 +74,10 @@ class Float8Linear(nn.Linear):
         return self._local_forward(weight, input, self.bias)
 
     def _sharded_forward(self, input: Tensor, weight: Any) -> Tensor:
-        split = _parallel.checked_split(weight, self.config)
-        parallel.check_input(input, split.mesh, self.in_features)
+        sharding = _parallel.checked_sharding(weight, self.config)
+        parallel.check_input(input, sharding.mesh, self.in_features)
         local = functools.partial(self._local_forward, weight.to_local())
-        return parallel.linear(local, input, self.bias, split, self.out_features)
+        return parallel.linear(local, input, self.bias, sharding, self.out_features)
 
     def _local_forward(self, weight: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:
         if not input.is_meta and torch.is_autocast_enabled(input.device.type):

@@ -7,17 +7,17 @@ blocks, every cast is what one process would make, and the ranks need not agree 
 from typing import Any
 
 from api_base import checks
-from gemm_amax._api.parallel import Split, split_of
+from gemm_amax._api.parallel import Sharding, sharding_of
 from gemm_amax.float8._config import Float8LinearConfig, products
 from gemm_amax_kernels.common.formats import MXFP8
 
 
-def checked_split(weight: Any, config: Float8LinearConfig) -> Split:
-    split = split_of(weight)
+def checked_sharding(weight: Any, config: Float8LinearConfig) -> Sharding:
+    sharding = sharding_of(weight)
     for product in products(config):
         for kind in (product.a.kind, product.b.kind):
             expected = 'block scales, as in the "mxfp8" recipe, under tensor parallelism'
             checks.require(kind in ("blockwise", "disabled"), "config", expected, f"{kind} scales")
     # The output contracts one dimension of the weight, and the input's gradient the other.
-    split.check_blocks(weight.shape[split.dim], MXFP8.size)
-    return split
+    sharding.check_blocks(weight.shape[sharding.dim], MXFP8.size)
+    return sharding

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from gemm_amax.hf import _mapping, _options, _rows
-from gemm_amax.hf._mapping import Group
+from gemm_amax.hf._mapping import Bundle
 from gemm_amax.nn import _dense
 from gemm_amax.nn._checkpoint import Checkpoint
-from gemm_amax.nn._dense import Slot
+from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._model_experts import halved
 from gemm_amax.nn._sources import Source, find_sources
 
@@ -42,9 +42,9 @@ class Contents:
         used = {name for source in self.sources.values() for name in source.names}
         keys = [*self.sources, *(name for name in self._tensors if name not in used)]
         aliases = dict(_aliases(model))
-        found = _mapping.group(keys, rules, model.base_model_prefix, self.parameters | aliases)
+        found = _mapping.bundle(keys, rules, model.base_model_prefix, self.parameters | aliases)
         by_name = {aliases.get(target, target): each for each in found for target in each.targets}
-        self.groups = {name: each for name, each in by_name.items() if name in self.parameters}
+        self.bundles = {name: each for name, each in by_name.items() if name in self.parameters}
         self.homeless = [each for name, each in by_name.items() if name not in self.parameters]
 
     def _open(self, files: list[str]) -> None:
@@ -63,96 +63,98 @@ class Contents:
     def close(self) -> None:
         self._stack.close()
 
-    def group(self, name: str) -> Group:
-        if name not in self.groups:
+    def bundle(self, name: str) -> Bundle:
+        if name not in self.bundles:
             raise ValueError(f"{name}: missing, though the checkpoint has other parts of that layer")
-        return self.groups[name]
+        return self.bundles[name]
 
-    def sources_of(self, group: Group | None) -> list[Source]:
-        return [self.sources[key] for key in (group.keys if group else ()) if key in self.sources]
+    def sources_of(self, bundle: Bundle | None) -> list[Source]:
+        return [self.sources[key] for key in (bundle.keys if bundle else ()) if key in self.sources]
 
     def is_quantized(self, name: str) -> bool:
-        return bool(self.sources_of(self.groups.get(name)))
+        return bool(self.sources_of(self.bundles.get(name)))
 
     def renamed_tensors(self, names: list[str]) -> set[str]:
         """What transformers will call the tensors behind these parameters, having no place for them."""
-        keys = {key for name in names for key in self.group(name).keys}
+        keys = {key for name in names for key in self.bundle(name).keys}
         tensors = {
             name for key in keys for name in (self.sources[key].names if key in self.sources else [key])
         }
-        return {target for each in _mapping.group(tensors, self._rules, None, {}) for target in each.targets}
+        return {target for each in _mapping.bundle(tensors, self._rules, None, {}) for target in each.targets}
 
-    def pieces(self, name: str) -> list[_rows.Piece]:
-        return [_rows.Piece(source.shape, source.read) for source in self.sources_of(self.group(name))]
+    def supplies(self, name: str) -> list[_rows.Supply]:
+        return [_rows.Supply(source.shape, source.read) for source in self.sources_of(self.bundle(name))]
 
-    def rows(self, name: str, slot: Slot) -> Tensor | None:
-        """Which rows of its `pieces` a parameter has, in its own order. None if they make no one weight."""
-        group, pieces = self.group(name), self.pieces(name)
-        kinds = {(source.format, source.shape[-1]) for source in self.sources_of(group)}
-        if len(pieces) < len(group.keys) or len(kinds) > 1 or (kind := kinds.pop())[0] is None:
+    def rows(self, name: str, mount: Mount) -> Tensor | None:
+        """Which rows of its `supplies` a parameter has, in its own order. None if they make no one weight."""
+        bundle, supplies = self.bundle(name), self.supplies(name)
+        kinds = {(source.format, source.shape[-1]) for source in self.sources_of(bundle)}
+        if len(supplies) < len(bundle.keys) or len(kinds) > 1 or (kind := kinds.pop())[0] is None:
             return None
-        numbers = dict(zip(group.keys, _rows.numbered(pieces), strict=True))
-        rows = numbers[group.keys[0]] if group.only_turns else self._follow(name, slot, numbers)
+        numbers = dict(zip(bundle.keys, _rows.numbered(supplies), strict=True))
+        rows = numbers[bundle.keys[0]] if bundle.only_turns else self._follow(name, mount, numbers)
         if rows is None:
             return None
-        self._check_shape(name, (*rows.shape, kind[1]), slot.arrange(self.parameters[name]).shape)
-        return halved(rows, -1) if slot.has_halves and _is_in_our_order(group) else rows
+        self._check_shape(name, (*rows.shape, kind[1]), mount.arrange(self.parameters[name]).shape)
+        return halved(rows, -1) if mount.has_halves and _is_in_our_order(bundle) else rows
 
-    def _follow(self, name: str, slot: Slot, numbers: dict[str, Tensor]) -> Tensor | None:
+    def _follow(self, name: str, mount: Mount, numbers: dict[str, Tensor]) -> Tensor | None:
         try:
-            result = self.group(name).convert(self._model, lambda key: _mapping.stand_in(numbers[key]))[name]
+            result = self.bundle(name).convert(self._model, lambda key: _mapping.stand_in(numbers[key]))[name]
         except (RuntimeError, ValueError, KeyError):  # the rule needs the real columns
             return None
-        return _mapping.rows_of(result.mT if slot.is_transposed else result)
+        return _mapping.rows_of(result.mT if mount.is_transposed else result)
 
     def read_dense(self, name: str) -> Tensor:
         """On the CPU, as the dense model would have it."""
-        group, expected = self.group(name), self.parameters[name]
+        bundle, expected = self.bundle(name), self.parameters[name]
 
         def read(key: str) -> Tensor:
             stored = self.sources[key].read() if key in self.sources else self._tensors[key]
             return (stored if isinstance(stored, Tensor) else stored.dequantize()).to(expected.dtype)
 
-        if group.converter is None or (group.only_turns and self.sources_of(group)):
-            tensor = self._as_in_the_model(read(group.keys[0]), name, group)
+        if bundle.converter is None or (bundle.only_turns and self.sources_of(bundle)):
+            tensor = self._as_in_the_model(read(bundle.keys[0]), name, bundle)
         else:
             try:
-                tensor = group.convert(self._model, read)[name]
+                tensor = bundle.convert(self._model, read)[name]
             except RuntimeError as error:
                 raise ValueError(
-                    f"{name}: its {len(group.keys)} stored part(s) do not fit: {error}"
+                    f"{name}: its {len(bundle.keys)} stored part(s) do not fit: {error}"
                 ) from error
         self._check_shape(name, tensor.shape, expected.shape)
         return tensor
 
-    def _as_in_the_model(self, tensor: Tensor, name: str, group: Group) -> Tensor:
+    def _as_in_the_model(self, tensor: Tensor, name: str, bundle: Bundle) -> Tensor:
         """Quantized weights come as (..., N, K), and our own format has gate and up interleaved."""
         parent, _, attribute = name.rpartition(".")
         module = self._model.get_submodule(parent)
-        slot = next((each for each in _dense.slots(module) if attribute in (each.attribute, each.bias)), None)
-        is_weight = bool(self.sources_of(group))
-        if slot and slot.has_halves and _is_in_our_order(group):
+        mount = next(
+            (each for each in _dense.mounts(module) if attribute in (each.attribute, each.bias)), None
+        )
+        is_weight = bool(self.sources_of(bundle))
+        if mount and mount.has_halves and _is_in_our_order(bundle):
             tensor = halved(tensor, -2 if is_weight else -1)
-        is_transposed = slot.is_transposed if slot else _has_transposed_experts(module)
+        is_transposed = mount.is_transposed if mount else _has_transposed_experts(module)
         return tensor.mT.contiguous() if is_weight and is_transposed else tensor
 
     def _check_shape(self, name: str, got: tuple[int, ...], expected: tuple[int, ...]) -> None:
         if tuple(got) != tuple(expected):
-            key = self.group(name).keys[0]
+            key = self.bundle(name).keys[0]
             raise ValueError(f"{key}: expected to give {name} the shape {tuple(expected)}, got {tuple(got)}")
 
 
 def _aliases(model: Any) -> Iterator[tuple[str, str]]:
     """Other names for the experts' parameters: our stored format's, and compressed-tensors' for a stack."""
     for name, module in model.named_modules():
-        for slot in _dense.slots(module) if _dense.is_experts(module) else ():
-            yield f"{name}.{slot.stem}", f"{name}.{slot.attribute}"
-            yield f"{name}.{slot.stem}_bias", f"{name}.{slot.bias}"
-            yield f"{name}.{slot.attribute}.weight", f"{name}.{slot.attribute}"
+        for mount in _dense.mounts(module) if _dense.is_experts(module) else ():
+            yield f"{name}.{mount.stem}", f"{name}.{mount.attribute}"
+            yield f"{name}.{mount.stem}_bias", f"{name}.{mount.bias}"
+            yield f"{name}.{mount.attribute}.weight", f"{name}.{mount.attribute}"
 
 
-def _is_in_our_order(group: Group) -> bool:
-    return group.target.endswith((".gate_up", ".gate_up_bias"))
+def _is_in_our_order(bundle: Bundle) -> bool:
+    return bundle.target.endswith((".gate_up", ".gate_up_bias"))
 
 
 def _has_transposed_experts(module: Any) -> bool:

@@ -1,10 +1,10 @@
-"""Loading the parameters of a `Plan`, around transformers' own work on the others.
+"""Loading the parameters of a `Manifest`, around transformers' own work on the others.
 
     transformers                              we
     builds the dense model on meta
-                                              make the plan
+                                              make the manifest
     shards it, and chooses devices
-    asks for its state_dict                   withdraw the plan's parameters
+    asks for its state_dict                   withdraw the manifest's parameters
     loads the rest, and adds offload hooks
                                               read each layer, and turn its module into it
 
@@ -21,10 +21,10 @@ from tqdm.auto import tqdm
 
 from api_base import torch_compat
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax.hf import _offload, _plan, _rows, _shards
+from gemm_amax.hf import _manifest, _offload, _rows, _shards
 from gemm_amax.hf._config import AsStored
 from gemm_amax.hf._contents import Contents
-from gemm_amax.hf._plan import Layer, Weight
+from gemm_amax.hf._manifest import Layer, Weight
 from gemm_amax.nn import _dense
 from gemm_amax.nn._model_experts import interleaved
 from gemm_amax_kernels.common.formats import FORMATS
@@ -44,13 +44,15 @@ class Loader:
     def __init__(self, model: Any, files: list[str], rules: list[Any], request: AsStored) -> None:
         self._model, self._request = model, request
         self._contents = Contents(model, files, rules)
-        self._plan = _plan.make(model, self._contents, request)
-        self.formats = {weight.name: weight.format for layer in self._plan.layers for weight in layer.weights}
+        self._manifest = _manifest.make(model, self._contents, request)
+        self.formats = {
+            weight.name: weight.format for layer in self._manifest.layers for weight in layer.weights
+        }
         self._withdrawn: dict[str, Any] = {}  # on meta, and DTensors if the model is sharded
-        for layer in self._plan.layers:
+        for layer in self._manifest.layers:
             module = model.get_submodule(layer.name)
             module.forward = functools.partial(_forward_of_its_class, module)
-        names = self._contents.renamed_tensors(self._plan.parameters)
+        names = self._contents.renamed_tensors(self._manifest.parameters)
         patterns = {re.sub(r"\d+", r"\\d+", re.escape(name)) + "$" for name in names}
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),
@@ -65,7 +67,7 @@ class Loader:
     def _withdraw(self) -> None:
         self._hook.remove()
         _shards.check_supported(self._model)
-        for name in self._plan.parameters:
+        for name in self._manifest.parameters:
             module, attribute = self._owner(name)
             self._withdrawn[name] = module._parameters.pop(attribute)
             vars(module)[attribute] = self._contents.parameters[name]  # for the model's initializer to find
@@ -81,15 +83,13 @@ class Loader:
                 for module in devices:
                     del module._buffers[_MARKER]
                     module._non_persistent_buffers_set.discard(_MARKER)
-                for name in self._plan.dense:
+                for name in self._manifest.dense:
                     self._load_dense(name, devices[self._owner(name)[0]])
-                for layer in tqdm(
-                    self._plan.layers, "Loading block-scaled layers", unit="layer", disable=None
-                ):
+                for layer in tqdm(self._manifest.layers, "Loading layers", unit="layer", disable=None):
                     self._load_layer(layer, devices[self._model.get_submodule(layer.name)])
         finally:
             self._contents.close()
-        _plan.warn_of_expansion(self._contents, self._plan.dense)
+        _manifest.warn_of_expansion(self._contents, self._manifest.dense)
 
     def _load_dense(self, name: str, device: torch.device) -> None:
         (module, attribute), like = self._owner(name), self._withdrawn[name]
@@ -100,13 +100,13 @@ class Loader:
 
     def _load_layer(self, layer: Layer, device: torch.device) -> None:
         module = self._model.get_submodule(layer.name)
-        weights = {each.slot.stem: self._read_weight(each, device).to(device) for each in layer.weights}
-        biases = {each.slot.stem: self._read_bias(each, device) for each in layer.weights}
-        built = _dense.build(layer.origin, weights, biases, **self._plan.options[layer.name])
+        weights = {each.mount.stem: self._read_weight(each, device).to(device) for each in layer.weights}
+        biases = {each.mount.stem: self._read_bias(each, device) for each in layer.weights}
+        built = _dense.build(layer.origin, weights, biases, **self._manifest.options[layer.name])
         built._weight_dtype = self._contents.parameters[layer.weights[0].name].dtype
         if isinstance(built, nn.Linear):
             built._parameters["bias"] = module._parameters["bias"]
-            built.out_features, built.in_features = layer.weights[0].slot.arrange(module.weight).shape
+            built.out_features, built.in_features = layer.weights[0].mount.arrange(module.weight).shape
         for each in layer.weights:
             for name in filter(None, (each.name, each.bias)):
                 del vars(module)[name.rpartition(".")[2]]
@@ -116,7 +116,7 @@ class Loader:
         _shards.mark(module, self._withdrawn[layer.weights[0].name])
         for each in layer.weights:
             if each.bias:
-                _offload.parameter(self._model, f"{layer.name}.{each.slot.stem}_bias")
+                _offload.parameter(self._model, f"{layer.name}.{each.mount.stem}_bias")
         _offload.weights(self._model, layer.name, device)
 
     def _read_bias(self, weight: Weight, device: torch.device) -> Tensor | None:
@@ -127,19 +127,19 @@ class Loader:
         return nn.Parameter(bias.to(device), like.requires_grad)
 
     def _read_weight(self, weight: Weight, device: torch.device) -> BlockScaledTensor:
-        like, slot = self._withdrawn[weight.name], weight.slot
+        like, mount = self._withdrawn[weight.name], weight.mount
         if weight.rows is not None:
-            pieces, rows = self._contents.pieces(weight.name), weight.rows
+            supplies, rows = self._contents.supplies(weight.name), weight.rows
         else:
             rounding = self._request.dense.rounding if self._request.dense else "rceil"
             dense = self._contents.read_dense(weight.name).to(device)
             if not torch_compat.is_dtensor(like):
-                return slot.quantize(dense, weight.format, rounding)
+                return mount.quantize(dense, weight.format, rounding)
             # Whole, so that the bits do not depend on the number of ranks.
-            whole = slot._replace(has_halves=False).quantize(dense, weight.format, rounding)
-            pieces = [_rows.Piece(tuple(whole.shape), whole.cpu)]
-            rows = _rows.numbered(pieces)[0]
+            whole = mount._replace(has_halves=False).quantize(dense, weight.format, rounding)
+            supplies = [_rows.Supply(tuple(whole.shape), whole.cpu)]
+            rows = _rows.numbered(supplies)[0]
         block = FORMATS[weight.format].blocking.size
-        rows, columns = _shards.own_rows_and_columns(weight.name, rows, like, slot, block)
-        gathered = _rows.gather(pieces, interleaved(rows, -1) if slot.has_halves else rows)
+        rows, columns = _shards.own_rows_and_columns(weight.name, rows, like, mount, block)
+        gathered = _rows.gather(supplies, interleaved(rows, -1) if mount.has_halves else rows)
         return gathered if columns is None else gathered[..., columns]

@@ -28,7 +28,7 @@ from transformers.core_model_loading import (
 
 
 @dataclass(eq=False)
-class Group:
+class Bundle:
     """Tensors that together give one parameter, or several."""
 
     target: str
@@ -60,18 +60,20 @@ class Group:
         return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def group(keys: Iterable[str], rules: list[Any], prefix: str | None, known: Mapping[str, Any]) -> list[Group]:
+def bundle(
+    keys: Iterable[str], rules: list[Any], prefix: str | None, known: Mapping[str, Any]
+) -> list[Bundle]:
     """As transformers would. `known` has the model's keys, and `prefix` is that of its base model."""
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    groups: dict[str, Group] = {}
+    bundles: dict[str, Bundle] = {}
     for key in sorted(keys, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, prefix, known)
         if target not in known and key in known:
             target, pattern = key, None
-        groups.setdefault(target, Group(target, by_pattern.get(pattern))).members.append((key, pattern))
-    return list(groups.values())
+        bundles.setdefault(target, Bundle(target, by_pattern.get(pattern))).members.append((key, pattern))
+    return list(bundles.values())
 
 
 def stand_in(rows: Tensor) -> Tensor:

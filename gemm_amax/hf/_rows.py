@@ -10,29 +10,29 @@ from torch import Tensor
 from gemm_amax._api.tensor import BlockScaledTensor, assemble
 
 
-class Piece(NamedTuple):
+class Supply(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Any]  # gives a BlockScaledTensor
 
 
-def numbered(pieces: Sequence[Piece]) -> list[Tensor]:
-    """For each piece, the numbers of its rows among those of all, in the shape that it has without K."""
-    counts = [math.prod(piece.shape[:-1]) for piece in pieces]
+def numbered(supplies: Sequence[Supply]) -> list[Tensor]:
+    """For each supply, the numbers of its rows among those of all, in the shape that it has without K."""
+    counts = [math.prod(supply.shape[:-1]) for supply in supplies]
     numbers = torch.arange(sum(counts), device="cpu").split(counts)
-    return [each.view(piece.shape[:-1]) for each, piece in zip(numbers, pieces, strict=True)]
+    return [each.view(supply.shape[:-1]) for each, supply in zip(numbers, supplies, strict=True)]
 
 
-def gather(pieces: Sequence[Piece], rows: Tensor) -> BlockScaledTensor:
-    """Of pieces with one format and K. Each is read once, and only if `rows` has a number of its."""
+def gather(supplies: Sequence[Supply], rows: Tensor) -> BlockScaledTensor:
+    """Of supplies with one format and K. Each is read once, and only if `rows` has a number of its."""
     wanted, places = rows.flatten().sort()
-    starts = torch.tensor([0, *(math.prod(piece.shape[:-1]) for piece in pieces)], device="cpu").cumsum(0)
+    starts = torch.tensor([0, *(math.prod(supply.shape[:-1]) for supply in supplies)], device="cpu").cumsum(0)
     cuts = torch.searchsorted(wanted, starts).tolist()
     joined: list[Tensor] = []
     has_global_scale = False
-    for piece, start, first, last in zip(pieces, starts, cuts, cuts[1:], strict=False):
+    for supply, start, first, last in zip(supplies, starts, cuts, cuts[1:], strict=False):
         if first == last:
             continue
-        weight = piece.read()
+        weight = supply.read()
         parts = by_row(weight)
         joined = joined or [part.new_empty(len(wanted), part.shape[1]) for part in parts]
         for whole, part in zip(joined, parts, strict=True):

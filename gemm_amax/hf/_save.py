@@ -94,7 +94,7 @@ def _as_compressed_tensors(
         if isinstance(layer, nn.Linear) and (dense is None or isinstance(dense, nn.Linear)):
             weights = {name: _stored.read(state, f"{name}.weight")}
         elif dense is not None and _dense.is_experts(dense) and not dense.has_bias:
-            weights = _one_by_one(model, name, _dense.slots(dense), state)
+            weights = _one_by_one(model, name, _dense.mounts(dense), state)
         written = {key: each for key, weight in weights.items() if (each := _compressed.write(weight))}
         if not weights or len(written) < len(weights):
             return {}
@@ -103,14 +103,14 @@ def _as_compressed_tensors(
 
 
 def _one_by_one(
-    model: Any, layer: str, slots: tuple[_dense.Slot, ...], state: Mapping[str, Tensor]
+    model: Any, layer: str, mounts: tuple[_dense.Mount, ...], state: Mapping[str, Tensor]
 ) -> dict[str, BlockScaledTensor]:
     weights: dict[str, BlockScaledTensor] = {}
-    for slot in slots:
-        weight = _stored.read(state, f"{layer}.{slot.stem}")
+    for mount in mounts:
+        weight = _stored.read(state, f"{layer}.{mount.stem}")
         numbers = torch.arange(weight.shape[:-1].numel()).view(weight.shape[:-1])
-        stand_in = slot.disarrange(_mapping.stand_in(numbers))
-        if not (rows := _saved_names.matrices(model, f"{layer}.{slot.attribute}", stand_in)):
+        stand_in = mount.disarrange(_mapping.stand_in(numbers))
+        if not (rows := _saved_names.matrices(model, f"{layer}.{mount.attribute}", stand_in)):
             return {}
         weights |= dict(zip(rows, _rows.split(weight, list(rows.values())), strict=True))
     return weights

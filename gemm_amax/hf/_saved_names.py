@@ -18,9 +18,9 @@ def _default_rules(model: Any) -> list[Any]:
 def matrices(model: Any, name: str, stand_in: Tensor) -> Mapping[str, Tensor]:
     """The Linear layers, if any, into which the model's checkpoints cut experts, and the rows of each."""
     rules = [rule.reverse_transform() for rule in _default_rules(model) if isinstance(rule, WeightConverter)]
-    (group,) = _mapping.group([name], rules, None, {})
+    (bundle,) = _mapping.bundle([name], rules, None, {})
     try:
-        results = group.convert(model, lambda _: stand_in)
+        results = bundle.convert(model, lambda _: stand_in)
     except (RuntimeError, ValueError, KeyError):  # the rule needs other layers, or the real columns
         return {}
     layers = {}
@@ -61,5 +61,5 @@ class Names:
         self._rules = [rule.reverse_transform() for rule in reversed(renamings)]
 
     def __call__(self, name: str) -> list[str]:
-        (group,) = _mapping.group([f"{name}.weight"], self._rules, None, {})
-        return list(dict.fromkeys([name, group.target.rpartition(".")[0]]))
+        (bundle,) = _mapping.bundle([f"{name}.weight"], self._rules, None, {})
+        return list(dict.fromkeys([name, bundle.target.rpartition(".")[0]]))

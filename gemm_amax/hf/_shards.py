@@ -8,7 +8,7 @@ from torch import Tensor
 from api_base import checks
 from api_base.torch_compat import is_dtensor
 from gemm_amax.nn import _stored
-from gemm_amax.nn._dense import Slot
+from gemm_amax.nn._dense import Mount
 
 
 def check_supported(model: Any) -> None:
@@ -43,13 +43,13 @@ def _own_indices(like: Any, dim: int) -> Tensor:
 
 
 def own_rows_and_columns(
-    name: str, rows: Tensor, like: Any, slot: Slot, block: int
+    name: str, rows: Tensor, like: Any, mount: Mount, block: int
 ) -> tuple[Tensor, slice | None]:
     """Of the (..., N) `rows`, and of K, where that is split."""
     if not is_dtensor(like):
         return rows, None
     indices = [_own_indices(like, dim) for dim in range(like.dim())]
-    k_dim = like.dim() - 1 - slot.is_transposed
+    k_dim = like.dim() - 1 - mount.is_transposed
     columns, k = indices.pop(k_dim), like.shape[k_dim]
     for dim, own in enumerate(indices):
         rows = rows.index_select(dim, own)

@@ -36,7 +36,7 @@ def choose(model: nn.Module, filter_fn: Filter | None) -> Choice:
     converted = {module for module in found if isinstance(module, FrozenWeights)}
     choice = Choice({}, {*converted, *_tied(model), *_adapters(model), *_routers(model)}, {})
     for module, names in found.items():
-        if module in choice.settled or not (isinstance(module, nn.Linear) or _dense.slots(module)):
+        if module in choice.settled or not (isinstance(module, nn.Linear) or _dense.mounts(module)):
             continue
         answers = [_ask(filter_fn, module, name) for name in names]
         parents = [model.get_submodule(name.rpartition(".")[0]) for name in names if name]
@@ -65,7 +65,7 @@ def reason_to_keep(module: nn.Module, parents: list[nn.Module]) -> str | None:
     for parent in parents:
         if isinstance(parent, _WEIGHT_READERS) or _adapts_the_weight_itself(parent):
             return f"{type(parent).__name__} reads its weight"
-    if not _dense.slots(module):
+    if not _dense.mounts(module):
         return f"{type(module).__name__} is a subclass"
     if _dense.is_experts(module) and (unknown := _dense.unknown_tensors(module)):
         return f"its {unknown[0]} is no part of the experts interface"

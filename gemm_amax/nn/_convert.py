@@ -72,8 +72,8 @@ def quantize_model(
 def _check_parameters(module: Any, name: str, format: str) -> None:
     if torch_compat.is_parallelized(module):
         try:
-            if (split := parallel.split_of(module.weight)).dim == 1:
-                split.check_blocks(module.in_features, FORMATS[format].blocking.size)
+            if (sharding := parallel.sharding_of(module.weight)).dim == 1:
+                sharding.check_blocks(module.in_features, FORMATS[format].blocking.size)
         except ValueError as error:
             raise ValueError(f"{name or 'model'}: {error}") from None
         return
@@ -84,18 +84,18 @@ def _check_parameters(module: Any, name: str, format: str) -> None:
 
 
 def _convert(module: Any, format: str, rounding: str, options: dict[str, Any]) -> FrozenWeights:
-    slots = _dense.slots(module)
+    mounts = _dense.mounts(module)
     if torch_compat.is_parallelized(module):
         # Gathered first, so that all ranks have NVFP4's one global scale.
-        weight = slots[0].quantize(module.weight.detach().full_tensor(), format, rounding)
+        weight = mounts[0].quantize(module.weight.detach().full_tensor(), format, rounding)
         layer = BlockScaledLinear(weight, **options).train(module.training)
-        layer._split_weight(parallel.split_of(module.weight))
+        layer._keep_shard(parallel.sharding_of(module.weight))
         layer.bias = module.bias
         torch_compat.carry_parallelism(module, layer)
         return layer
-    dense = {slot: _fsdp.unwrap(getattr(module, slot.attribute)).detach() for slot in slots}
-    weights = {slot.stem: slot.quantize(weight, format, rounding) for slot, weight in dense.items()}
-    biases = {slot.stem: getattr(module, slot.bias, None) for slot in slots}
+    dense = {mount: _fsdp.unwrap(getattr(module, mount.attribute)).detach() for mount in mounts}
+    weights = {mount.stem: mount.quantize(weight, format, rounding) for mount, weight in dense.items()}
+    biases = {mount.stem: getattr(module, mount.bias, None) for mount in mounts}
     return _dense.build(Origin(module), weights, biases, **options)
 
 

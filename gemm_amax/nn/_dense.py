@@ -16,8 +16,8 @@ from gemm_amax.nn._model_experts import INTERFACE, ModelExperts, halved, interle
 from gemm_amax.nn._origin import Origin
 
 
-class Slot(NamedTuple):
-    """One weight of a dense module."""
+class Mount(NamedTuple):
+    """Where a dense module keeps one weight, and how."""
 
     stem: str  # its name in our layer
     attribute: str
@@ -45,24 +45,24 @@ def is_experts(module: nn.Module) -> bool:
     return all(hasattr(module, name) for name in INTERFACE) and "down_proj" in module._parameters
 
 
-def slots(module: Any) -> tuple[Slot, ...]:
+def mounts(module: Any) -> tuple[Mount, ...]:
     """None unless we know what its `forward` does with them, which a subclass may have changed."""
     if type(module) in (nn.Linear, Float8Linear):
-        return (Slot("weight", "weight", "bias"),)
+        return (Mount("weight", "weight", "bias"),)
     if type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
-        return (Slot("weight", "weight", "bias", is_transposed=True),)
+        return (Mount("weight", "weight", "bias", is_transposed=True),)
     if not is_experts(module):
         return ()
     first, has_halves = ("gate_up_proj", module.is_concatenated) if module.has_gate else ("up_proj", False)
     return (
-        Slot("gate_up", first, f"{first}_bias", module.is_transposed, has_halves),
-        Slot("down", "down_proj", "down_proj_bias", module.is_transposed),
+        Mount("gate_up", first, f"{first}_bias", module.is_transposed, has_halves),
+        Mount("down", "down_proj", "down_proj_bias", module.is_transposed),
     )
 
 
 def unknown_tensors(module: nn.Module) -> list[str]:
     """Its own parameters and buffers that no layer of ours has a place for."""
-    known = {name for slot in slots(module) for name in (slot.attribute, slot.bias)}
+    known = {name for mount in mounts(module) for name in (mount.attribute, mount.bias)}
     held = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     return [name for name, _ in held if name not in known]
 
@@ -76,11 +76,11 @@ def build(
     """From arranged weights and the dense module's biases, both by stem."""
     dense = origin.module
     if is_experts(dense):
-        for slot in slots(dense):
-            bias = biases[slot.stem]
-            if bias is not None and slot.has_halves:
+        for mount in mounts(dense):
+            bias = biases[mount.stem]
+            if bias is not None and mount.has_halves:
                 bias = nn.Parameter(interleaved(bias.detach(), -1), bias.requires_grad)
-            options[f"{slot.stem}_bias"] = bias
+            options[f"{mount.stem}_bias"] = bias
         return ModelExperts(origin, weights["gate_up"], weights["down"], **options).train(dense.training)
     layer = BlockScaledLinear(weights["weight"], biases["weight"], **options)
     if type(dense) is not nn.Linear:

@@ -55,7 +55,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
     weight_format, weight_elements = StoredPart(), StoredPart()
     weight_block_scales, weight_tensor_scale = StoredPart(), StoredPart()
     _kept: tuple[Any, Any, Any] = (None, None, None)  # the latest call's signature and options, and its plan
-    _split: parallel.Split | None = None
+    _sharding: parallel.Sharding | None = None
 
     def __init__(
         self,
@@ -98,10 +98,10 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         """The weight is frozen."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._split is None:
+        if self._sharding is None:
             return self._forward(input, self.bias)
-        parallel.check_input(input, self._split.mesh, self.in_features)
-        return parallel.linear(self._forward, input, self.bias, self._split, self.out_features)
+        parallel.check_input(input, self._sharding.mesh, self.in_features)
+        return parallel.linear(self._forward, input, self.bias, self._sharding, self.out_features)
 
     def _forward(self, input: Tensor, bias: Tensor | None) -> Tensor:
         if not isinstance(input, Tensor):
@@ -157,37 +157,30 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
             )
         return state
 
-    # `parallelize_module` registers the parameters anew, replicates the buffers, and then adds its hooks.
+    # `parallelize_module` registers the parameters anew, gives every rank the first one's buffers, and then
+    # adds its hooks. Only its row-wise plan asks for a weight that is no parameter.
 
     def register_parameter(self, name: str, param: Any) -> None:
         if name == "weight" and torch_compat.is_dtensor(param):
-            self._split_weight(parallel.split_of(param))
-            vars(self)["_own_part"] = dict(self._buffers)
-            self._buffers.clear()  # or every rank would get the first one's part
+            sharding = parallel.sharding_of(param)
+            sharding.check_blocks(self.in_features, FORMATS[self.format].blocking.size)
+            self._sharding = sharding
         else:
             super().register_parameter(name, param)
 
     def register_forward_pre_hook(self, *arguments: Any, **keywords: Any) -> Any:
-        self._buffers.update(vars(self).pop("_own_part", {}))
-        elements: Any = self._buffers["weight_elements"]
-        if torch_compat.is_dtensor(elements):
-            parts: Any = self._buffers.items()
-            self._buffers.update({name: part.to_local() for name, part in parts if part is not None})
-            self._split_weight(parallel.Split(elements.device_mesh, 0))
+        parts: dict[str, Any] = self._buffers
+        if torch_compat.is_dtensor(elements := parts["weight_elements"]):
+            parts.update({name: part.to_local() for name, part in parts.items() if part is not None})
+            self._keep_shard(self._sharding or parallel.Sharding(elements.device_mesh, 0))
         return super().register_forward_pre_hook(*arguments, **keywords)
 
-    def _split_weight(self, split: parallel.Split) -> None:
-        weight = self._weight("weight")
-        if split.dim == 1:
-            split.check_blocks(self.in_features, FORMATS[self.format].blocking.size)
-        own = split.own_part(weight.shape[split.dim])
+    def _keep_shard(self, sharding: parallel.Sharding) -> None:
+        weight, (mesh, dim) = self._weight("weight"), sharding
+        own = sharding.own_part(weight.shape[dim])
         with torch.inference_mode(False):
-            part = weight[:, own] if split.dim else weight[own]
-            self._hold("weight", part if part.device.type == "meta" else part.to(split.mesh.device_type))
-        self._split, self._shard = (
-            split,
-            _stored.describe_shard(split.mesh.get_local_rank(), split.mesh.size()),
-        )
+            self._hold("weight", weight[:, own] if dim else weight[own])
+        self._sharding, self._shard = sharding, _stored.describe_shard(mesh.get_local_rank(), mesh.size())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_kept"}

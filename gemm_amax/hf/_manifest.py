@@ -13,7 +13,7 @@ from gemm_amax.hf._config import AsStored, BlockScaledConfig
 from gemm_amax.hf._contents import Contents
 from gemm_amax.nn import _dense
 from gemm_amax.nn._choose import Filter, choose, reason_to_keep
-from gemm_amax.nn._dense import Slot
+from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._origin import Origin
 
 _BLOCKS = "FP8 with block scales that are no powers of two is not MXFP8"
@@ -22,7 +22,7 @@ _NO_LAYER = "no block-scaled layer can take their place"
 
 class Weight(NamedTuple):
     name: str  # of the dense parameter
-    slot: Slot
+    mount: Mount
     format: str
     rows: Tensor | None  # as from `Contents.rows`; None if it is stored dense
     bias: str | None  # if it is ours to load. A Linear's keeps its name, so transformers loads that.
@@ -34,7 +34,7 @@ class Layer(NamedTuple):
     weights: list[Weight]
 
 
-class Plan(NamedTuple):
+class Manifest(NamedTuple):
     layers: list[Layer]
     options: _options.ByLayer
     dense: list[str]  # quantized and to be expanded, or in one tensor with a layer's weight
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
         return [*_parameters(self.layers), *self.dense]
 
 
-def make(model: Any, contents: Contents, request: AsStored) -> Plan:
+def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
     if not contents.sources and (request.dense is None or request.is_quantized):
         raise ValueError(
             f"{contents.folder}: has no FP8, MXFP8, MXFP4 or NVFP4 weight in a known convention. If it is "
@@ -59,17 +59,17 @@ def make(model: Any, contents: Contents, request: AsStored) -> Plan:
         if weights := _weights(model, contents, name, format):
             layers.append(Layer(name, Origin(module), weights))
     taken = set(_parameters(layers))
-    begun = {contents.group(name) for name in taken}
+    begun = {contents.bundle(name) for name in taken}
     dense = [
         name
-        for name, group in contents.groups.items()
-        if name not in taken and (group in begun or contents.is_quantized(name))
+        for name, bundle in contents.bundles.items()
+        if name not in taken and (bundle in begun or contents.is_quantized(name))
     ]
     formats = {layer.name: {weight.format for weight in layer.weights} for layer in layers}
-    plan = Plan(layers, _options.for_layers(model, formats, contents.options, request), dense)
+    manifest = Manifest(layers, _options.for_layers(model, formats, contents.options, request), dense)
     if request.dense:
-        _warn_of_leftovers(model, plan, _filter(model, request.dense))
-    return plan
+        _warn_of_leftovers(model, manifest, _filter(model, request.dense))
+    return manifest
 
 
 def _parameters(layers: list[Layer]) -> list[str]:
@@ -91,8 +91,8 @@ def _check_complete(model: Any, contents: Contents) -> None:
         is_optional = is_in_a_tie or any(
             re.search(each, name) for each in model._keys_to_ignore_on_load_missing or ()
         )
-        if name.startswith(base) and parameter.dim() > 1 and not is_optional and name not in contents.groups:
-            homeless = [source.key for group in contents.homeless for source in contents.sources_of(group)]
+        if name.startswith(base) and parameter.dim() > 1 and not is_optional and name not in contents.bundles:
+            homeless = [source.key for bundle in contents.homeless for source in contents.sources_of(bundle)]
             instead = f", and the model has no place for the quantized {homeless[0]}" if homeless else ""
             raise ValueError(f"{name}: the checkpoint has no tensor for it{instead}")
 
@@ -101,16 +101,16 @@ def _weights(model: Any, contents: Contents, layer: str, format: str | None) -> 
     """Empty unless the module can become a layer. `format` is for weights that are stored dense."""
     module, parent = model.get_submodule(layer), model.get_submodule(layer.rpartition(".")[0])
     weights = []
-    for slot in _dense.slots(module):
-        name, bias = f"{layer}.{slot.attribute}", f"{layer}.{slot.bias}"
-        own_bias = bias if slot.stem != "weight" and bias in contents.parameters else None
+    for mount in _dense.mounts(module):
+        name, bias = f"{layer}.{mount.attribute}", f"{layer}.{mount.bias}"
+        own_bias = bias if mount.stem != "weight" and bias in contents.parameters else None
         if contents.is_quantized(name):
-            if reason_to_keep(module, [parent]) or (rows := contents.rows(name, slot)) is None:
+            if reason_to_keep(module, [parent]) or (rows := contents.rows(name, mount)) is None:
                 return []
-            stored: Any = contents.sources_of(contents.group(name))[0].format
-            weights.append(Weight(name, slot, stored, rows, own_bias))
-        elif format and name in contents.groups:
-            weights.append(Weight(name, slot, format, None, own_bias))
+            stored: Any = contents.sources_of(contents.bundle(name))[0].format
+            weights.append(Weight(name, mount, stored, rows, own_bias))
+        elif format and name in contents.bundles:
+            weights.append(Weight(name, mount, format, None, own_bias))
         else:
             return []
     return weights
@@ -131,7 +131,7 @@ def _filter(model: Any, config: BlockScaledConfig) -> Filter:
 
 def warn_of_expansion(contents: Contents, dense: list[str]) -> None:
     if expanded := sorted(filter(contents.is_quantized, dense)):
-        sources = [contents.sources_of(contents.group(name)) for name in expanded]
+        sources = [contents.sources_of(contents.bundle(name)) for name in expanded]
         causes = {_NO_LAYER if all(source.format for source in each) else _BLOCKS for each in sources}
         parameters = [contents.parameters[name] for name in expanded]
         megabytes = sum(each.nbytes for each in parameters) / 1e6
@@ -142,8 +142,8 @@ def warn_of_expansion(contents: Contents, dense: list[str]) -> None:
         )
 
 
-def _warn_of_leftovers(model: Any, plan: Plan, filter_fn: Filter) -> None:
+def _warn_of_leftovers(model: Any, manifest: Manifest, filter_fn: Filter) -> None:
     _, settled, reasons = choose(model, filter_fn)
-    ours = {model.get_submodule(name.rpartition(".")[0]) for name in plan.parameters}
+    ours = {model.get_submodule(name.rpartition(".")[0]) for name in manifest.parameters}
     reasons = {module: reason for module, reason in reasons.items() if module not in ours}
     warn_of_leftovers(model, "BlockScaledConfig", settled | ours, filter_fn=filter_fn, reasons=reasons)
