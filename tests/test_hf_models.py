@@ -49,11 +49,7 @@ def test_quantize_generate_save_and_load(architecture, format, device, tmp_path)
     loaded.save_pretrained(tmp_path / "again")
     first, second = stored(tmp_path), stored(tmp_path / "again")
     assert first.keys() == second.keys()
-    assert all(
-        torch.equal(first[name].view(torch.uint8), second[name].view(torch.uint8))
-        for name in first
-        if first[name].dim()
-    )
+    assert all(torch.equal(first[name].float(), second[name].float()) for name in first)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
