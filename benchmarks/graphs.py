@@ -16,12 +16,17 @@ MEMORY_FLOOR = "memory floor"
 L2_MULTIPLE = 4
 FEWEST_COPIES = 2
 WEIGHTS_PER_COPY = 32  # A copy reaches its full rate only when it is long.
+LONG_COPY_BYTES = 2**32  # Large weights get there in fewer, and 32 of them might not fit.
+
+
+def copies_needed(nbytes: int, device: torch.device) -> int:
+    """So many that each copy of a weight has left L2 before its next turn."""
+    total = L2_MULTIPLE * l2_bytes() if device.type == "cuda" else 0
+    return max(FEWEST_COPIES, math.ceil(total / nbytes))
 
 
 def copies(make: Callable[[], Weight], nbytes: int, device: torch.device) -> list[Weight]:
-    """Enough copies of a weight that each has left L2 before its next turn."""
-    total = L2_MULTIPLE * l2_bytes() if device.type == "cuda" else 0
-    return [make() for _ in range(max(FEWEST_COPIES, math.ceil(total / nbytes)))]
+    return [make() for _ in range(copies_needed(nbytes, device))]
 
 
 def replay(
@@ -73,7 +78,8 @@ def _capture(work: Call) -> tuple[torch.cuda.CUDAGraph, object]:
 
 def memory_floor(nbytes: int, device: torch.device) -> Contender:
     """The time that `nbytes` take at the rate of a long copy, counting what that reads and what it writes."""
-    source = torch.randint(255, (WEIGHTS_PER_COPY * nbytes // 2,), dtype=torch.uint8, device=device)
+    count = min(WEIGHTS_PER_COPY, math.ceil(LONG_COPY_BYTES / nbytes))
+    source = torch.randint(255, (count * nbytes // 2,), dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
 
     def check(copied: torch.Tensor) -> None:
@@ -81,4 +87,4 @@ def memory_floor(nbytes: int, device: torch.device) -> Contender:
             raise WrongResultError("the copy differs from its source")
         copied.fill_(255)
 
-    return Contender(MEMORY_FLOOR, Batch(lambda: target.copy_(source), WEIGHTS_PER_COPY), check)
+    return Contender(MEMORY_FLOOR, Batch(lambda: target.copy_(source), count), check)

@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.operands import Operand
+from benchmarks.operands import Operand, Stack
 
 LAYERS_COMPILED_AT_ONCE = 4  # Each has a compiler for every M, so this fills 16 cores.
+GROUPED = "grouped_contiguous"  # Its name for rows that are sorted by expert and not padded.
+# Its tiles must divide the weight, and gpt-oss's 2880 is no multiple of them.
+EXPERT_PADDING = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
 
 
 def why_absent() -> str | None:
@@ -20,11 +23,12 @@ def why_absent() -> str | None:
     return None
 
 
-def _repack(weight: Operand, fp8: bool) -> Any:
+def _repack(weight: Operand | Stack, fp8: bool) -> Any:
     """With `fp8`, each call casts its input to e4m3, with a scale for each row."""
     from humming.layer import HummingLayer
 
-    format, (n, k) = weight.format, weight.values.shape
+    format, (*experts, n, k) = weight.format, weight.values.shape
+    stacked = {"num_experts": experts[0], **EXPERT_PADDING} if experts else {}
     config = {
         "dtype": "float4e2m1" if format.is_fp4 else "float8e4m3",
         "scale_dtype": "float8e8m0" if format.scale_dtype == torch.float8_e8m0fnu else "float8e4m3",
@@ -33,7 +37,12 @@ def _repack(weight: Operand, fp8: bool) -> Any:
     inputs = {"dtype": "float8e4m3"} if fp8 else None
     with weight.values.device:
         layer = HummingLayer(
-            shape_n=n, shape_k=k, weight_config=config, input_config=inputs, torch_dtype=torch.bfloat16
+            shape_n=n,
+            shape_k=k,
+            weight_config=config,
+            input_config=inputs,
+            torch_dtype=torch.bfloat16,
+            **stacked,
         )
     layer.weight.view(torch.uint8).copy_(weight.element_bytes)
     layer.weight_scale.view(torch.uint8).copy_(weight.plain_scale_bytes)
@@ -42,24 +51,34 @@ def _repack(weight: Operand, fp8: bool) -> Any:
 
 
 class Tuned:
-    """A layer with its heuristic's kernels for these M alone. Unasked, it compiles for every M."""
+    """A layer with its heuristic's kernels for these M alone. Unasked, it compiles for every M.
 
-    def __init__(self, weight: Operand, ms: Sequence[int], fp8: bool = False) -> None:
+    For a `Stack`, M counts the rows of all groups.
+    """
+
+    def __init__(self, weight: Operand | Stack, ms: Sequence[int], fp8: bool = False) -> None:
         from humming.tune import get_heuristics_config
 
         self._layer = layer = _repack(weight, fp8)
-        choices = [[m - 1, m, get_heuristics_config(layer.humming_config, shape_m=m)] for m in ms]
-        self._tuning = json.dumps(choices)
+        mode = {"gemm_type": GROUPED} if isinstance(weight, Stack) else {}
+        choices = [[m - 1, m, get_heuristics_config(layer.humming_config, shape_m=m, **mode)] for m in ms]
+        self._configs = {"tuning_config": json.dumps(choices)}
+        if mode:
+            self._configs["compute_config"] = json.dumps(mode)
 
     def compile(self) -> None:
         """For all its M side by side. The first call does this if nothing else has."""
         from humming.kernel.humming import HummingKernel
 
         config, device = self._layer.humming_config.to_str(), self._layer.weight.device
-        HummingKernel.prepare_kernels(config, tuning_config=self._tuning, device=device)
+        HummingKernel.prepare_kernels(config, device=device, **self._configs)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._layer(x, tuning_config=self._tuning)
+        return self._layer(x, **self._configs)
+
+    def grouped(self, x: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
+        """Expert e takes the rows `bounds[e]:bounds[e + 1]`."""
+        return self._layer(x, expert_layout=bounds, **self._configs)
 
 
 def compile_ahead(layers: Iterable[Tuned]) -> None:

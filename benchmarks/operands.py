@@ -69,6 +69,20 @@ class Operand:
         return replace(self, element_bytes=self.element_bytes.clone(), scale_bytes=self.scale_bytes.clone())
 
 
+@dataclass(frozen=True)
+class Stack:
+    """A matrix for each expert: the parts of an `Operand`, with E in front."""
+
+    format: Format
+    element_bytes: torch.Tensor
+    plain_scale_bytes: torch.Tensor
+    values: torch.Tensor
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.element_bytes[0].nbytes + self.plain_scale_bytes[0].nbytes
+
+
 def operator_inputs(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     """A, B, SFA and SFB as the operators take them: a batch of one, last, and scales in the atom view."""
 
@@ -90,6 +104,13 @@ def random_operand(rows: int, k: int, format: Format, device: torch.device) -> O
     )
     values = (elements.view_as(blocks) * scales[..., None]).flatten(1)
     return Operand(format, element_bytes, to_blocked(scale_bytes), values.bfloat16())
+
+
+def random_stack(experts: int, rows: int, k: int, format: Format, device: torch.device) -> Stack:
+    """One expert at a time, since encoding takes many times the memory of its result."""
+    each = [random_operand(rows, k, format, device) for _ in range(experts)]
+    parts = zip(*((x.element_bytes, x.plain_scale_bytes, x.values) for x in each), strict=True)
+    return Stack(format, *map(torch.stack, parts))
 
 
 # Each encoder gives the stored bytes and the float32 values that they stand for.

@@ -4,14 +4,14 @@ import torch
 
 import gemm_amax
 from benchmarks.harness import Contender
-from benchmarks.operands import Operand, operator_inputs
+from benchmarks.operands import Operand, Stack, operator_inputs
 from benchmarks.oracle import Product
 
 GEMM = "gemm"
 FAST = 'gemm(precision="fast")'
 
 
-def as_tensor(x: Operand) -> gemm_amax.BlockScaledTensor:
+def as_tensor(x: Operand | Stack) -> gemm_amax.BlockScaledTensor:
     return gemm_amax.BlockScaledTensor.from_plain(x.element_bytes, x.plain_scale_bytes, x.format.name.lower())
 
 

@@ -13,12 +13,17 @@ SCALED_MM = "torch._scaled_mm"
 PER_TENSOR_FP8 = "cuBLASLt FP8, per tensor"
 CUBLASLT = "cuBLASLt block-scaled"
 CUDNN_FRONTEND = "cudnn-frontend"
+GROUPED_MM = "bfloat16 grouped_mm"
 
 
 def cublas_bf16(a: Operand, b: Operand, product: Product) -> Contender:
     """The same values, decoded beforehand. No amax."""
     left, right = a.values, b.values.T
     return Contender(CUBLAS_BF16, lambda: torch.mm(left, right), product.check_c)
+
+
+def why_no_grouped_mm() -> str | None:
+    return None if hasattr(F, "grouped_mm") else "this torch lacks torch.nn.functional.grouped_mm"
 
 
 def composed(a: Operand, b: Operand, product: Product) -> Contender | Absent:

@@ -1,5 +1,6 @@
 """Timers. Each takes warm calls by name and gives their samples in microseconds."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ ROTATIONS = 8
 DEVICE_CALLS_PER_TURN = 5
 HOST_CALLS_PER_TURN = 50  # Few enough that the launch queue never fills and blocks the host.
 HOST_ROTATIONS = 20
+FEWEST_SAMPLES = 16
 HEAD_START_CYCLES = (2**20, 2**22, 2**24, 2**26, 2**28)  # From about 0.5 ms to 150 ms.
 
 
@@ -71,6 +73,11 @@ def batch_time(calls: Mapping[str, Call], rotations: int = ROTATIONS) -> dict[st
     for name, start, end in events:
         samples[name].append(1e3 * start.elapsed_time(end) / _count(calls[name]))
     return samples
+
+
+def brief_batch_time(calls: Mapping[str, Call]) -> dict[str, list[float]]:
+    """For many contenders, since a rotation gives each as many samples as there are contenders."""
+    return batch_time(calls, rotations=math.ceil(FEWEST_SAMPLES / max(len(calls), 1)))
 
 
 def _enqueue_between_events(name: str, call: Call, before: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:

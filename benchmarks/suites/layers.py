@@ -1,7 +1,6 @@
 """Whole layers from a bfloat16 input at every batch size, summed over a model's four projections."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 
@@ -11,7 +10,7 @@ from benchmarks.operands import MXFP4, MXFP8, NVFP4
 from benchmarks.peers import CUBLAS_BF16
 from benchmarks.projections import Entry, Humming, Inputs, Projections
 from benchmarks.suites import llama
-from benchmarks.timing import Call, batch_time
+from benchmarks.timing import brief_batch_time
 
 MODELS = {  # N×K of QKV, output, gate and up, down
     "Llama-3-8B": llama.SHAPES,
@@ -32,7 +31,6 @@ CONTENDERS: dict[str, Entry] = {
     "humming NVFP4": Humming(NVFP4),
     "humming-FP8 MXFP4": Humming(MXFP4, fp8=True),
 }
-FEWEST_SAMPLES = 16
 
 
 def cases(device: torch.device) -> Iterator[Case]:
@@ -45,11 +43,6 @@ def cases(device: torch.device) -> Iterator[Case]:
             yield Case(model, [inputs.cublas_bf16(CUBLAS_BF16), *others], m)
 
 
-def _timer(calls: Mapping[str, Call]) -> dict[str, list[float]]:
-    """A rotation gives each contender as many samples as there are contenders."""
-    return batch_time(calls, rotations=math.ceil(FEWEST_SAMPLES / max(len(calls), 1)))
-
-
 SUITE = Suite(
     name="layers",
     title=(
@@ -57,7 +50,7 @@ SUITE = Suite(
         'weights ("fast" quantizes the input to MXFP8)'
     ),
     cases=cases,
-    timer=_timer,
+    timer=brief_batch_time,
     baselines=(CUBLAS_BF16,),
     no_grad=True,
     sweeps_every_contender=True,

@@ -5,13 +5,13 @@ layer's output can be held to a single product's tolerance. Host time does not d
 """
 
 import functools
-import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from benchmarks import linears
+from benchmarks.compiling import compile_apart
 from benchmarks.harness import Case, Contender, Suite
 from benchmarks.linears import Recipe
 from benchmarks.operands import MXFP8, NVFP4
@@ -34,14 +34,8 @@ def _forward(stack: nn.Module, x: Tensor) -> Tensor:
     return stack(x)
 
 
-def _compile_apart(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Dynamo keeps graphs by code object. With its own, a stack shares no guards or recompile limit."""
-    own = types.FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(own, fullgraph=True, dynamic=False)
-
-
 def _contender(name: str, layers: Sequence[nn.Module], x: Tensor, product: Product) -> Contender:
-    run = functools.partial(_compile_apart(_forward), nn.Sequential(*layers), x)
+    run = functools.partial(compile_apart(_forward), nn.Sequential(*layers), x)
     return Contender(name, run, product.check_c)
 
 
