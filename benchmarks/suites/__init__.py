@@ -2,6 +2,8 @@
 
 from benchmarks.suites import (
     decode,
+    expert_layer,
+    experts,
     fp8,
     gemm,
     generate,
@@ -9,6 +11,7 @@ from benchmarks.suites import (
     layer_host,
     layers,
     llama,
+    mlp,
     model,
     new_m,
     quantize,
@@ -18,5 +21,6 @@ from benchmarks.suites import (
 
 _PRODUCTS = (gemm, decode, llama, fp8, quantize)
 _HOST_TIME = (host, layer_host, new_m, stack_host)
-_MODELS = (layers, model, generate, train)
-SUITES = {module.SUITE.name: module.SUITE for module in (*_PRODUCTS, *_HOST_TIME, *_MODELS)}
+_EXPERTS = (experts, expert_layer)
+_MODELS = (layers, mlp, model, generate, train)
+SUITES = {module.SUITE.name: module.SUITE for module in (*_PRODUCTS, *_HOST_TIME, *_EXPERTS, *_MODELS)}
