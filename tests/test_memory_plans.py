@@ -8,9 +8,9 @@ from gemm_amax._routes import all_kernels
 from gemm_amax._routes.sm100 import Tcgen05
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
-from gemm_amax_kernels.sm90.streaming.config import SUMS_PITCH, StreamConfig
 from gemm_amax_kernels.sm90.wide.config import WideConfig
 from gemm_amax_kernels.sm100.config import GemmConfig
+from gemm_amax_kernels.streaming.config import SUMS_PITCH, StreamConfig
 
 CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures
 

@@ -19,9 +19,9 @@ from gemm_amax._routes.reference.quantize import ReferenceDequantize, ReferenceQ
 from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
-from gemm_amax._routes.sm90.streaming import Streaming
 from gemm_amax._routes.sm90.wide import Wide, WideFast
 from gemm_amax._routes.sm100 import Tcgen05
+from gemm_amax._routes.streaming import Streaming
 
 
 class Backend(NamedTuple):

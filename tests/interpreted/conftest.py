@@ -4,7 +4,7 @@ import zlib
 import pytest
 
 from tests.calls import forget_plans
-from tests.interpreted.harness import Blackwell
+from tests.interpreted.harness import StandIn
 
 
 @pytest.fixture
@@ -13,11 +13,20 @@ def seed(request):
     return zlib.crc32(f"{os.environ.get('INTERPRETER_SEED', '')}{request.node.name}".encode())
 
 
-@pytest.fixture
-def blackwell(monkeypatch, seed):
-    """Makes the library take CPU tensors for tensors on a Blackwell GPU."""
-    stand_in = Blackwell(seed)
+def standing_in(arch, monkeypatch, seed):
+    stand_in = StandIn(seed, arch)
     stand_in.install(monkeypatch)
     forget_plans()
     yield stand_in
     forget_plans()
+
+
+@pytest.fixture
+def blackwell(monkeypatch, seed):
+    """Makes the library take CPU tensors for tensors on a Blackwell GPU."""
+    yield from standing_in("sm_100a", monkeypatch, seed)
+
+
+@pytest.fixture
+def hopper(monkeypatch, seed):
+    yield from standing_in("sm_90a", monkeypatch, seed)

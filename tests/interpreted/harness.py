@@ -1,5 +1,6 @@
-"""A Blackwell "device" for CPU tensors: the real kernels and launchers, with the interpreter underneath."""
+"""A GPU "device" for CPU tensors: the real kernels and launchers, with the interpreter underneath."""
 
+import contextlib
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ from tools.ptx_interpreter.runtime import Runtime, with_stand_in
 
 # The kernel reuses the scales' columns for every stage, as NVIDIA's do. It keeps every other rule.
 OUR_RELAXED_RULES = Relaxed.COPY_AFTER_MMA
+SHARED_BYTES = {"sm_90": 227 * 1024, "sm_10": 227 * 1024, "sm_12": 99 * 1024}  # the most for a CTA
 
 
 def memory_of(buffers):
@@ -47,14 +49,14 @@ def library(config, arch):
         return Library(traced.host_object, traced.ptx)
 
 
-class Blackwell:
+class StandIn:
     """Stands in for the GPU and the kernel cache. A test may set any attribute before it launches."""
 
-    def __init__(self, seed):
-        self.arch = "sm_100a"
+    def __init__(self, seed, arch="sm_100a"):
+        self.arch = arch
         self.sm_count = 4
         self.seed = seed  # of the schedule; every launch gets the next
-        self.relaxed = OUR_RELAXED_RULES
+        self.relaxed = Relaxed.LOADS_BEFORE_ARRIVAL if arch == "sm_90a" else OUR_RELAXED_RULES
         self.edit = lambda ptx: ptx
         self.traces, self.configs, self.through_dlpack = [], [], []  # of each launch
 
@@ -66,17 +68,26 @@ class Blackwell:
         monkeypatch.setattr(kernel_cache, "load", _LazyKernel)
         monkeypatch.setattr(torch_compat, "current_device", lambda: None)
         monkeypatch.setattr(torch_compat, "current_stream", lambda index: 0)
+        monkeypatch.setattr(torch_compat, "allocate", lambda size, stream: self._workspace.data_ptr())
+        monkeypatch.setattr(torch_compat, "free", lambda address: None)
         monkeypatch.setattr(Launches, "run", lambda *given: self._interpret(run, *given))
 
     def _interpret(self, run, plan, tensors, number=1.0, buffers=None):
-        ((config, *_),) = plan.launches
-        built = library(config, self.arch)
-        self.seed += 1
-        options = (self.edit(built.ptx), memory_of(tensors), self.seed, self.relaxed)
-        with built.runtime.interpreting(*options) as traces:
+        self._workspace = torch.full((plan.workspace_bytes,), 0xFF, dtype=torch.uint8)  # NaN in every type
+        memory, configs, traces = (
+            memory_of([*tensors, self._workspace]),
+            [each[0] for each in plan.launches],
+            [],
+        )
+        with contextlib.ExitStack() as stack:
+            for built in (library(config, self.arch) for config in dict.fromkeys(configs)):
+                self.seed += 1
+                options = (self.edit(built.ptx), memory, self.seed, self.relaxed)
+                traces.append(stack.enter_context(built.runtime.interpreting(*options)))
             run(plan, tensors, number, buffers)
-        self.traces += traces
-        self.configs.append(config)
+        self.traces += [trace for each in traces for trace in each]
+        assert max(trace.launch.shared_bytes for trace in self.traces) <= SHARED_BYTES[self.arch[:5]]
+        self.configs += configs
         self.through_dlpack.append(any(isinstance(each, torch.Tensor) for each in buffers or ()))
 
 

@@ -1,4 +1,4 @@
-"""Runs Blackwell PTX on the CPU, a warp at a time, and refuses whatever the PTX ISA leaves undefined.
+"""Runs Hopper and Blackwell PTX on the CPU, a warp at a time, and refuses what the ISA leaves undefined.
 
     runtime       stands in for the CUDA runtime under a real host launcher
     launch        checks a launch, then schedules warps and asynchronous work at random

@@ -1,4 +1,4 @@
-"""The descriptors of tcgen05 instructions, by the tables in the PTX ISA's "Matrix Descriptors"."""
+"""The descriptors of tcgen05 and wgmma, by the tables in the PTX ISA's "Matrix Descriptors"."""
 
 import functools
 from typing import NamedTuple
@@ -56,6 +56,12 @@ def matrix_bytes(descriptor: int, rows: int, width: int, mn_major: bool) -> tupl
             offsets = row % 8 * span + row // 8 * stride + k
     offsets = swizzle(start + offsets, span)
     return offsets, Cells.of(offsets)
+
+
+def wgmma_bytes(descriptor: int, rows: int) -> tuple[np.ndarray, Cells]:
+    """Hopper's descriptor is the same but for its version, and has no swizzle of 32-byte atoms."""
+    require(not descriptor & (0b111 << 46 | 1 << 61), f"the descriptor {descriptor:#018x} sets reserved bits")
+    return matrix_bytes(descriptor | 1 << 46, rows, K_BYTES, False)
 
 
 class Factor(NamedTuple):

@@ -32,6 +32,8 @@ class Relaxed(enum.Flag):
     SCALE_ID_IN_ADDRESS = enum.auto()
     # Several warps free the same tensor memory.
     REPEATED_DEALLOC = enum.auto()
+    # A relaxed arrival on the cluster's barrier follows its warp's loads, as it does once they are used.
+    LOADS_BEFORE_ARRIVAL = enum.auto()
 
 
 class Line(NamedTuple):

@@ -19,7 +19,7 @@ SPECIAL_REGISTERS = (
     *(f"%cluster_{name}.{axis}" for name in ("ctaid", "nctaid") for axis in "xyz"),
     *("%cluster_ctarank", "%cluster_nctarank", "%laneid", "dynamic shared memory"),
 )
-TARGETS = ("sm_100a", "sm_103a")
+TARGETS = ("sm_90a", "sm_100a", "sm_103a", "sm_120a", "sm_121a")
 
 _ENTRY = re.compile(r"(?:\.visible\s+)?\.entry\s+(\w+)\s*\((.*?)\)(.*?)\{", re.S)
 _HEADER = re.compile(

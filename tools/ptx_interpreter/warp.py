@@ -91,10 +91,13 @@ class Warp:
         self.cluster_arrivals = self.cluster_waits = 0
 
         self.knows = knows
+        self.shared_loads = 0  # their events
         self.released_inits = 0  # by fence.mbarrier_init
         self.tensor_knows = 0  # `knows` at the last tcgen05.fence::after_thread_sync, and its own loads
         self.loads: list[tuple[int, Callable[[], None]]] = []  # tcgen05.ld, until tcgen05.wait::ld
         self.loaded = 0  # their events, which tcgen05.fence::before_thread_sync passes on
+        self.wgmma_fenced, self.wgmma_open = False, 0  # the events of the wgmmas that are in no group yet
+        self.wgmma_groups: list[int] = []
         cta.running.add(self)
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ from gemm_amax._core import heuristics
 from gemm_amax._core.problem import Tiling
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.sm90.streaming.config import MAX_SPLITS, STEP_K, TILE_WEIGHTS
+from gemm_amax_kernels.streaming.config import MAX_SPLITS, STEP_K, TILE_WEIGHTS
 
 _BYTES_PER_MICROSECOND = 4e6
 _LAUNCHES, _PASS = 3.0, 1.0

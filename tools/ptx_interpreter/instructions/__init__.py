@@ -9,6 +9,7 @@ from tools.ptx_interpreter.instructions import (  # noqa: F401
     mma,
     tensor_memory,
     tma,
+    warp_mma,
 )
 from tools.ptx_interpreter.instructions.table import bind
 

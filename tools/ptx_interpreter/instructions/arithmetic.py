@@ -33,12 +33,10 @@ def _high(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return _per_lane(lambda x, y: x * y >> 8 * a.itemsize)(a, b).astype(a.dtype)
 
 
-def _permute(a: int, b: int, selector: int) -> int:
-    result = 0
-    for i in range(4):
-        byte = (b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xFF
-        result |= ((byte >> 7) * 0xFF if selector >> 4 * i & 8 else byte) << 8 * i
-    return result
+def _permute(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:
+    nibbles = selector[:, None] >> np.arange(0, 16, 4) & 15
+    chosen = np.take_along_axis(np.stack([a, b], axis=1).view(np.uint8), nibbles & 7, axis=1)
+    return np.where(nibbles & 8, (chosen >> 7) * 0xFF, chosen).astype(np.uint8).view(np.uint32)[:, 0]
 
 
 def _look_up_bits(a: np.ndarray, b: np.ndarray, c: np.ndarray, table: np.ndarray) -> np.ndarray:
@@ -65,7 +63,7 @@ _UNIFORMLY_TYPED: dict[str, tuple[int, Function]] = {
     "popc.(<type>b32|b64)": (1, _per_lane(int.bit_count)),
     "clz.(<type>b32)": (1, _per_lane(lambda a: 32 - a.bit_length())),
     "brev.(<type>b32)": (1, _per_lane(lambda a: int(f"{a:032b}"[::-1], 2))),
-    "prmt.(<type>b32)": (3, _per_lane(_permute)),
+    "prmt.(<type>b32)": (3, _permute),
     "lop3.(<type>b32)": (4, _look_up_bits),
     "shf.l.wrap.(<type>b32)": (3, _per_lane(lambda a, b, n: (b << 32 | a) << n % 32 >> 32)),
     "shf.r.wrap.(<type>b32)": (3, _per_lane(lambda a, b, n: (b << 32 | a) >> n % 32)),
@@ -141,6 +139,14 @@ def largest_magnitude(warp: Warp, op: Op) -> None:
         return np.where(np.signbit(a) ^ np.signbit(b), -magnitude, magnitude)
 
     _floating(pick, warp, op)
+
+
+@instruction("(<which>min|max).(<type>[us]16)x2", 3)
+def extreme_of_halves(warp: Warp, op: Op) -> None:
+    _, dtype = integer_type(op.fields["type"])
+    a, b = (np.ascontiguousarray(warp.read(source, 32)).view(dtype) for source in op.operands[1:])
+    pick = np.maximum if op.fields["which"] == "max" else np.minimum
+    warp.write(op.operands[0], pick(a, b).view(np.uint32))
 
 
 @instruction(f"(<which>div|rem).{_INTEGER}", 3)

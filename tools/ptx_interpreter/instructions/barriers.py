@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tools.ptx_interpreter.faults import Kind, require, require_aligned
+from tools.ptx_interpreter.faults import Kind, Relaxed, require, require_aligned
 from tools.ptx_interpreter.instructions.loads import resolve
 from tools.ptx_interpreter.instructions.table import instruction
 from tools.ptx_interpreter.machine import Cta, Mbarrier, Meeting
@@ -54,6 +54,8 @@ def arrive_in_cluster(warp: Warp, op: Op) -> None:
     meeting = warp.cluster.barrier_uses.setdefault(warp.cluster_arrivals, Meeting())
     meeting.present.add(warp)
     meeting.knows |= warp.release(bool(op.fields["relaxed"]))
+    if Relaxed.LOADS_BEFORE_ARRIVAL in warp.cluster.relaxed:
+        meeting.knows |= warp.shared_loads
 
 
 @instruction("barrier.cluster.wait(.acquire)?(.aligned)?", 0, together="warp")

@@ -63,7 +63,8 @@ def _places(
             cta, _ = warp.cluster.locate(rank << RANK_SHIFT)
             offsets = indices[ranks == rank] - (rank << RANK_SHIFT)
             cta.visit(warp.knows)
-            cta.shared.note(Cells.of(offsets), warp.access(op), is_write)
+            cta.shared.note(Cells.of(offsets), access := warp.access(op), is_write)
+            warp.shared_loads |= 0 if is_write else access.event
             yield lanes[ranks == rank], cta.shared.data, offsets
 
 

@@ -166,3 +166,9 @@ def wait_for_groups(warp: Warp, op: Op) -> Iterator[Wait]:
 def prefetch_map(warp: Warp, op: Op) -> None:
     for address in {address for _, address in warp.each_lane(warp.address(op.operands[0], 64))}:
         _find_map(warp, address)
+
+
+@instruction("cp.async.bulk.prefetch.tensor.(<rank>[1-5])d.L2.global(.tile)?", 1)
+def prefetch_box(warp: Warp, op: Op) -> None:
+    for _, address, *_ in warp.each_lane(*_map_operands(warp, op, op.operands[0])):
+        _find_map(warp, address)

@@ -12,11 +12,11 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import amax, convert, memory, ptx, scales, scheduler
+from gemm_amax_kernels.common import amax, convert, memory, order, ptx, scales, scheduler
 from gemm_amax_kernels.common.arguments import Layout, ScaleRule, Sizes
 from gemm_amax_kernels.common.formats import E4M3, F32, FP4_HEADROOM, Rounding, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
-from gemm_amax_kernels.sm90 import folding, order
+from gemm_amax_kernels.sm90 import folding
 from gemm_amax_kernels.sm90.rows.config import (
     MAX_THREADS,
     NATURAL_ORDER,

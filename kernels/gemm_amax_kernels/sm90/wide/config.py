@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Bytes, Strides
 from gemm_amax_kernels.common.formats import ATOM_BYTES, BF16, E2M1, E4M3, FP4_HEADROOM, Number
-from gemm_amax_kernels.sm90.streaming.config import ScaledWeights
+from gemm_amax_kernels.common.weights import ScaledWeights
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (128, 160, 208, 256)  # each about a quarter more than the last

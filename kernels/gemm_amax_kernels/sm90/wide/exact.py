@@ -8,9 +8,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
-from gemm_amax_kernels.common import convert, memory, ptx
+from gemm_amax_kernels.common import convert, decoding, memory, ptx
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, BF16, E2M1
-from gemm_amax_kernels.sm90 import decoding, wgmma
+from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.config import PAIR, STEP_K, WideConfig
 from gemm_amax_kernels.sm90.wide.layout import Stage

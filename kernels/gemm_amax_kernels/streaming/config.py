@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Strides
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E4M3, Blocking, Number, WeightByte
+from gemm_amax_kernels.common.formats import BF16, Blocking, Number, WeightByte
+from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (8, 16, 32, 64, 128)
-STEP_K = 128
+PORTABLE_TILE_TOKENS = (8, 16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
 CREW_WARPS = 8  # 16 rows of the tile each
-MAX_SPLITS = 8  # the largest cluster that every Hopper GPU can run
+MAX_SPLITS = 8  # the largest cluster that every GPU can run
 # Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
 SUMS_PITCH = 4 * (TILE_WEIGHTS + 4)
 # Less than a CTA could have, so that a few CTAs of the tokens kernel fit on the same SM.
 _SHARED_BYTES, _BARRIER_BYTES = 224 * 1024, 512
+SMALL_SHARED_BYTES = 99 * 1024  # all that SM120 gives a CTA, and under half of any other SM
 
 
 class Work(NamedTuple):
@@ -27,35 +29,6 @@ class Work(NamedTuple):
     token_strides: Strides
     weight_strides: Strides
     c_strides: Strides
-
-
-@dataclass(frozen=True)
-class ScaledWeights:
-    """K-major and block-scaled."""
-
-    blocking: Blocking
-    element: Number
-
-    @property
-    def name(self) -> str:
-        return f"{self.blocking.name}_{self.element.name}"
-
-    @property
-    def line_bytes(self) -> int:
-        return STEP_K * self.element.bits // 8
-
-    @property
-    def gain(self) -> int:
-        """The sums are this many powers of two too small, which spares NVFP4 a multiplication.
-
-        Elements are decoded 2^126 times too small, and the scale has to make up for it. But the largest
-        E4M3 scale is 1.75 × 2^8 and bfloat16 ends below 2^128, so a scale can take only 2^119. That leaves 7.
-        """
-        return 7 if self.blocking.scale == E4M3 else 0
-
-    @property
-    def scale_bytes(self) -> int:
-        return STEP_K // self.blocking.size // ATOM_BLOCKS * ATOM_BYTES
 
 
 @dataclass(frozen=True)
@@ -82,7 +55,7 @@ class TokensConfig:
     source: Blocking | Number
     weight_bits: int
 
-    module: ClassVar[str] = "gemm_amax_kernels.sm90.streaming.tokens"
+    module: ClassVar[str] = "gemm_amax_kernels.streaming.tokens"
 
     @property
     def name(self) -> str:
@@ -93,18 +66,26 @@ class TokensConfig:
 class StreamConfig:
     """Shared memory holds, in order: the stages' tokens, their weights, their scales, and the barriers.
 
-    At the end, the CTA's sums take the place of the stages.
+    At the end, the CTA's sums take the place of the stages. A `portable` kernel runs on every architecture:
+    it has no wgmma, and fits SM120's shared memory.
     """
 
     weights: ScaledWeights | GroupwiseWeights
     tile_tokens: int
     operand: Number = BF16
+    portable: bool = False
 
-    module: ClassVar[str] = "gemm_amax_kernels.sm90.streaming.gemm"
+    module: ClassVar[str] = "gemm_amax_kernels.streaming.gemm"
 
     @property
     def name(self) -> str:
-        return f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
+        return (
+            f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}" + "_portable" * self.portable
+        )
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return not self.portable and self.tile_tokens > 8
 
     @property
     def crews(self) -> int:
@@ -124,10 +105,14 @@ class StreamConfig:
         return TILE_WEIGHTS * self.weights.line_bytes
 
     @property
+    def room_for_stages(self) -> int:
+        return (SMALL_SHARED_BYTES if self.portable else _SHARED_BYTES) - _BARRIER_BYTES
+
+    @property
     def stages(self) -> int:
         """A multiple of `crews`, so that every lap of a stage goes to the same crew."""
         stage_bytes = self.token_bytes + self.weight_bytes + self.weights.scale_bytes
-        return (_SHARED_BYTES - _BARRIER_BYTES) // stage_bytes // self.crews * self.crews
+        return self.room_for_stages // stage_bytes // self.crews * self.crews
 
     @property
     def weight_offset(self) -> int:
@@ -136,6 +121,10 @@ class StreamConfig:
     @property
     def scale_offset(self) -> int:
         return self.weight_offset + self.stages * self.weight_bytes
+
+    @property
+    def sums_offset(self) -> int:
+        return 0
 
     @property
     def barrier_offset(self) -> int:

@@ -20,10 +20,10 @@ from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.streaming import epilogue, groupwise_weights, layout, scaled_weights, warp_mma
-from gemm_amax_kernels.sm90.streaming import tokens as tokens_kernel
-from gemm_amax_kernels.sm90.streaming.config import CREW_WARPS, STEP_K, ScaledWeights, StreamConfig, Work
-from gemm_amax_kernels.sm90.streaming.layout import Place
+from gemm_amax_kernels.streaming import epilogue, groupwise_weights, layout, scaled_weights, warp_mma
+from gemm_amax_kernels.streaming import tokens as tokens_kernel
+from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K, ScaledWeights, StreamConfig, Work
+from gemm_amax_kernels.streaming.layout import Place
 
 WARM_STEPS = 2  # more would hold up the loads behind them
 LINES_PER_STEP = 2 * STEP_K // LINE_BYTES
@@ -40,7 +40,7 @@ def decoder(config: StreamConfig) -> ModuleType:
 
 
 def multiplier(config: StreamConfig) -> ModuleType:
-    return warp_mma if config.tile_tokens == 8 else wgmma
+    return wgmma if config.uses_wgmma else warp_mma
 
 
 def count_threads(config: StreamConfig) -> int:
@@ -179,7 +179,7 @@ def compute_tile(
 ) -> None:
     cute.arch.griddepcontrol_wait()
     column_terms = epilogue.fetch_terms(terms, sizes, place)
-    acc = wgmma.accumulators(config.tile_tokens)
+    acc = multiplier(config).accumulators(config.tile_tokens)
     acc.fill(0.0)
     crew, member = scheduler.divide(warp, CREW_WARPS)
     for turn in cutlass.range(crew, place.steps, config.crews, unroll=1):
@@ -189,10 +189,15 @@ def compute_tile(
     epilogue.leave_sums(config, acc, crew, decoder(config).thread_rows(member))
     barriers.sync_cluster()
     largest = epilogue.store_tokens(config, c, terms, column_terms, sizes, work, place, warp)
-    cute.arch.cluster_arrive_relaxed()
+    done_reading(config)
     first, end = epilogue.lines_of_warp(config, sizes, work, place, warp)
     if first < end:
         amax.publish_prepared(largest, amax_word)
+
+
+def done_reading(config: StreamConfig) -> None:
+    """The other CTAs' sums have been used, so on Hopper no fence is needed. The ISA does not promise that."""
+    (cute.arch.cluster_arrive if config.portable else cute.arch.cluster_arrive_relaxed)()
 
 
 def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, warp: Int32) -> None:

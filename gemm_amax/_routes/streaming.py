@@ -13,7 +13,7 @@ from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, E2M1, E4M3, E5M2, F16, MXFP8, OUTPUTS, ceil_div
-from gemm_amax_kernels.sm90.streaming.config import (
+from gemm_amax_kernels.streaming.config import (
     STEP_K,
     TILE_TOKENS,
     ScaledWeights,

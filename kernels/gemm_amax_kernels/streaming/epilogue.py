@@ -16,23 +16,28 @@ from gemm_amax_kernels.common import affine, amax, barriers, convert, memory
 from gemm_amax_kernels.common.arguments import Affine, Sizes
 from gemm_amax_kernels.common.formats import F32, OUTPUTS, Number
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.streaming.config import (
+from gemm_amax_kernels.streaming.config import (
     SUMS_PITCH,
     TILE_WEIGHTS,
     StreamConfig,
     Work,
 )
-from gemm_amax_kernels.sm90.streaming.layout import Place
+from gemm_amax_kernels.streaming.layout import Place
 
 LANE_COLUMNS = TILE_WEIGHTS // 32
 _MATH_BARRIER = 1
 _RANKS_IN_FLIGHT = 4
 
 
-def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
-    """This overwrites the stages, so every math warp must be done with them."""
+def sync_math_warps(config: StreamConfig) -> None:
     cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
-    first = memory.shared_base() + (crew * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
+
+
+def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
+    """Every math warp must be done with what this overwrites: the stages, or an earlier tile's sums."""
+    sync_math_warps(config)
+    line = crew * config.tile_tokens + wgmma.first_of_thread()[1]
+    first = memory.shared_base() + config.sums_offset + line * SUMS_PITCH
     for index in range(cute.size(acc)):
         lower, token = wgmma.offset(index)
         memory.store(

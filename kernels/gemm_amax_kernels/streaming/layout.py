@@ -9,7 +9,7 @@ from gemm_amax_kernels.common import memory, scheduler
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.barriers import Ring
 from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.sm90.streaming.config import STEP_K, TILE_WEIGHTS, StreamConfig, Work
+from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS, StreamConfig, Work
 
 
 class Place(NamedTuple):

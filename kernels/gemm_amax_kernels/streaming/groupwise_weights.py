@@ -16,9 +16,9 @@ from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import F32
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import groupwise, wgmma
-from gemm_amax_kernels.sm90.streaming import layout
-from gemm_amax_kernels.sm90.streaming.config import CREW_WARPS, STEP_K, StreamConfig, Work
-from gemm_amax_kernels.sm90.streaming.layout import Place, Stage
+from gemm_amax_kernels.streaming import layout
+from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K, StreamConfig, Work
+from gemm_amax_kernels.streaming.layout import Place, Stage
 
 WARP_WEIGHTS = groupwise.GRANULE
 _K_PER_COPY = 32 // CREW_WARPS

@@ -8,11 +8,10 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import amax, convert, memory, scheduler
+from gemm_amax_kernels.common import amax, convert, memory, order, scheduler
 from gemm_amax_kernels.common.arguments import Layout, Sizes
 from gemm_amax_kernels.common.formats import BF16, F16, Blocking, Number, ceil_div
-from gemm_amax_kernels.sm90 import order
-from gemm_amax_kernels.sm90.streaming.config import STEP_K, TokensConfig
+from gemm_amax_kernels.streaming.config import STEP_K, TokensConfig
 
 THREADS = 256
 RUN = 8  # values to a thread

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import convert, memory, tma
+from gemm_amax_kernels.common import convert, decoding, memory, tma
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ATOM_ROWS, E2M1
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.sm90 import decoding, wgmma
-from gemm_amax_kernels.sm90.streaming.config import STEP_K, TILE_WEIGHTS, Work
-from gemm_amax_kernels.sm90.streaming.layout import Place, Stage
+from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS, Work
+from gemm_amax_kernels.streaming.layout import Place, Stage
 
 LANE_K = STEP_K // 4
 

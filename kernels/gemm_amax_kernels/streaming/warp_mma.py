@@ -1,0 +1,45 @@
+"""The warp-level MMA, 8 tokens at a time. Its operands and sums lie in registers as wgmma's do.
+
+Hopper uses it for its narrowest tile. A wgmma with its first operand in registers holds up its warp for some
+15 cycles however narrow it is, and the decoding needs those cycles.
+"""
+
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Uint32
+
+from gemm_amax_kernels.common import memory, ptx
+from gemm_amax_kernels.common.formats import Number
+from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
+
+_SUMS = 4  # of a thread, for 8 tokens
+
+
+def accumulators(n: int) -> cute.Tensor:
+    return cute.make_rmem_tensor(n // 8 * _SUMS, Float32)
+
+
+def multiply_registers(number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32) -> None:
+    """`wgmma.multiply_registers`, but done on return."""
+    for eight in range(cute.size(acc) // _SUMS):
+        own = range(eight * _SUMS, (eight + 1) * _SUMS)
+        sums = _multiply(number, [acc[index] for index in own], rows, b + eight * SWIZZLE_BYTES)
+        for index, total in zip(own, sums, strict=True):
+            acc[index] = total
+
+
+def _multiply(number: Number, sums: list[Float32], rows: list[list[Uint32]], b: Int32) -> list[Float32]:
+    lane = cute.arch.lane_idx()
+    operands = (ptx.operands(0, 4), ptx.operands(4, 4), ptx.operands(8, 2), ptx.operands(10, 4))
+    mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{number.name}.{number.name}.f32 {', '.join(operands)};"
+    pairs = []
+    for byte in range(0, LINE_BYTES, 4 * CHUNK_BYTES):
+        pairs += memory.load_matrices(b + memory.swizzled(lane & 7, byte + (lane >> 3) * CHUNK_BYTES))
+    for pair in range(0, len(pairs), 2):
+        a = [row[pair + index] for index in (0, 1) for row in rows]
+        sums = ptx.fetch([Float32] * _SUMS, mma, *a, *pairs[pair : pair + 2], *sums)
+    return sums
+
+
+def wait(groups_in_flight: int) -> None:
+    """Only the lanes' reads of shared memory are left to order."""
+    cute.arch.sync_warp()
