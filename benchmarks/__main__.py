@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import report
-from benchmarks.harness import run_case
+from benchmarks.harness import Row, Suite, run_case
 from benchmarks.suites import SUITES
 
 
@@ -29,6 +29,16 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def run_suite(suite: Suite, device: torch.device) -> list[Row]:
+    rows = []
+    for case in suite.cases(device):
+        size = f", M = {case.m}" if case.m else ""
+        print(f"{suite.name}: {case.name}{size}", file=sys.stderr, flush=True)
+        rows += run_case(case, suite)
+        del case  # Or its tensors would stay while the next case's are made.
+    return rows
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     if not torch.cuda.is_available():
@@ -40,10 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     refused = 0
     for name in arguments.suites or SUITES:
         suite = SUITES[name]
-        rows = []
-        for case in suite.cases(device):
-            print(f"{name}: {case.name}" + (f", M = {case.m}" if case.m else ""), file=sys.stderr, flush=True)
-            rows += run_case(case, suite)
+        rows = run_suite(suite, device)
         print(report.write(suite, rows, environment, arguments.out), flush=True)
         refused += sum(row.status == "refused" for row in rows)
     if refused:

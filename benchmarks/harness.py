@@ -23,6 +23,8 @@ class Contender:
     run: Call
     check: Callable[[Any], None]
     """Takes what `run` returns, and raises WrongResultError if that is wrong."""
+    peak_bytes: Callable[[], int] | None = None
+    """Measures its memory, once it has been checked and timed."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Row:
     speedup: Mapping[str, float] = field(default_factory=dict)
     """Each baseline's median over this one: above 1 is faster."""
     m: int | None = None
+    peak_bytes: int | None = None
 
 
 def run_case(case: Case, suite: Suite) -> list[Row]:
@@ -79,19 +82,20 @@ def run_case(case: Case, suite: Suite) -> list[Row]:
 
 def _check_and_time(case: Case, suite: Suite) -> list[Row]:
     rows: dict[str, Row] = {}
-    calls: dict[str, Call] = {}
+    checked: dict[str, Contender] = {}
     for contender in case.contenders:
         if isinstance(contender, Absent):
             rows[contender.name] = Row(case.name, contender.name, "absent", contender.reason)
         elif fault := _find_fault(contender):
             rows[contender.name] = Row(case.name, contender.name, "refused", fault)
         else:
-            calls[contender.name] = contender.run
+            checked[contender.name] = contender
 
-    times = suite.timer(calls)
+    times = suite.timer({name: contender.run for name, contender in checked.items()})
     medians = {name: statistics.median(samples) for name, samples in times.items()}
     for name, median in medians.items():
         lower, _, upper = statistics.quantiles(times[name], method="inclusive")
+        measure = checked[name].peak_bytes
         rows[name] = Row(
             case.name,
             name,
@@ -100,6 +104,7 @@ def _check_and_time(case: Case, suite: Suite) -> list[Row]:
             median_us=median,
             spread=(upper - lower) / median,
             speedup={base: medians[base] / median for base in suite.baselines if base in medians},
+            peak_bytes=measure() if measure else None,
         )
     return [replace(rows[contender.name], m=case.m) for contender in case.contenders]
 

@@ -72,14 +72,14 @@ def _format_table(table: Sequence[Sequence[str]]) -> str:
 
 
 def _full_table(rows: Sequence[Row], baselines: Sequence[str]) -> list[list[str]]:
-    table = [
-        ["Case", "Contender", "Median, µs", "Spread", *(f"vs {name}" for name in baselines)],
-        ["---", "---", *["--:"] * (2 + len(baselines))],
-    ]
+    has_peaks = any(row.peak_bytes for row in rows)
+    figures = ["Median, µs", "Spread", *(f"vs {name}" for name in baselines), *["Peak, GB"] * has_peaks]
+    table = [["Case", "Contender", *figures], ["---", "---", *["--:"] * len(figures)]]
     for row in rows:
         times = [f"{row.median_us:.1f}", f"{row.spread:.1%}"] if row.status == "timed" else [row.status, ""]
         ratios = [f"{row.speedup[name]:.2f}×" if name in row.speedup else "" for name in baselines]
-        table.append([row.case, row.contender, *times, *ratios])
+        peak = f"{row.peak_bytes / 1e9:.2f}" if row.peak_bytes else ""
+        table.append([row.case, row.contender, *times, *ratios, *[peak] * has_peaks])
     return table
 
 
