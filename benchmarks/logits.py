@@ -27,9 +27,10 @@ def shallow_copy(model: Model) -> Model:
 
 def by_dequantizing(layer: nn.Module, x: Tensor) -> Tensor:
     """In x's dtype. One weight at a time, so that the references take no memory to speak of."""
+    bias = None if layer.bias is None else layer.get_parameter("bias").to(x.dtype)
     if isinstance(layer, BlockScaledLinear):
-        return functional.linear(x, layer.weight.dequantize(x.dtype))
-    return functional.linear(x, layer.get_parameter("weight").to(x.dtype))
+        return functional.linear(x, layer.weight.dequantize(x.dtype), bias)
+    return functional.linear(x, layer.get_parameter("weight").to(x.dtype), bias)
 
 
 class Reference:

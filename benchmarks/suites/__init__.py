@@ -15,6 +15,7 @@ from benchmarks.suites import (
     model,
     new_m,
     quantize,
+    serve,
     stack_host,
     train,
 )
@@ -22,5 +23,5 @@ from benchmarks.suites import (
 _PRODUCTS = (gemm, decode, llama, fp8, quantize)
 _HOST_TIME = (host, layer_host, new_m, stack_host)
 _EXPERTS = (experts, expert_layer)
-_MODELS = (layers, mlp, model, generate, train)
+_MODELS = (layers, mlp, model, generate, serve, train)
 SUITES = {module.SUITE.name: module.SUITE for module in (*_PRODUCTS, *_HOST_TIME, *_EXPERTS, *_MODELS)}

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from benchmarks import logits
-from benchmarks.harness import Absent, Case, Contender, Suite, WrongResultError
+from benchmarks import generating, logits
+from benchmarks.harness import Absent, Case, Contender, Suite
 from benchmarks.suites.model import BFLOAT16, NORM_EPSILON, ROPE_BASE, SHAPE, Shape
 from benchmarks.timing import Batch, wall_time
+from benchmarks.twins import Twin
 from gemm_amax.nn import quantize_model
 
 FORMATS = ("nvfp4",)
@@ -43,40 +44,9 @@ def _random_llama(device: torch.device) -> Any:
         return AutoModelForCausalLM.from_config(llama_config(SHAPE), dtype=torch.bfloat16).eval()
 
 
-def _dequantizing_twin(model: nn.Module, dense: nn.Module) -> nn.Module:
-    """It multiplies by `model`'s weights, in the dtype of the embeddings that it is given."""
-    twin = logits.shallow_copy(dense)
-    for name, layer in twin.named_modules():
-        if isinstance(layer, nn.Linear):
-            vars(layer)["forward"] = functools.partial(logits.by_dequantizing, model.get_submodule(name))
-    return twin
-
-
-def _reference(twin: Any, sequences: Tensor) -> logits.Reference:
-    """The logits behind each new token, from one pass over the finished sequences, with no cache."""
-    embedded = twin.get_input_embeddings()(sequences[:, :-1])
-    forward = functools.partial(twin, use_cache=False, logits_to_keep=NEW_TOKENS)
-    return logits.Reference(*(forward(inputs_embeds=x).logits for x in (embedded.float(), embedded)))
-
-
 def _contender(name: str, model: Any, dense: nn.Module, prompts: Tensor) -> Contender:
-    twin = _dequantizing_twin(model, dense)
-    run = functools.partial(
-        model.generate,
-        prompts,
-        attention_mask=torch.ones_like(prompts),
-        max_new_tokens=NEW_TOKENS,
-        do_sample=False,
-        output_logits=True,
-        return_dict_in_generate=True,
-    )
-
-    def check(output: Any) -> None:
-        found, tokens = torch.stack(output.logits, dim=1), output.sequences[:, PROMPT_TOKENS:]
-        if tokens.shape[1] != NEW_TOKENS or not torch.equal(tokens, found.argmax(-1)):
-            raise WrongResultError(f"expected the likeliest token at each of {NEW_TOKENS} steps")
-        _reference(twin, output.sequences).check(found)
-
+    run = functools.partial(generating.greedily, model, prompts, NEW_TOKENS)
+    check = functools.partial(generating.check, Twin(model, dense), prompts, NEW_TOKENS)
     return Contender(name, Batch(run, NEW_TOKENS), check)
 
 
