@@ -34,7 +34,7 @@ def test_hopper_takes_all_the_stages_that_fit():
 
 
 def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
-    configs = [config for config in all_kernels("sm_90a") if isinstance(config, StreamConfig)]
+    configs = [config for config in all_kernels("sm_90a") if type(config) is StreamConfig]
     assert configs
     for config in configs:
         assert config.stages >= 4

@@ -9,6 +9,8 @@ import torch
 from torch.nn import functional
 
 from api_base import checks
+from gemm_amax._core import formats
+from gemm_amax_kernels.common import arguments
 
 # Each is 0 at 0, which keeps the unused rows of a grouped product at 0.
 FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -77,3 +79,33 @@ def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
     if activation.alpha != 1:
         return up * (gate * torch.sigmoid(gate * activation.alpha))
     return up * FUNCTIONS[activation.function](gate)
+
+
+def finish(
+    product: torch.Tensor, activation: Activation, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """C and amax from a float32 product, by passes of their own."""
+    values = activate(product, activation)
+    amax = torch.linalg.vector_norm(values, torch.inf) if values.numel() else values.new_zeros(())
+    return formats.narrow(values, formats.number_of(dtype)), amax
+
+
+def as_numbers(activation: Activation) -> arguments.Activation:
+    """As an op and a kernel take it."""
+    if not isinstance(activation, Gated):
+        return arguments.Activation(arguments.FUNCTIONS.index(activation or ""), 0, 1.0, math.inf, 0.0)
+    limit = math.inf if activation.limit is None else activation.limit
+    floats = float(activation.alpha), float(limit), float(activation.up_offset)
+    return arguments.Activation(arguments.FUNCTIONS.index(activation.function), 1, *floats)
+
+
+def from_numbers(numbers: arguments.Activation) -> Activation:
+    index, is_gated, alpha, limit, up_offset = numbers
+    if not is_gated:
+        return arguments.FUNCTIONS[index] or None
+    return Gated(
+        arguments.FUNCTIONS[index],
+        alpha=alpha,
+        limit=None if limit == math.inf else limit,
+        up_offset=up_offset,
+    )

@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 from api_base import checks, gate
 from api_base.tensors import is_aligned
 from gemm_amax._api import ops, output, product
-from gemm_amax._api.activation import Activation
+from gemm_amax._api.activation import Activation, as_numbers, finish
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor, is_symbolic
 from gemm_amax._api.tensor import BlockScaledTensor
 
@@ -51,7 +51,8 @@ def gemm(
         wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
         wanted = output.check(wanted, (*a.shape[:-1], n), device)
         c, _ = gemm(a, b, bias=bias, alpha=alpha, out_dtype=torch.float32, precision=precision)
-        return output.finish(c, wanted)
+        c, amax = finish(c, activation, wanted.plain_dtype)
+        return output.deliver(c, wanted), amax
     checks.one_of("precision", precision, ("exact", "fast"))
     checks.one_of("out_dtype", out_dtype, output.DTYPES)
     if out is not None:
@@ -104,7 +105,9 @@ def grouped_gemm(
     left, sfa, a_format, a_global = _parts(a)
     _check_global_scales(a_global, b.global_scale)
     parts = (sfa, a_format, b._blocked_scales, b.format, a_global, b.global_scale, factor, alpha, bias)
-    return output.finish(ops.grouped_gemm(left, b._elements, offs, precision == "fast", *parts), wanted)
+    options = (wanted.plain_dtype, precision == "fast", *as_numbers(activation))
+    c, amax = ops.grouped_gemm(left, b._elements, offs, *parts, *options)
+    return output.deliver(c, wanted), amax
 
 
 def _parts(a: BlockScaledTensor | torch.Tensor) -> tuple[torch.Tensor, Any, str | None, Any]:

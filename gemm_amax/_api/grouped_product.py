@@ -1,102 +1,104 @@
-"""The grouped product and its input's gradient, on the parts of their operands (see `quantizers`).
+"""`grouped_gemm`, on the parts of its operands (see `quantizers`), on any device.
 
-No kernel takes ragged groups. Rows and experts are gathered into batches, for the dense routes.
+Its tensors are (a, b, offs, sfa, sfb, a_global, b_global, alpha, bias).
 """
 
-import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from api_base import gate
-from api_base.gate import Passed
-from api_base.tensors import aligned, describe
-from gemm_amax._api import batching, product, quantizers
-from gemm_amax._core import formats, layouts, validation
-from gemm_amax_kernels.common.formats import ATOM_ROWS, FORMATS
-
-_NAMES = ("a", "b", "a_scales", "b_scales", "a_global", "b_global", "alpha", "bias")
-
-
-class _Parts(NamedTuple):
-    """A plain operand has only elements."""
-
-    elements: Tensor
-    scales: Tensor | None
-    whole: Tensor | None
-    format: str | None
-
-    @classmethod
-    def checked(cls, name: str, *parts: Tensor | None, format: str | None) -> "_Parts":
-        """Gathering would hide parts that do not fit each other from the checks behind it."""
-        (elements, scales, whole), signature, _ = gate.admit([name] * len(parts), parts)
-        if format is not None:
-            validation.check_parts(name, FORMATS[format], *map(describe, signature))
-            scales, whole = aligned(scales), whole if whole is None else whole.view(torch.float32)
-        return cls(elements, scales, whole, format)
-
-    @property
-    def k(self) -> int:
-        assert self.format
-        return self.elements.shape[-1] * formats.per_item(FORMATS[self.format].element)
-
-    def gather(self, index: Tensor) -> "_Parts":
-        """A copy of those along the first dimension: the rows of A, or the experts of B."""
-        elements, scales, whole = _select(self.elements, index), self.scales, self.whole
-        if whole is not None and whole.numel() != 1:
-            whole = _select(whole.expand(*self.elements.shape[:-1], 1), index)
-        if scales is not None:
-            scales = self._gather_scales(scales, index.flatten())
-        return _Parts(elements, scales, whole, self.format)
-
-    def _gather_scales(self, scales: Tensor, index: Tensor) -> Tensor:
-        assert self.format
-        each = math.prod(self.elements.shape[1:-1])
-        if each % ATOM_ROWS == 0:
-            return _select(
-                scales.view(len(self.elements), len(scales) // len(self.elements)), index
-            ).flatten()
-        rows = (index[:, None] * each + torch.arange(each, device=index.device)).flatten()
-        return layouts.gather_rows(scales, rows, self.k // FORMATS[self.format].blocking.size)
+from api_base.gate import Passed, Signature
+from api_base.tensors import TensorDesc, aligned, describe
+from gemm_amax import _routes
+from gemm_amax._api import activation as activations
+from gemm_amax._api import batched_product
+from gemm_amax._core import formats, validation
+from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.problem import Amax, Epilogue, Extent, GroupedProblem, Operand, ProductStrides
+from gemm_amax._core.route import NEVER
+from gemm_amax_kernels.common.arguments import Activation, Bytes, Sizes, Strides
+from gemm_amax_kernels.common.formats import FORMATS
 
 
-def _select(tensor: Tensor, index: Tensor) -> Tensor:
-    """`tensor[index]`. Bytes move eight at a time where they can, as torch copies item by item."""
-    is_wide = tensor.dtype == torch.uint8 and tensor.shape[-1] % 8 == 0 and tensor.numel() > 0
-    items = aligned(tensor).view(torch.int64) if is_wide else tensor
-    return items.index_select(0, index.flatten()).view(tensor.dtype).unflatten(0, index.shape)
+class _Options(NamedTuple):
+    a_format: str | None
+    b_format: str
+    has_factor: bool
+    out_dtype: torch.dtype
+    activation: Activation
 
 
-@torch.no_grad()
-def multiply(passed: Passed, fast: bool, a_format: str | None, b_format: str, factor: float) -> Tensor:
-    """(T, N) in float32, from (a, b, offs, sfa, sfb, a_global, b_global, alpha, bias)."""
-    (a, b, offs, sfa, sfb, a_global, b_global, alpha, bias), _, _ = passed
-    tokens = _Parts.checked("a", a, sfa, a_global, format=a_format)
-    weights = _Parts.checked("b", b, sfb, b_global, format=b_format)
+def multiply(
+    passed: Passed,
+    a_format: str | None,
+    b_format: str,
+    factor: float,
+    out_dtype: torch.dtype,
+    fast: bool,
+    *numbers: Any,
+) -> tuple[Tensor, Tensor]:
+    options = _Options(a_format, b_format, factor != 1, out_dtype, Activation(*numbers))
+    if (planned := remember(_plan, passed[1], options)) is None:
+        product = batched_product.multiply(passed, fast, a_format, b_format, factor)
+        return activations.finish(product, activations.from_numbers(options.activation), out_dtype)
+    problem, plan = planned
+    (rows, n, _, _), b = problem.sizes, passed[0][1]
+    c = b.new_empty((rows, n >> options.activation.is_gated), dtype=out_dtype)
+    amax = b.new_empty((), dtype=torch.float32)
+    plan.run((c, amax, *_fit(problem, passed[0])), factor)
+    return c, amax
 
-    def batch(experts: Tensor, rows: Tensor) -> Tensor:
-        sides = zip(tokens.gather(rows)[:3], weights.gather(experts)[:3], strict=True)
-        # A batch has one bias for all its matrices.
-        shared = None if bias is None or len(experts) > 1 else bias.index_select(0, experts)[0]
-        tensors = gate.admit(_NAMES, (*(part for pair in sides for part in pair), alpha, shared))
-        c, _ = product.gemm(tensors, torch.float32, fast, a_format, b_format, factor)
-        return c if bias is None or shared is not None else c.add_(bias.index_select(0, experts)[:, None])
 
-    result = b.new_empty((len(a), b.shape[1]), dtype=torch.float32)
-    return batching.over_groups(offs, result, math.prod(b.shape[1:]), batch)
+def _plan(signature: Signature, options: _Options) -> tuple[GroupedProblem, Plan] | None:
+    problem = _describe(signature, options)
+    device = _routes.supported_device(describe(signature[1]).device, "grouped_gemm")
+    routes = [] if 0 in problem.sizes else _routes.serving(device.arch, GroupedProblem, *problem[2:])
+    if all(route.estimate(problem, device) == NEVER for route in routes):
+        return None
+    return problem, _routes.plan(problem, device)
 
 
-@torch.no_grad()
-def input_gradient(passed: Passed, format: str) -> Tensor:
-    """(T, K) with K's padding, from (grad, b, offs, sfb, b_global): each row times its dequantized expert."""
-    (grad, b, offs, sfb, b_global), _, _ = passed
-    weights = _Parts.checked("b", b, sfb, b_global, format=format)
+def _extent(factor: TensorDesc | None) -> Extent:
+    if factor is None or factor.numel == 1:
+        return Extent.ONE if factor else Extent.ABSENT
+    return Extent.EACH_EXPERT if factor.shape[1:] == (1, 1) else Extent.EACH_ROW
 
-    def batch(experts: Tensor, rows: Tensor) -> Tensor:
-        parts = gate.admit(("b", "b_scales", "b_global"), weights.gather(experts)[:3])
-        with torch.autocast(grad.device.type, enabled=False):
-            return _select(grad, rows) @ quantizers.dequantize(parts, format, grad.dtype)
 
-    result = grad.new_empty((len(grad), weights.k))
-    return batching.over_groups(offs, result, b.shape[1] * weights.k * grad.itemsize, batch)
+def _describe(signature: Signature, options: _Options) -> GroupedProblem:
+    """As it is once the tensors are fitted to it."""
+    a, b, _, sfa, sfb, a_global, b_global, alpha, bias = map(describe, signature)
+    _, k = validation.check_parts("b", FORMATS[options.b_format], b, sfb, b_global)
+    if options.a_format:
+        validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
+    tokens = (
+        Operand.of(FORMATS[options.a_format]) if options.a_format else Operand(formats.number_of(a.dtype))
+    )
+    (experts, n, _), rows, output = b.shape, a.shape[0], formats.number_of(options.out_dtype)
+    terms = (
+        _extent(a_global),
+        _extent(b_global),
+        options.has_factor,
+        _extent(alpha),
+        bias and formats.number_of(bias.dtype),
+    )
+    lines = (k * tokens.number.bits // 8, b.shape[2], (n >> options.activation.is_gated) * output.bits // 8)
+    counts = (rows, experts * n, rows)
+    strides = ProductStrides(
+        *(Strides(Bytes(line), Bytes(line * count)) for line, count in zip(lines, counts, strict=True))
+    )
+    weights, epilogue = Operand.of(FORMATS[options.b_format]), Epilogue(output, Amax.FRESH, *terms)
+    return GroupedProblem(Sizes(rows, n, k, experts), strides, tokens, weights, epilogue, options.activation)
+
+
+def _fit(problem: GroupedProblem, tensors: Sequence[Any]) -> list[Any]:
+    """In the order of `Buffers`, and then the ends. A layer's tensors need no copy."""
+    a, b, offs, sfa, sfb, a_global, b_global, alpha, bias = tensors
+    if not problem.a.blocking and a.shape[1] != problem.sizes.k:
+        a = pad(a, (0, problem.sizes.k - a.shape[1]))
+    if problem.epilogue.b_global == Extent.EACH_ROW:
+        b_global = b_global.expand(*b.shape[:2], 1)
+    others = [each if each is None else each.contiguous() for each in (a_global, b_global, alpha, bias, offs)]
+    return [*(each if each is None else aligned(each) for each in (a, b, sfa, sfb)), *others]

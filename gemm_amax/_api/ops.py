@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from api_base import checks, gate, torch_compat
-from gemm_amax._api import grouped_product, groupwise, product, quantizers
+from gemm_amax._api import batched_product, grouped_product, groupwise, product, quantizers
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -73,8 +73,10 @@ def _fake_gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype, *others: Any) -> tu
     return b.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype), b.new_empty((), dtype=torch.float32)
 
 
-def _fake_grouped_gemm(a: Tensor, b: Tensor, *others: Any) -> Tensor:
-    return b.new_empty((a.shape[0], b.shape[1]), dtype=torch.float32)
+def _fake_grouped_gemm(a: Tensor, b: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    *_, out_dtype, _, _, is_gated, _, _, _ = others
+    c = b.new_empty((a.shape[0], b.shape[1] // (1 + is_gated)), dtype=out_dtype)
+    return c, b.new_empty((), dtype=torch.float32)
 
 
 def _fake_grouped_gradient(
@@ -110,16 +112,17 @@ gemm = _define(
     _fake_gemm,
 )
 grouped_gemm = _define(
-    "grouped_gemm(Tensor a, Tensor b, Tensor offs, bool fast, Tensor? a_scales, str? a_format, "
-    "Tensor b_scales, str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, "
-    "Tensor? bias) -> Tensor",
+    "grouped_gemm(Tensor a, Tensor b, Tensor offs, Tensor? a_scales, str? a_format, Tensor b_scales, "
+    "str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, Tensor? bias, "
+    "ScalarType out_dtype, bool fast, int function, int is_gated, float slope, float limit, float up_offset) "
+    "-> (Tensor, Tensor)",
     grouped_product.multiply,
     _fake_grouped_gemm,
 )
 grouped_gradient = _define(
     "grouped_gradient(Tensor grad, Tensor b, Tensor offs, Tensor b_scales, Tensor? b_global, str format) "
     "-> Tensor",
-    grouped_product.input_gradient,
+    batched_product.input_gradient,
     _fake_grouped_gradient,
 )
 linear = _define(

@@ -1,6 +1,6 @@
-"""From a float32 product to C: the activation, amax, and then a plain or a block-scaled result.
+"""What a caller may ask of C: an activation, and then a plain or a block-scaled result.
 
-No kernel does these in its epilogue. They are passes of their own, which torch.compile can fuse.
+No kernel quantizes in its epilogue. That is a pass of its own over a float32 C.
 """
 
 import dataclasses
@@ -10,11 +10,10 @@ import torch
 
 from api_base import checks
 from api_base.tensors import TensorDesc
-from gemm_amax._api.activation import Activation, activate, columns_after
+from gemm_amax._api.activation import Activation, columns_after
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS
 
 DTYPES = (*WIDE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -26,6 +25,10 @@ class Output(NamedTuple):
     format: str | None
     bound: torch.Tensor | float | None  # `out_amax`
     out: torch.Tensor | None
+
+    @property
+    def plain_dtype(self) -> torch.dtype:
+        return self.dtype if self.format is None else torch.float32
 
 
 def check(wanted: Output, shape: tuple[int, ...], device: torch.device) -> Output:
@@ -58,12 +61,8 @@ def check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> None:
         checks.distinct_elements("out", TensorDesc(shape, out.stride(), out.dtype, device))
 
 
-def finish(product: torch.Tensor, output: Output) -> tuple[torch.Tensor | BlockScaledTensor, torch.Tensor]:
-    values = activate(product, output.activation)
-    amax = torch.linalg.vector_norm(values, torch.inf) if values.numel() else values.new_zeros(())
+def deliver(c: torch.Tensor, output: Output) -> torch.Tensor | BlockScaledTensor:
+    """From an activated C in `output.plain_dtype`."""
     if output.format is not None:
-        return dataclasses.replace(
-            quantize(values, output.format, amax=output.bound), dtype=output.dtype
-        ), amax
-    c = formats.narrow(values, formats.number_of(output.dtype))
-    return (c if output.out is None else output.out.copy_(c)), amax
+        return dataclasses.replace(quantize(c, output.format, amax=output.bound), dtype=output.dtype)
+    return c if output.out is None else output.out.copy_(c)

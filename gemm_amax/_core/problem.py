@@ -7,7 +7,7 @@ routes that can serve it and the kernels that they need. No problem holds a tens
 import enum
 from typing import Any, NamedTuple
 
-from gemm_amax_kernels.common.arguments import Layout, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Activation, Layout, Sizes, Strides
 from gemm_amax_kernels.common.formats import E5M2, Blocking, Format, Number, Rounding, WeightByte
 
 
@@ -44,6 +44,7 @@ class Extent(enum.IntEnum):
     ABSENT = 0
     ONE = 1
     EACH_ROW = 2  # of its operand. A row of B is a column of C.
+    EACH_EXPERT = 3
 
 
 class Epilogue(NamedTuple):
@@ -117,6 +118,20 @@ class Buffers(NamedTuple):
     bias: Any = None
 
 
+class GroupedProblem(NamedTuple):
+    """`grouped_gemm`. M counts all rows of A, and L the experts. It runs on `Buffers` and then the ends.
+
+    A, B and C are each one matrix, with no stride between experts. The bias has a row for each.
+    """
+
+    sizes: Sizes
+    strides: ProductStrides
+    a: Operand
+    b: Operand
+    epilogue: Epilogue
+    activation: Activation
+
+
 class GroupwiseProblem(NamedTuple):
     """`matmul_fp8`. It runs on (c, a, weight, scales), all contiguous, with A's rows padded to 16 bytes."""
 
@@ -152,4 +167,4 @@ class DequantizeProblem(NamedTuple):
     per_row: bool = False  # whether the global scale has one value for each row
 
 
-AnyProblem = Problem | GroupwiseProblem | QuantizeProblem | DequantizeProblem
+AnyProblem = Problem | GroupedProblem | GroupwiseProblem | QuantizeProblem | DequantizeProblem

@@ -27,18 +27,22 @@ _LARGEST_WORKSPACE = 2**35  # the tokens kernel has a thread for each 16 bytes, 
 
 
 @functools.cache
-def _stream(b: Operand, tile_tokens: int) -> StreamConfig:
+def _stream(b: Operand, tile_tokens: int, portable: bool) -> StreamConfig:
     assert b.blocking
-    return StreamConfig(ScaledWeights(b.blocking, b.number), tile_tokens)
+    return StreamConfig(ScaledWeights(b.blocking, b.number), tile_tokens, portable=portable)
 
 
-def _tokens(problem: Problem) -> KernelConfig:
+def weights(problem: Problem) -> ScaledWeights:
+    return ScaledWeights(problem.blocking, problem.b.number)
+
+
+def tokens(problem: Problem) -> KernelConfig:
     if problem.a.rounded_to:
         return rows.config(problem.a)
     return TokensConfig(problem.a.blocking or problem.a.number, problem.blocking.bits)
 
 
-def _parts(problem: Problem) -> int:
+def parts(problem: Problem) -> int:
     return 2 if problem.a == _IN_TWO_PARTS else 1
 
 
@@ -46,63 +50,57 @@ def _token_line(problem: Problem) -> Bytes:
     return Bytes(2 * ceil_div(problem.sizes.k, STEP_K) * STEP_K)
 
 
-def _rewrite(problem: Problem) -> rows.Rewritten:
+def rewrite(problem: Problem) -> rows.Rewritten:
     """`tokens` spreads even one row over many SMs, but it cannot quantize."""
     if problem.a.rounded_to:
         return rows.rewrite(problem, order=problem.blocking.bits)
     sizes, epilogue, line = problem.sizes, problem.epilogue, _token_line(problem)
     buffers = (AT.a, AT.sfa, WORKSPACE, *slots.amax_to_prepare(epilogue))
-    launch = (_tokens(problem), *buffers, sizes, problem.a.layout(problem.strides.a))
-    strides = Strides(line, Bytes(sizes.m * _parts(problem) * line))
+    launch = (tokens(problem), *buffers, sizes, problem.a.layout(problem.strides.a))
+    strides = Strides(line, Bytes(sizes.m * parts(problem) * line))
     return rows.Rewritten(launch, strides, slots.terms(epilogue), sizes.l * strides.batch)
 
 
-def _choose(problem: Problem, device: Device) -> costs.Streaming:
-    m, n, k, l = problem.sizes
-    return costs.streaming(Sizes(m * _parts(problem), n, k, l), device)
+def fits(problem: Problem) -> bool:
+    return problem.sizes.l * problem.sizes.m * _token_line(problem) <= _LARGEST_WORKSPACE
 
 
 class Streaming(Route[Problem]):
     problem_type = Problem
+    portable = False
+    tiles: tuple[int, ...] = TILE_TOKENS
+
+    def _choose(self, problem: Problem, device: Device) -> costs.Streaming:
+        m, n, k, l = problem.sizes
+        return costs.streaming(Sizes(m * parts(problem), n, k, l), device, largest_tile=self.tiles[-1])
 
     def serves(self, problem: Problem) -> bool:
         """Asking for a tile or a cluster shape is asking for the dense kernel."""
         return problem.a.k_major and problem.b.k_major and problem.tiling == Tiling()
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
-        return [_tokens(problem), *(_stream(problem.b, tile) for tile in TILE_TOKENS)]
+        return [tokens(problem), *(_stream(problem.b, tile, self.portable) for tile in self.tiles)]
 
     def all_kernels(self) -> list[KernelConfig]:
-        tokens = [TokensConfig(blocking, blocking.bits) for blocking in BLOCKINGS]
-        tokens += [TokensConfig(MXFP8, 4)]
-        tokens += [TokensConfig(number, bits) for number in (BF16, F16) for bits in (4, 8)]
-        scaled = [ScaledWeights(blocking, E2M1 if blocking.bits == 4 else E4M3) for blocking in BLOCKINGS]
-        scaled += [ScaledWeights(MXFP8, E5M2)]
-        return [*tokens, *(StreamConfig(kind, tile) for kind in scaled for tile in TILE_TOKENS)]
+        passes = [TokensConfig(blocking, blocking.bits) for blocking in BLOCKINGS]
+        passes += [TokensConfig(MXFP8, 4)]
+        passes += [TokensConfig(number, bits) for number in (BF16, F16) for bits in (4, 8)]
+        scaled = [Operand(E2M1 if blocking.bits == 4 else E4M3, blocking) for blocking in BLOCKINGS]
+        scaled += [Operand(E5M2, MXFP8)]
+        return [*passes, *(_stream(b, tile, self.portable) for b in scaled for tile in self.tiles)]
 
     def estimate(self, problem: Problem, device: Device) -> float:
-        m, n, k, l = problem.sizes
-        token_bytes = m * _token_line(problem)
+        m, n, k, _ = problem.sizes
         # With a tiny K, the padding of the tokens could outgrow the dense route's workspace.
-        is_wasteful = problem.a != _IN_TWO_PARTS and token_bytes > 2 * (m + n) * k
-        return NEVER if is_wasteful or l * token_bytes > _LARGEST_WORKSPACE else _choose(problem, device).time
+        is_wasteful = problem.a != _IN_TWO_PARTS and m * _token_line(problem) > 2 * (m + n) * k
+        return NEVER if is_wasteful or not fits(problem) else self._choose(problem, device).time
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         sizes, strides, epilogue = problem.sizes, problem.strides, problem.epilogue
-        first, token_strides, terms, workspace_bytes = _rewrite(problem)
-        _, tile, splits = _choose(problem, device)
-        work = Work(
-            splits, _parts(problem), 0, OUTPUTS.index(epilogue.output), token_strides, strides.b, strides.c
-        )
-        gemm = (
-            _stream(problem.b, tile),
-            WORKSPACE,
-            AT.b,
-            AT.sfb,
-            AT.c,
-            slots.amax(epilogue),
-            terms,
-            sizes,
-            work,
-        )
+        first, token_strides, terms, workspace_bytes = rewrite(problem)
+        _, tile, splits = self._choose(problem, device)
+        output = OUTPUTS.index(epilogue.output)
+        work = Work(splits, parts(problem), 0, output, token_strides, strides.b, strides.c)
+        buffers = (WORKSPACE, AT.b, AT.sfb, AT.c, slots.amax(epilogue))
+        gemm = (_stream(problem.b, tile, self.portable), *buffers, terms, sizes, work)
         return Launches(device, [first, gemm], workspace_bytes)

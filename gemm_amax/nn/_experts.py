@@ -17,6 +17,14 @@ from gemm_amax.nn._frozen import FrozenWeights, StoredPart, as_weight, check_opt
 _SWIGLU = Gated()
 
 
+def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+
+
+def _operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == torch.float32 else dtype
+
+
 class _WithGradient(torch.autograd.Function):
     """The gradient of dense experts with the dequantized weights. It passes straight through x's rounding."""
 
@@ -104,14 +112,20 @@ class BlockScaledExperts(FrozenWeights):
 
         # No two rows come from one place, so the gradient adds a token's k parts in a fixed order.
         rows = x[:, None].expand(-1, k, -1)[order // max(k, 1), order % max(k, 1)]
-        inner = self._activate(self._product(rows, self.gate_up_bias, offs, "gate_up", x.dtype), x.dtype)
-        outer = self._after_down(
-            self._product(inner, self.down_bias, offs, "down", x.dtype), experts, x.dtype
-        )
+        outer = self._product(self._inner(rows, offs, x.dtype), self.down_bias, offs, "down", x.dtype)
+        outer = self._after_down(outer, experts, x.dtype)
 
         places = torch.empty_like(order).scatter_(0, order, torch.arange(tokens * k, device=x.device))
         weights = top_k_weights.float().masked_fill(is_absent, 0)
         return (outer[places.view(tokens, k)] * weights[..., None]).sum(1).to(x.dtype)
+
+    def _inner(self, rows: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+        """A gradient needs the values before the activation. Otherwise the product applies it, and rounds."""
+        bias = self.gate_up_bias
+        if self.activation is None or _needs_gradient(rows, bias):
+            return self._activate(self._product(rows, bias, offs, "gate_up", dtype), dtype)
+        rounded = torch.float32 if self.activations else _operand_dtype(dtype)
+        return self._multiply(rows, bias, offs, "gate_up", dtype, self.activation, rounded)
 
     def _activate(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return activate(values, self.activation)
@@ -120,21 +134,29 @@ class BlockScaledExperts(FrozenWeights):
         return values
 
     def _product(self, x: Tensor, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype) -> Tensor:
-        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        if _needs_gradient(x, bias):
             return _WithGradient.apply(x, bias, offs, self, stem, dtype)
         return self._multiply(x, bias, offs, stem, dtype)
 
     def _multiply(
-        self, x: Tensor, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        offs: Tensor,
+        stem: str,
+        dtype: torch.dtype,
+        activation: Activation = None,
+        out_dtype: torch.dtype = torch.float32,
     ) -> Tensor:
-        """In float32. `dtype` is that of the layer's input."""
-        a: Tensor | BlockScaledTensor
-        if self.activations is None:
-            a = x.to(torch.bfloat16 if dtype == torch.float32 else dtype)
-        else:
-            a = quantize(x, self.activations, per_row=True)
+        """`dtype` is that of the layer's input."""
+        a = quantize(x, self.activations, per_row=True) if self.activations else x.to(_operand_dtype(dtype))
         weight = as_weight(self._held(stem), self._kinds[stem], dtype)
-        return grouped_gemm(a, weight, offs, bias=bias, out_dtype=torch.float32, precision=self.precision)[0]
+        options: dict[str, Any] = {
+            "activation": activation,
+            "out_dtype": out_dtype,
+            "precision": self.precision,
+        }
+        return grouped_gemm(a, weight, offs, bias=bias, **options)[0]
 
     def _check_call(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
         if not torch.compiler.is_compiling():

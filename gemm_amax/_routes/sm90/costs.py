@@ -46,12 +46,14 @@ def dense(
     return _LAUNCHES + moved / _BYTES_PER_MICROSECOND + tiles * (_DENSE_TILE + k * _DENSE_K[operand_bytes])
 
 
-def streaming(sizes: Sizes, device: Device, decoding: float = 0.0) -> Streaming:
+def streaming(sizes: Sizes, device: Device, decoding: float = 0.0, largest_tile: int = 128) -> Streaming:
     """The best token tile and number of splits. `sizes.m` counts rows of the token matrix."""
     m, n, k, l = sizes
     steps, weight_tiles = ceil_div(k, STEP_K), ceil_div(n, TILE_WEIGHTS) * l
     best = (math.inf, 0, 0)
     for tile in _STREAMING:
+        if tile > largest_tile:
+            continue
         tiles = ceil_div(m, tile) * weight_tiles
         # Once a tile loses even with every SM busy, so do the smaller ones. A new M must be quick to plan.
         if tiles * steps * _STREAMING[tile][1] >= best[0] * device.sm_count:

@@ -3,6 +3,7 @@
 Sizes, strides, the fp8 flavour and the cluster shape are all here, so none of them costs a compile.
 """
 
+import math
 from typing import NamedTuple, NewType
 
 from gemm_amax_kernels.common.formats import Number, Rounding
@@ -52,6 +53,19 @@ class Affine(NamedTuple):
     bias_type: int = 0
     a_rows: Bytes = Bytes(0)
     b_step: int = 0
+
+
+FUNCTIONS = ("", "relu", "relu2", "gelu", "gelu_tanh", "silu")
+
+
+class Activation(NamedTuple):
+    """`function` is an index into `FUNCTIONS`. The others are as in the public `Gated`."""
+
+    function: int = 0
+    is_gated: int = 0
+    alpha: float = 1.0
+    limit: float = math.inf
+    up_offset: float = 0.0
 
 
 class ScaleRule(NamedTuple):

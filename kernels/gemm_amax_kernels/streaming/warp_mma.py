@@ -21,23 +21,22 @@ def accumulators(n: int) -> cute.Tensor:
 def multiply_registers(number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32) -> None:
     """`wgmma.multiply_registers`, but done on return."""
     for eight in range(cute.size(acc) // _SUMS):
-        own = range(eight * _SUMS, (eight + 1) * _SUMS)
-        sums = _multiply(number, [acc[index] for index in own], rows, b + eight * SWIZZLE_BYTES)
-        for index, total in zip(own, sums, strict=True):
-            acc[index] = total
+        _multiply(number, acc, eight * _SUMS, rows, b + eight * SWIZZLE_BYTES if eight else b)
 
 
-def _multiply(number: Number, sums: list[Float32], rows: list[list[Uint32]], b: Int32) -> list[Float32]:
+def _multiply(number: Number, acc: cute.Tensor, first: int, rows: list[list[Uint32]], b: Int32) -> None:
     lane = cute.arch.lane_idx()
     operands = (ptx.operands(0, 4), ptx.operands(4, 4), ptx.operands(8, 2), ptx.operands(10, 4))
     mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{number.name}.{number.name}.f32 {', '.join(operands)};"
     pairs = []
     for byte in range(0, LINE_BYTES, 4 * CHUNK_BYTES):
         pairs += memory.load_matrices(b + memory.swizzled(lane & 7, byte + (lane >> 3) * CHUNK_BYTES))
+    sums = [acc[first + index] for index in range(_SUMS)]
     for pair in range(0, len(pairs), 2):
         a = [row[pair + index] for index in (0, 1) for row in rows]
         sums = ptx.fetch([Float32] * _SUMS, mma, *a, *pairs[pair : pair + 2], *sums)
-    return sums
+    for index, total in enumerate(sums):
+        acc[first + index] = total
 
 
 def wait(groups_in_flight: int) -> None:

@@ -39,6 +39,13 @@ def _permute(a: np.ndarray, b: np.ndarray, selector: np.ndarray) -> np.ndarray:
     return np.where(nibbles & 8, (chosen >> 7) * 0xFF, chosen).astype(np.uint8).view(np.uint32)[:, 0]
 
 
+def _flushing(function: Function) -> Function:
+    def flush(values: np.ndarray) -> np.ndarray:
+        return np.where(np.abs(values) < 2.0**-126, values * 0, values)
+
+    return lambda values: flush(function(flush(values)))
+
+
 def _look_up_bits(a: np.ndarray, b: np.ndarray, c: np.ndarray, table: np.ndarray) -> np.ndarray:
     terms = [(a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8)]
     return functools.reduce(operator.or_, (term * (table >> i & 1) for i, term in enumerate(terms)))
@@ -79,6 +86,9 @@ _FLOATING: dict[str, tuple[int, Function]] = {
     f"fma.rn.{_FLOAT}": (3, floats.fused_multiply_add),
     f"div.rn.{_FLOAT}": (2, np.divide),
     f"rcp.rn.{_FLOAT}": (1, np.reciprocal),
+    # The hardware is a few units in the last place from these.
+    "rcp.approx.ftz.(<type>f32)(<pair>)": (1, _flushing(np.reciprocal)),
+    "ex2.approx.ftz.(<type>f32)(<pair>)": (1, _flushing(np.exp2)),
     f"sqrt.rn.{_FLOAT}": (1, np.sqrt),
     f"abs.{_FLOAT}": (1, np.abs),
     f"neg.{_FLOAT}": (1, np.negative),

@@ -1,0 +1,58 @@
+"""The functions that may follow a product, on a thread's float32 values. Each keeps a NaN, and is 0 at 0."""
+
+import math
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32
+
+from gemm_amax_kernels.common import ptx
+from gemm_amax_kernels.common.arguments import FUNCTIONS, Activation
+
+_LOG2_E = math.log2(math.e)
+
+
+def _least(a: Float32, b: Float32 | float) -> Float32:
+    return ptx.compute(Float32, "min.NaN.f32 $0, $1, $2;", a, Float32(b))
+
+
+def _greatest(a: Float32, b: Float32 | float) -> Float32:
+    return ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", a, Float32(b))
+
+
+def _sigmoid(x: Float32) -> Float32:
+    """Both approximations are within 2 units in the last place."""
+    power = ptx.compute(Float32, "ex2.approx.ftz.f32 $0, $1;", x * -_LOG2_E)
+    return ptx.compute(Float32, "rcp.approx.ftz.f32 $0, $1;", 1.0 + power)
+
+
+def _function(name: str, x: Float32, alpha: Float32) -> Float32:
+    if name in ("relu", "relu2"):
+        positive = _greatest(x, 0.0)
+        return positive if name == "relu" else positive * positive
+    if name == "gelu":
+        return x * 0.5 * (1.0 + cute.math.erf(x * math.sqrt(0.5)))
+    if name == "gelu_tanh":  # (1 + tanh t) / 2 is σ(2t)
+        return x * _sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
+    return x * _sigmoid(x * alpha)
+
+
+@cute.jit
+def _apply(values: list[Float32], activation: Activation) -> list[Float32]:
+    for index in cutlass.range_constexpr(1, len(FUNCTIONS)):
+        if activation.function == index:
+            values = [_function(FUNCTIONS[index], value, activation.alpha) for value in values]
+    return values
+
+
+def apply(values: list[Float32], activation: Activation) -> list[Float32]:
+    """Of an even number of neighbouring columns. A gate leaves its results first, and then zeros."""
+    is_gated, limit, spare = activation.is_gated != 0, activation.limit, len(values) // 2
+
+    def either(gated: list[Float32], plain: list[Float32]) -> list[Float32]:
+        return [cutlass.select_(is_gated, *both) for both in zip(gated, plain, strict=True)]
+
+    gates = [_least(gate, limit) for gate in values[0::2]] + [Float32(0)] * spare
+    ups = [_greatest(_least(up, limit), -limit) + activation.up_offset for up in values[1::2]]
+    results = _apply(either(gates, values), activation)
+    return either([result * up for result, up in zip(results, ups, strict=False)] + results[spare:], results)

@@ -1,0 +1,103 @@
+"""List the token tiles of ragged groups, so that a persistent kernel finds any of them with one load.
+
+With tiles of 4 lines, the ends [5, 5, 7] and 8 rows:
+
+    entry     0        1    2    3    4
+    expert    (count   0    0    2    3, which stands for the rows past the last end
+    first      = 4)    0    4    5    7
+    end                5    5    7    8
+
+One warp does it. Each lane takes a run of groups, and two scans tell it the row and the entry to start at.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, Int64, Uint32
+
+from gemm_amax_kernels.common import memory, scheduler
+from gemm_amax_kernels.streaming.config import ENTRY_BYTES, Groups, TilesConfig
+
+
+class Tile(NamedTuple):
+    """In lines of the token matrix. `end` is that of the group."""
+
+    expert: Int32
+    first: Int32
+    end: Int32
+
+
+def count(table: Int64) -> Int32:
+    return Int32(memory.load("global", table, 4)[0])
+
+
+def find(table: Int64, index: Int32) -> Tile:
+    return Tile(*map(Int32, memory.load("global", _entry(table, index), ENTRY_BYTES)[:3]))
+
+
+def _entry(table: Int64, index: Int32) -> Int64:
+    return table + Int64(index + 1) * ENTRY_BYTES
+
+
+@cute.jit
+def launch(
+    config: Constexpr[TilesConfig], ends: cute.Pointer, table: cute.Pointer, groups: Groups, stream: CUstream
+) -> None:
+    kernel(ends.toint(), table.toint(), groups).launch(
+        grid=(1, 1, 1), block=(32, 1, 1), preferred_smem_carveout=100, stream=stream, use_pdl=True
+    )
+
+
+@cute.kernel
+def kernel(ends: Int64, table: Int64, groups: Groups) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+    run = (groups.experts >> 5) + 1
+    first = cute.arch.lane_idx() * run
+    stop = cutlass.min(first + run, groups.experts + 1)
+
+    highest = Int32(0)
+    for expert in cutlass.range(first, stop, unroll=4):
+        highest = end_of(ends, groups, expert, highest)
+    start = of_earlier_lanes(highest, cutlass.max)
+
+    tiles, line = Int32(0), start
+    for expert in cutlass.range(first, stop, unroll=4):
+        end = end_of(ends, groups, expert, line)
+        tiles, line = tiles + scheduler.divide(end - line + groups.tile_lines - 1, groups.tile_lines)[0], end
+    index = of_earlier_lanes(tiles, lambda a, b: a + b)
+    memory.store("global", table, [Uint32(index + tiles)], 4, when=cute.arch.lane_idx() == 31)
+
+    for expert in cutlass.range(first, stop, unroll=1):
+        end = end_of(ends, groups, expert, start)
+        for line in cutlass.range(start, end, groups.tile_lines, unroll=1):
+            memory.store(
+                "global", _entry(table, index), list(map(Uint32, (expert, line, end, 0))), ENTRY_BYTES
+            )
+            index += 1
+        start = end
+
+
+def end_of(ends: Int64, groups: Groups, expert: Int32, start: Int32) -> Int32:
+    """In lines. Whatever `ends` holds, it lies between `start` and the last."""
+    exists = expert < groups.experts
+    (given,) = memory.load("global", ends + Int64(expert) * 4, 4, when=exists)
+    rows = cutlass.select_(exists, cutlass.min(cutlass.max(Int32(given), 0), groups.rows), groups.rows)
+    return cutlass.max(rows * groups.parts, start)
+
+
+def of_earlier_lanes(value: Int32, join: Callable[[Int32, Int32], Int32]) -> Int32:
+    """Their values joined, or 0 in the first lane. `join` must leave a value as it is beside 0."""
+
+    def from_lower(own: Int32, distance: int) -> Int32:
+        lane = cute.arch.lane_idx()
+        return cutlass.select_(
+            lane >= distance, cute.arch.shuffle_sync(own, (lane - distance) & 31), Int32(0)
+        )
+
+    for distance in (1, 2, 4, 8, 16):
+        value = join(value, from_lower(value, distance))
+    return from_lower(value, 1)

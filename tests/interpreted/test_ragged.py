@@ -1,0 +1,163 @@
+"""The ragged kernel, through `grouped_gemm` and a whole layer."""
+
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+from gemm_amax import Gated, grouped_gemm, quantize
+from gemm_amax._routes.ragged import Ragged
+from gemm_amax_kernels.streaming.config import RaggedConfig
+from tests import test_nn_experts as layers
+from tests.activations import ACTIVATIONS, GPT_OSS, activated
+from tests.cases import assert_identical
+from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
+from tests.test_grouped import SENSELESS, operands, reference, run
+
+pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+SLOW = pytest.mark.slow
+
+
+def with_tile(lines):
+    choose = Ragged._groups
+    return mock.patch.object(Ragged, "_groups", lambda *given: choose(*given)._replace(tile_lines=lines))
+
+
+def kernels(gpu):
+    return [config for config in gpu.configs if isinstance(config, RaggedConfig)]
+
+
+def check_terms(gpu, sizes, pair, tile, dtype, n=72, k=160):
+    """Each CTA gets several tiles, and most experts start inside a tile."""
+    gpu.sm_count = 1
+    a, b, ends = operands(sizes, "cpu", pair, n, k, unused=2)
+    terms = {
+        "bias": normal(len(sizes), n).to(dtype if dtype.itemsize > 1 else F32),
+        "alpha": normal(n, seed=2),
+    }
+    with with_tile(tile):
+        check_result(run(a, b, ends, dtype, **terms), reference(a, b, ends, **terms), dtype)
+    assert [config.tile_tokens for config in kernels(gpu)] == [tile]
+
+
+@pytest.mark.parametrize(
+    ("pair", "tile", "dtype"),
+    [
+        ((BF16, "nvfp4"), 8, BF16),
+        ((F16, "mxfp8"), 16, F16),
+        pytest.param(("mxfp8", "mxfp4"), 32, F32, marks=SLOW),
+        pytest.param(("nvfp4", "nvfp4"), 64, torch.float8_e4m3fn, marks=SLOW),
+        pytest.param(("mxfp8_e5m2", "mxfp8_e5m2"), 128, torch.float8_e5m2, marks=SLOW),
+        pytest.param((F16, "mxfp4"), 128, BF16, marks=SLOW),
+    ],
+    ids=label,
+)
+def test_on_hopper(hopper, pair, tile, dtype):
+    check_terms(hopper, [3, 0, tile + 1, 1], pair, tile, dtype)
+
+
+GROUPS = {
+    "all in the first": [17, 0, 0],
+    "all in the last": [0, 0, 17],
+    "no rows in any": [0, 0],
+    "512 experts": [e in (0, 16, 17, 300, 511) for e in range(512)],
+    "a lane for each expert, and one for the unused rows": [e % 15 == 0 for e in range(31)],
+    "two experts to a lane": [e % 15 == 1 for e in range(32)],
+}
+
+
+@pytest.mark.parametrize("name", GROUPS)
+def test_shapes_of_groups(hopper, name):
+    a, b, ends = operands(GROUPS[name], "cpu", n=8, k=32, unused=1)
+    with with_tile(8):
+        check_result(run(a, b, ends), reference(a, b, ends), F32)
+
+
+@pytest.mark.parametrize("given", SENSELESS, ids=str)
+def test_senseless_ends_are_clamped(hopper, given):
+    a, b, _ = operands([10, 0, 0], "cpu", n=8, k=32)
+    with with_tile(8):
+        check_result(run(a, b, given), reference(a, b, SENSELESS[given]), F32)
+
+
+def test_the_ring_wraps_from_tile_to_tile(hopper):
+    hopper.sm_count = 1
+    a, b, ends = operands([1, 2], "cpu", (BF16, "mxfp8"), n=192, k=544)
+    check_result(run(a, b, ends), reference(a, b, ends), F32)
+    assert hopper.traces[-1].most_phases >= 2
+
+
+@pytest.mark.parametrize(
+    ("a_scales", "b_scales"), [((), (3, 1, 1)), ((6, 1), (3, 40, 1)), ((), (40, 1))], ids=str
+)
+def test_global_scales(hopper, a_scales, b_scales):
+    a, b, ends = operands([3, 0, 2], "cpu", ("nvfp4", "nvfp4"), k=32, unused=1)
+    a, b = with_global_scales(a, a_scales), with_global_scales(b, b_scales, seed=1)
+    check_result(run(a, b, ends, alpha=0.3), reference(a, b, ends, alpha=0.3), F32)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_activations(hopper, activation):
+    a, b, ends = operands([3], "cpu", n=128, k=32, unused=1)
+    bias = 4 * normal(1, 128)
+    result = run(a, b, ends, bias=bias, activation=activation)
+    check_within(1e-6, result, activated(reference(a, b, ends, bias), activation))
+    assert not result[0][3:].any()
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", Gated(limit=7.0), Gated()], ids=str)
+def test_activations_of_nan_and_extreme_values_are_torchs(hopper, activation):
+    from gemm_amax._api.activation import activate
+
+    values = [math.nan, math.inf, -math.inf, 1e30, -1e30, 200.0, -200.0, 0.0]
+    bias = torch.tensor(list(itertools.product(values, repeat=2))).view(1, -1)
+    zeros, offs = torch.zeros(1, 32, dtype=BF16), torch.ones(1, dtype=torch.int32)
+    weight = operands([1], "cpu", n=128, k=32)[1].tensor()
+    c, amax = grouped_gemm(zeros, weight, offs, bias=bias, activation=activation, out_dtype=F32)
+    is_finite = bias.isfinite() if isinstance(activation, str) else slice(None)  # torch's gelu(∞) varies
+    torch.testing.assert_close(c[is_finite], activate(bias, activation)[is_finite], equal_nan=True)
+    assert c[0, 0].isnan()
+    assert amax.isnan()
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=label)
+def test_a_gate_is_rounded_as_its_float32_result(hopper, dtype):
+    a, b, ends = operands([2, 1], "cpu", n=76, k=32)
+    wide, amax = run(a, b, ends, activation=GPT_OSS)
+    assert_same_bits(run(a, b, ends, dtype, activation=GPT_OSS), (wide.to(dtype), amax))
+
+
+def test_nan_in_unused_rows_and_in_an_idle_neighbour_reaches_nothing(hopper):
+    x, w, bias = (normal(*shape).bfloat16() for shape in [(7, 32), (4, 16, 32), (4, 16)])
+    offs = torch.tensor([0, 2, 5, 5], dtype=torch.int32)
+    clean = grouped_gemm(x, quantize(w, "mxfp8"), offs, bias=bias)
+    x[5:] = w[0] = w[3] = bias[0] = bias[3] = math.nan
+    assert_same_bits(grouped_gemm(x, quantize(w, "mxfp8"), offs, bias=bias), clean)
+
+
+def test_the_weights_of_idle_experts_are_not_loaded(hopper):
+    def loads(sizes):
+        run(*operands(sizes, "cpu", n=128, k=32))
+        return hopper.traces[-1].count("cp.async.bulk.tensor")
+
+    assert loads([0, 2, 0, 0]) == loads([2]) == loads([1, 1]) // 2
+
+
+def test_a_width_that_is_no_multiple_of_four_goes_to_the_dense_routes(hopper):
+    a, b, ends = operands([2, 1], "cpu", n=6, k=128)
+    assert_identical(run(a, b, ends)[0].double(), reference(a, b, ends).float().double())
+    assert not kernels(hopper)
+
+
+def check_a_layer(gpu, format, activations):
+    layer, call = layers.make(format, experts=3, activations=activations), layers.routed("cpu", 3, experts=3)
+    with torch.no_grad():
+        layers.assert_close(layer(*call), layers.reference(layer, *call))
+    assert len(kernels(gpu)) == 2
+
+
+def test_a_layer_on_hopper(hopper):
+    check_a_layer(hopper, "nvfp4", None)
