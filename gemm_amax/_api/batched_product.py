@@ -1,7 +1,8 @@
 """A grouped product that no route takes, and any one's gradient, on batches of gathered experts."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,9 +67,16 @@ def _select(tensor: Tensor, index: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def multiply(passed: Passed, fast: bool, a_format: str | None, b_format: str, factor: float) -> Tensor:
+def multiply(
+    tensors: Sequence[Any], fast: bool, a_format: str | None, b_format: str, factor: float
+) -> Tensor:
     """(T, N) in float32, from (a, b, offs, sfa, sfb, a_global, b_global, alpha, bias)."""
-    (a, b, offs, sfa, sfb, a_global, b_global, alpha, bias), _, _ = passed
+    a, b, offs, sfa, sfb, a_global, b_global, alpha, bias = tensors
+    if offs is None:  # one expert, with every row
+        whole = gate.admit(
+            _NAMES, (a, b[0], sfa, sfb, a_global, b_global, alpha, bias if bias is None else bias[0])
+        )
+        return product.gemm(whole, torch.float32, fast, a_format, b_format, factor)[0]
     tokens = _Parts.checked("a", a, sfa, a_global, format=a_format)
     weights = _Parts.checked("b", b, sfb, b_global, format=b_format)
 
@@ -76,8 +84,8 @@ def multiply(passed: Passed, fast: bool, a_format: str | None, b_format: str, fa
         sides = zip(tokens.gather(rows)[:3], weights.gather(experts)[:3], strict=True)
         # A batch has one bias for all its matrices.
         shared = None if bias is None or len(experts) > 1 else bias.index_select(0, experts)[0]
-        tensors = gate.admit(_NAMES, (*(part for pair in sides for part in pair), alpha, shared))
-        c, _ = product.gemm(tensors, torch.float32, fast, a_format, b_format, factor)
+        passed = gate.admit(_NAMES, (*(part for pair in sides for part in pair), alpha, shared))
+        c, _ = product.gemm(passed, torch.float32, fast, a_format, b_format, factor)
         return c if bias is None or shared is not None else c.add_(bias.index_select(0, experts)[:, None])
 
     result = b.new_empty((len(a), b.shape[1]), dtype=torch.float32)

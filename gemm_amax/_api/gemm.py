@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 from api_base import checks, gate
 from api_base.tensors import is_aligned
 from gemm_amax._api import ops, output, product
-from gemm_amax._api.activation import Activation, as_numbers, finish
+from gemm_amax._api.activation import Activation, as_numbers
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor, is_symbolic
 from gemm_amax._api.tensor import BlockScaledTensor
 
@@ -50,9 +50,11 @@ def gemm(
     if activation is not None or out_format is not None or out_amax is not None:
         wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
         wanted = output.check(wanted, (*a.shape[:-1], n), device)
+        if b.ndim == 2:
+            _check_bias(bias, (n,), device)
+            return _finished(a, b, None, bias if bias is None else bias[None], alpha, precision, wanted)
         c, _ = gemm(a, b, bias=bias, alpha=alpha, out_dtype=torch.float32, precision=precision)
-        c, amax = finish(c, activation, wanted.plain_dtype)
-        return output.deliver(c, wanted), amax
+        return output.by_passes(c, wanted)
     checks.one_of("precision", precision, ("exact", "fast"))
     checks.one_of("out_dtype", out_dtype, output.DTYPES)
     if out is not None:
@@ -99,15 +101,28 @@ def grouped_gemm(
     (experts, n, _), device = b.shape, b.device
     wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
     wanted = output.check(wanted, (a.shape[0], n), device)
-    checks.one_of("precision", precision, ("exact", "fast"))
-    factor, alpha = _split_alpha(alpha, n, device)
     _check_bias(bias, (experts, n), device)
+    return _finished(a, b, offs, bias, alpha, precision, wanted)
+
+
+def _finished(
+    a: Any, b: BlockScaledTensor, offs: Any, bias: Any, alpha: Any, precision: str, wanted: output.Output
+) -> tuple[Any, torch.Tensor]:
+    """By the op whose kernels have the whole epilogue. With no `offs`, `b` is one matrix."""
+    checks.one_of("precision", precision, ("exact", "fast"))
+    n, right = b._elements.shape[-2], b._elements[None] if offs is None else b._elements
+    factor, alpha = _split_alpha(alpha, n, b.device)
     left, sfa, a_format, a_global = _parts(a)
     _check_global_scales(a_global, b.global_scale)
+    if left.dim() != 2:
+        if a_global is not None and a_global.numel() != 1:
+            a_global = a_global.expand(*left.shape[:-1], 1).flatten(0, -2)
+        left = left[None].flatten(0, -2)
     parts = (sfa, a_format, b._blocked_scales, b.format, a_global, b.global_scale, factor, alpha, bias)
-    options = (wanted.plain_dtype, precision == "fast", *as_numbers(activation))
-    c, amax = ops.grouped_gemm(left, b._elements, offs, *parts, *options)
-    return output.deliver(c, wanted), amax
+    options = (wanted.bound, wanted.dtype, wanted.format, precision == "fast", *as_numbers(wanted.activation))
+    return output.from_parts(
+        ops.grouped_gemm(left, right, offs, *parts, *options), wanted, (*a.shape[:-1], n)
+    )
 
 
 def _parts(a: BlockScaledTensor | torch.Tensor) -> tuple[torch.Tensor, Any, str | None, Any]:

@@ -73,10 +73,9 @@ def _fake_gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype, *others: Any) -> tu
     return b.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype), b.new_empty((), dtype=torch.float32)
 
 
-def _fake_grouped_gemm(a: Tensor, b: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    *_, out_dtype, _, _, is_gated, _, _, _ = others
-    c = b.new_empty((a.shape[0], b.shape[1] // (1 + is_gated)), dtype=out_dtype)
-    return c, b.new_empty((), dtype=torch.float32)
+def _fake_grouped_gemm(a: Tensor, b: Tensor, *others: Any) -> grouped_product.Results:
+    *_, dtype, format, _, _, is_gated, _, _, _ = others
+    return grouped_product.empty_results(b, (a.shape[0], b.shape[1] // (1 + is_gated)), dtype, format)
 
 
 def _fake_grouped_gradient(
@@ -112,10 +111,10 @@ gemm = _define(
     _fake_gemm,
 )
 grouped_gemm = _define(
-    "grouped_gemm(Tensor a, Tensor b, Tensor offs, Tensor? a_scales, str? a_format, Tensor b_scales, "
+    "grouped_gemm(Tensor a, Tensor b, Tensor? offs, Tensor? a_scales, str? a_format, Tensor b_scales, "
     "str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, Tensor? bias, "
-    "ScalarType out_dtype, bool fast, int function, int is_gated, float slope, float limit, float up_offset) "
-    "-> (Tensor, Tensor)",
+    "Tensor? out_amax, ScalarType out_dtype, str? out_format, bool fast, int function, int is_gated, "
+    "float slope, float limit, float up_offset) -> (Tensor, Tensor, Tensor, Tensor)",
     grouped_product.multiply,
     _fake_grouped_gemm,
 )

@@ -1,16 +1,14 @@
-"""What a caller may ask of C: an activation, and then a plain or a block-scaled result.
-
-No kernel quantizes in its epilogue. That is a pass of its own over a float32 C.
-"""
+"""What a caller may ask of C: an activation, and then a plain or a block-scaled result."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from api_base import checks
 from api_base.tensors import TensorDesc
-from gemm_amax._api.activation import Activation, columns_after
+from gemm_amax._api.activation import Activation, columns_after, finish
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
@@ -23,12 +21,8 @@ class Output(NamedTuple):
     activation: Activation
     dtype: torch.dtype
     format: str | None
-    bound: torch.Tensor | float | None  # `out_amax`
+    bound: Any  # `out_amax`
     out: torch.Tensor | None
-
-    @property
-    def plain_dtype(self) -> torch.dtype:
-        return self.dtype if self.format is None else torch.float32
 
 
 def check(wanted: Output, shape: tuple[int, ...], device: torch.device) -> Output:
@@ -61,8 +55,22 @@ def check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> None:
         checks.distinct_elements("out", TensorDesc(shape, out.stride(), out.dtype, device))
 
 
-def deliver(c: torch.Tensor, output: Output) -> torch.Tensor | BlockScaledTensor:
-    """From an activated C in `output.plain_dtype`."""
+def by_passes(product: torch.Tensor, output: Output) -> tuple[Any, torch.Tensor]:
+    """C and amax, from a float32 product."""
+    c, amax = finish(product, output.activation, torch.float32 if output.format else output.dtype)
     if output.format is not None:
-        return dataclasses.replace(quantize(c, output.format, amax=output.bound), dtype=output.dtype)
-    return c if output.out is None else output.out.copy_(c)
+        return dataclasses.replace(quantize(c, output.format, amax=output.bound), dtype=output.dtype), amax
+    return (c if output.out is None else output.out.copy_(c)), amax
+
+
+def from_parts(
+    results: Sequence[torch.Tensor], output: Output, shape: tuple[int, ...]
+) -> tuple[Any, torch.Tensor]:
+    """C and amax, from what the grouped op returns for a product of `shape`."""
+    elements, scales, whole, amax = results
+    c = elements.view(*shape[:-1], elements.shape[-1])
+    if output.format is None:
+        return (c if output.out is None else output.out.copy_(c)), amax
+    kept = whole if FORMATS[output.format].has_global_scale else None
+    columns = columns_after(output.activation, shape[-1])
+    return BlockScaledTensor(c, scales, kept, output.format, columns, output.dtype), amax

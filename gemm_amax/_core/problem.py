@@ -119,9 +119,10 @@ class Buffers(NamedTuple):
 
 
 class GroupedProblem(NamedTuple):
-    """`grouped_gemm`. M counts all rows of A, and L the experts. It runs on `Buffers` and then the ends.
+    """`grouped_gemm`. M counts all rows of A, and L the experts. It runs on `Buffers` and `GroupedBuffers`.
 
-    A, B and C are each one matrix, with no stride between experts. The bias has a row for each.
+    A, B and C are each one matrix, with no stride between experts. The bias has a row for each. With an
+    `out_format`, the epilogue's output is its element.
     """
 
     sizes: Sizes
@@ -130,6 +131,17 @@ class GroupedProblem(NamedTuple):
     b: Operand
     epilogue: Epilogue
     activation: Activation
+    out_format: Format | None
+    fast: bool
+
+
+class GroupedBuffers(NamedTuple):
+    """With no `ends`, the one expert has all rows. The others are for a block-scaled C."""
+
+    ends: Any
+    sfc: Any
+    c_global: Any
+    bound: Any
 
 
 class GroupwiseProblem(NamedTuple):

@@ -13,7 +13,7 @@ from gemm_amax._core.problem import AnyProblem
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes.dequantizing import Dequantizing
 from gemm_amax._routes.quantize import Dequantize, Quantize
-from gemm_amax._routes.ragged import Ragged
+from gemm_amax._routes.ragged import RaggedFast, RaggedNarrow, RaggedWide
 from gemm_amax._routes.reference.groupwise import ReferenceGroupwise
 from gemm_amax._routes.reference.product import ReferenceProduct
 from gemm_amax._routes.reference.quantize import ReferenceDequantize, ReferenceQuantize
@@ -40,9 +40,11 @@ _HOPPER: list[Route[Any]] = [
     Dense(),
     Folding(),
     Streaming(),
-    Ragged(portable=False),
     Wide(),
     WideFast(),
+    RaggedNarrow(),
+    RaggedWide(),
+    RaggedFast(),
     GroupwiseDense(),
     GroupwiseStreaming(),
     ReferenceGroupwise(),

@@ -1,93 +1,216 @@
-"""Ragged groups on the streaming kernel's main loop: the tokens, a table of their tiles, and the product."""
+"""Ragged groups, in three launches: a pass over A unless it can stay, a table of tiles, and the product."""
 
 import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from api_base import launches
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from api_base.launches import WORKSPACE, Launches
+from api_base.launches import WORKSPACE, Launch, Launches
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import Buffers, Extent, GroupedProblem, Problem
+from gemm_amax._core.problem import Amax, Buffers, Extent, GroupedBuffers, GroupedProblem, Operand, Problem
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots, streaming
-from gemm_amax._routes.slots import AT
-from gemm_amax_kernels.common.arguments import Bytes
-from gemm_amax_kernels.common.formats import FORMATS, OUTPUTS, ceil_div
-from gemm_amax_kernels.common.weights import ScaledWeights
-from gemm_amax_kernels.streaming.config import (
+from gemm_amax._routes.slots import AT, NULL
+from gemm_amax._routes.sm90 import costs, rows, wide_costs
+from gemm_amax_kernels.common.arguments import Affine, Bytes, ScaleRule, Strides
+from gemm_amax_kernels.common.formats import (
+    BF16,
+    E4M3,
+    FORMATS,
+    K_GRANULE,
+    OUTPUTS,
+    Format,
+    Number,
+    Rounding,
+    ceil_div,
+)
+from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
+from gemm_amax_kernels.ragged.config import (
     ENTRY_BYTES,
-    TILE_TOKENS,
-    TILE_WEIGHTS,
-    Experts,
+    LANE_COLUMNS,
     Groups,
+    NarrowConfig,
     RaggedConfig,
-    TilesConfig,
+    RaggedWideConfig,
+    TableConfig,
+    Target,
     Work,
 )
+from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
+from gemm_amax_kernels.streaming.config import TILE_TOKENS, TILE_WEIGHTS
 
-ENDS = launches.addresses(len(Buffers._fields) + 1)[-1]
-_LANE_COLUMNS = 4  # which a lane stores at once
-_LARGEST_COUNT = 2**30  # of B's rows, of token lines, and of tiles. The kernel adds to them in 31 bits.
+_MORE = GroupedBuffers(
+    *launches.addresses(len(Buffers._fields + GroupedBuffers._fields))[len(Buffers._fields) :]
+)
+_LARGEST_COUNT = 2**30  # of B's rows, of token lines, and of patches. The kernels add to them in 31 bits.
+_EPILOGUE = 0.012  # µs for each line of a tile: a guess, from the wide kernel's direct stores
+_IN_PLACE = Operand(BF16)
+
+
+class _Tokens(NamedTuple):
+    launches: list[Launch]
+    address: int
+    strides: Strides
+    terms: Affine
+    workspace_bytes: int
+
+    @classmethod
+    def of(cls, rewritten: rows.Rewritten) -> "_Tokens":
+        return cls([rewritten.launch], WORKSPACE, *rewritten[1:])
 
 
 def _all_rows(problem: GroupedProblem) -> Problem:
     """For the pass over A, which knows nothing of groups."""
-    sizes = problem.sizes and problem.sizes._replace(l=1)
-    return Problem(sizes, problem.strides, problem.a, problem.b, problem.epilogue)
+    sizes, epilogue = (
+        problem.sizes and problem.sizes._replace(l=1),
+        problem.epilogue._replace(amax=Amax.UNWANTED),
+    )
+    return Problem(sizes, problem.strides, problem.a, problem.b, epilogue)
 
 
-def _weight_tiles(n: int) -> int:
-    return ceil_div(n + TILE_WEIGHTS - math.gcd(n, TILE_WEIGHTS), TILE_WEIGHTS)
+def _patches(n: int, cluster: int) -> int:
+    return ceil_div(n + TILE_WEIGHTS - math.gcd(n, TILE_WEIGHTS), cluster * TILE_WEIGHTS)
 
 
-class Ragged(Route[GroupedProblem]):
+def _likely_tiles(groups: Groups) -> float:
+    """If each row goes to a random expert. The groups' sizes then vary by the root of their mean."""
+    used = min(groups.rows, groups.experts)
+    mean = groups.rows / used
+    spread = math.sqrt(mean * (1 - 1 / groups.experts))
+    sizes = [
+        min(groups.rows, max(1, mean + each * spread)) for each in (-1.3, -0.5, 0, 0.5, 1.3)
+    ]  # quintiles
+    return used * sum(math.ceil(size * groups.parts / groups.tile_lines) for size in sizes) / len(sizes)
+
+
+def _target(problem: GroupedProblem) -> Target:
+    output, format = OUTPUTS.index(problem.epilogue.output), problem.out_format
+    c = (AT.c, problem.strides.c.line, output, AT.amax)
+    if format is None:
+        return Target(*c, NULL, NULL, NULL, ScaleRule(0, 0.0, 0))
+    bound, whole = (_MORE.bound, _MORE.c_global) if format.has_global_scale else (NULL, NULL)
+    return Target(*c, _MORE.sfc, bound, whole, ScaleRule.of(Rounding.UP, format.element))
+
+
+class _Ragged(Route[GroupedProblem]):
     problem_type = GroupedProblem
+    formats: Sequence[Format] = tuple(FORMATS.values())
 
-    def __init__(self, portable: bool, most_rows: float = math.inf) -> None:
-        """Groups of more than `most_rows`, on average, are left to the dense routes."""
-        self._portable, self._most_rows = portable, most_rows
-        self._tiles = [tile for tile in TILE_TOKENS if tile <= 32 or not portable]
+    @abstractmethod
+    def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
+        """The kernels, each with the µs that the dense kernel with its main loop takes for a step."""
 
-    def _configs(self, weights: ScaledWeights) -> dict[int, KernelConfig]:
-        return {tile: RaggedConfig(weights, tile, portable=self._portable) for tile in self._tiles}
+    @abstractmethod
+    def _pass(self, problem: Problem) -> list[KernelConfig]: ...
+
+    @abstractmethod
+    def _tokens(self, problem: Problem, device: Device) -> _Tokens: ...
 
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
         dense = _all_rows(problem)
-        return [streaming.tokens(dense), TilesConfig(), *self._configs(streaming.weights(dense)).values()]
+        return [*self._pass(dense), TableConfig(), *self._steps(streaming.weights(dense))]
 
     def all_kernels(self) -> list[KernelConfig]:
-        kinds = [ScaledWeights(format.blocking, format.element) for format in FORMATS.values()]
-        return [TilesConfig(), *(config for kind in kinds for config in self._configs(kind).values())]
+        kinds = [ScaledWeights(format.blocking, format.element) for format in self.formats]
+        return [TableConfig(), *(config for kind in kinds for config in self._steps(kind))]
 
-    def _groups(self, problem: GroupedProblem) -> Groups:
-        """A second tile reads the expert again, so one should hold a group two deviations above the mean."""
-        (rows, _, _, experts), parts = problem.sizes, streaming.parts(_all_rows(problem))
-        mean = rows / min(rows, experts)
-        wanted = min(rows, mean + 2 * math.sqrt(mean)) * parts
-        return Groups(
-            experts, rows, parts, next((tile for tile in self._tiles if tile >= wanted), self._tiles[-1])
-        )
+    def _choose(self, problem: GroupedProblem, device: Device) -> tuple[float, Any, Groups]:
+        (m, n, k, experts), dense, options = problem.sizes, _all_rows(problem), []
+        for config, step in self._steps(streaming.weights(dense)).items():
+            groups = Groups(experts, m, streaming.parts(dense), config.tile_tokens)
+            waves = math.ceil(
+                _likely_tiles(groups) * _patches(n, config.cluster) * config.cluster / device.sm_count
+            )
+            options.append(
+                (waves * (ceil_div(k, STEP_K) * step + config.tile_tokens * _EPILOGUE), config, groups)
+            )
+        return min(options, key=lambda option: option[0])
 
     def estimate(self, problem: GroupedProblem, device: Device) -> float:
-        (rows, n, _, experts), groups = problem.sizes, self._groups(problem)
-        counts = ((experts + 1) * n, rows * groups.parts, groups.most_tiles * _weight_tiles(n))
-        fits = n % _LANE_COLUMNS == 0 and max(counts) <= _LARGEST_COUNT and streaming.fits(_all_rows(problem))
-        return 0.0 if fits and rows <= self._most_rows * experts else NEVER
+        (m, n, k, experts), dense = problem.sizes, _all_rows(problem)
+        time, _, groups = self._choose(problem, device)
+        counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * _patches(n, 1))
+        granule = (K_GRANULE if problem.out_format else LANE_COLUMNS) << problem.activation.is_gated
+        if n % granule or max(counts) > _LARGEST_COUNT or not streaming.fits(dense):
+            return NEVER
+        return time + (costs.rewriting(m * k * (problem.a.number.bits + 16)) if self._pass(dense) else 0)
 
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
-        (sizes, strides, _, _, epilogue, activation), dense = problem, _all_rows(problem)
-        first, token_strides, terms, token_bytes = streaming.rewrite(dense)
-        groups, table = self._groups(problem), WORKSPACE + token_bytes
-        config = RaggedConfig(streaming.weights(dense), groups.tile_lines, portable=self._portable)
+        sizes, epilogue, tokens = problem.sizes, problem.epilogue, self._tokens(_all_rows(problem), device)
+        _, config, groups = self._choose(problem, device)
+        patches, table = _patches(sizes.n, config.cluster), WORKSPACE + tokens.workspace_bytes
         global_values = {Extent.EACH_ROW: sizes.n, Extent.EACH_EXPERT: 1}.get(epilogue.b_global, 0)
-        experts = Experts(
-            min(groups.most_tiles * _weight_tiles(sizes.n), device.sm_count * config.ctas_per_sm),
-            _weight_tiles(sizes.n),
+        work = Work(
+            min(groups.most_tiles * patches, max(1, device.sm_count * config.ctas_per_sm // config.cluster)),
+            patches,
+            groups.parts,
+            tokens.strides.line,
+            tokens.strides,
+            problem.strides.b,
             Bytes(4 * global_values),
             Bytes(sizes.n * epilogue.bias.bits // 8 if epilogue.bias else 0),
         )
-        work = Work(1, groups.parts, 0, OUTPUTS.index(epilogue.output), token_strides, strides.b, strides.c)
-        buffers = (WORKSPACE, AT.b, AT.sfb, table, AT.c, slots.amax(epilogue))
-        product = (config, *buffers, terms, activation, sizes, work, experts)
-        workspace_bytes = token_bytes + (1 + groups.most_tiles) * ENTRY_BYTES
-        return Launches(device, [first, (TilesConfig(), ENDS, table, groups), product], workspace_bytes)
+        listing = (TableConfig(), _MORE.ends, table, AT.amax, groups)
+        finish = (tokens.terms, problem.activation, _target(problem))
+        product = (config, tokens.address, AT.b, AT.sfb, table, *finish, sizes, work)
+        table_bytes = (1 + groups.most_tiles) * ENTRY_BYTES
+        return Launches(device, [*tokens.launches, listing, product], tokens.workspace_bytes + table_bytes)
+
+
+class RaggedNarrow(_Ragged):
+    def __init__(self, portable: bool = False, most_rows: float = math.inf) -> None:
+        """Groups of more than `most_rows`, on average, are left to the dense routes."""
+        self._portable, self._most_rows = portable, most_rows
+
+    def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
+        tiles = [tile for tile in TILE_TOKENS if tile <= 32 or not self._portable]
+        return {
+            NarrowConfig(weights, tile, portable=self._portable): costs.STREAMING[tile][1] for tile in tiles
+        }
+
+    def _pass(self, problem: Problem) -> list[KernelConfig]:
+        return [streaming.tokens(problem)]
+
+    def _tokens(self, problem: Problem, device: Device) -> _Tokens:
+        return _Tokens.of(streaming.rewrite(problem))
+
+    def estimate(self, problem: GroupedProblem, device: Device) -> float:
+        is_narrow = problem.sizes.m <= self._most_rows * problem.sizes.l
+        return super().estimate(problem, device) if is_narrow else NEVER
+
+
+class RaggedWide(_Ragged):
+    operand: Number = BF16
+
+    def serves(self, problem: GroupedProblem) -> bool:
+        stored = rows.stored(tuple(self.formats))
+        return problem.b in stored and (
+            problem.a in stored or (problem.a == _IN_PLACE and self.operand == BF16)
+        )
+
+    def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
+        bits = self.operand.bits, weights.element.bits
+        return {
+            RaggedWideConfig(weights, tile, self.operand): wide_costs.step_time(bits, tile)
+            for tile in (160, 256)
+        }
+
+    def _pass(self, problem: Problem) -> list[KernelConfig]:
+        return [] if problem.a == _IN_PLACE else [rows.config(problem.a, self.operand)]
+
+    def _tokens(self, problem: Problem, device: Device) -> _Tokens:
+        if problem.a == _IN_PLACE:
+            return _Tokens([], AT.a, problem.strides.a, slots.terms(problem.epilogue), 0)
+        order = NATURAL_ORDER if self.operand == BF16 else problem.blocking.bits
+        return _Tokens.of(rows.rewrite(problem, order, self.operand, device.sm_count))
+
+
+class RaggedFast(RaggedWide):
+    operand = E4M3
+    formats = rows.FOLDABLE
+
+    def serves(self, problem: GroupedProblem) -> bool:
+        return problem.fast and super().serves(problem)

@@ -1,5 +1,6 @@
 """The ragged kernel, through `grouped_gemm` and a whole layer."""
 
+import contextlib
 import itertools
 import math
 from unittest import mock
@@ -7,11 +8,13 @@ from unittest import mock
 import pytest
 import torch
 
-from gemm_amax import Gated, grouped_gemm, quantize
-from gemm_amax._routes.ragged import Ragged
-from gemm_amax_kernels.streaming.config import RaggedConfig
+from gemm_amax import Gated, gemm, grouped_gemm, quantize
+from gemm_amax._routes import ragged
+from gemm_amax_kernels.ragged.config import RaggedConfig
+from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
+from tests.calls import only_route
 from tests.cases import assert_identical
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
 from tests.test_grouped import SENSELESS, operands, reference, run
@@ -21,16 +24,23 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SLOW = pytest.mark.slow
 
 
-def with_tile(lines):
-    choose = Ragged._groups
-    return mock.patch.object(Ragged, "_groups", lambda *given: choose(*given)._replace(tile_lines=lines))
+@contextlib.contextmanager
+def with_tile(lines, route=None):
+    route = route or ragged.RaggedNarrow()
+    steps = route._steps
+
+    def one_step(weights):
+        return {config: time for config, time in steps(weights).items() if config.tile_tokens == lines}
+
+    with mock.patch.object(route, "_steps", one_step), only_route(route):
+        yield
 
 
 def kernels(gpu):
     return [config for config in gpu.configs if isinstance(config, RaggedConfig)]
 
 
-def check_terms(gpu, sizes, pair, tile, dtype, n=72, k=160):
+def check_terms(gpu, sizes, pair, tile, dtype, route=None, n=72, k=160):
     """Each CTA gets several tiles, and most experts start inside a tile."""
     gpu.sm_count = 1
     a, b, ends = operands(sizes, "cpu", pair, n, k, unused=2)
@@ -38,7 +48,7 @@ def check_terms(gpu, sizes, pair, tile, dtype, n=72, k=160):
         "bias": normal(len(sizes), n).to(dtype if dtype.itemsize > 1 else F32),
         "alpha": normal(n, seed=2),
     }
-    with with_tile(tile):
+    with with_tile(tile, route):
         check_result(run(a, b, ends, dtype, **terms), reference(a, b, ends, **terms), dtype)
     assert [config.tile_tokens for config in kernels(gpu)] == [tile]
 
@@ -57,6 +67,23 @@ def check_terms(gpu, sizes, pair, tile, dtype, n=72, k=160):
 )
 def test_on_hopper(hopper, pair, tile, dtype):
     check_terms(hopper, [3, 0, tile + 1, 1], pair, tile, dtype)
+
+
+@pytest.mark.parametrize(
+    ("pair", "tile", "dtype", "route"),
+    [
+        ((BF16, "nvfp4"), 160, BF16, ragged.RaggedWide()),
+        pytest.param(("mxfp8", "mxfp4"), 160, F32, ragged.RaggedFast(), marks=SLOW),
+        pytest.param(("nvfp4", "nvfp4"), 256, F16, ragged.RaggedWide(), marks=SLOW),
+        pytest.param((BF16, "mxfp8"), 256, F32, ragged.RaggedWide(), marks=SLOW),
+        pytest.param(("mxfp8", "mxfp8"), 256, BF16, ragged.RaggedFast(), marks=SLOW),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, ragged.RaggedWide) else label(value),
+)
+def test_the_wide_main_loops(hopper, pair, tile, dtype, route):
+    """These scales are so close that folding loses nothing, and the interpreter's FP8 sums keep all bits."""
+    with mock.patch.object(route, "serves", return_value=True):
+        check_terms(hopper, [3, 0, tile + 1], pair, tile, dtype, route, n=136)
 
 
 GROUPS = {
@@ -125,9 +152,44 @@ def test_activations_of_nan_and_extreme_values_are_torchs(hopper, activation):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=label)
 def test_a_gate_is_rounded_as_its_float32_result(hopper, dtype):
-    a, b, ends = operands([2, 1], "cpu", n=76, k=32)
+    a, b, ends = operands([2, 1], "cpu", n=72, k=32)
     wide, amax = run(a, b, ends, activation=GPT_OSS)
     assert_same_bits(run(a, b, ends, dtype, activation=GPT_OSS), (wide.to(dtype), amax))
+
+
+@pytest.mark.parametrize("activation", [None, Gated()], ids=str)
+@pytest.mark.parametrize("format", quantized.ALL_FORMATS)
+def test_a_block_scaled_output_is_the_float32_one_quantized(hopper, format, activation):
+    a, b, ends = operands([2, 3], "cpu", n=192, k=32, unused=1)
+    options = {"bias": quantized.varied(2, 192, dtype=F32), "activation": activation}
+    if format != "nvfp4":
+        options["bias"][0, 40], options["bias"][1, 131] = math.nan, math.inf
+    wide, amax = run(a, b, ends, **options)
+    bound = amax / 2 if format == "nvfp4" else None
+    c, again = run(a, b, ends, **options, out_format=format, out_amax=bound)
+    assert hopper.configs[-1] in kernels(hopper)
+    assert_same_bits(again, amax)
+    expected = quantize(wide, format, amax=bound)
+    assert_same_bits(
+        (c._elements, c._blocked_scales, c), (expected._elements, expected._blocked_scales, expected)
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "tile", "route"),
+    [(F16, 8, None), ("nvfp4", 16, None), pytest.param(BF16, 160, ragged.RaggedWide(), marks=SLOW)],
+    ids=["float16", "nvfp4", "wide"],
+)
+def test_gemm_with_a_gate_is_one_group(hopper, kind, tile, route):
+    a = quantized.exact_operand((3, tile // 2 - 1, 32), kind, "cpu")
+    a = with_global_scales(a, (3, 1, 1)) if kind == "nvfp4" else a
+    b, bias = quantized.exact_operand((64, 32), "nvfp4", "cpu", seed=1), normal(64)
+    arguments, options = (quantized.as_argument(a), b.tensor()), {"bias": bias, "activation": GPT_OSS}
+    with with_tile(tile, route):
+        wide = gemm(*arguments, **options, out_dtype=F32)
+        quantized.quantize(wide[0], "mxfp8").check(gemm(*arguments, **options, out_format="mxfp8")[0])
+    check_within(1e-6, wide, activated(quantized.product(a, b, bias), GPT_OSS))
+    assert len(kernels(hopper)) == 2
 
 
 def test_nan_in_unused_rows_and_in_an_idle_neighbour_reaches_nothing(hopper):

@@ -20,7 +20,7 @@ _LAUNCHES, _PASS = 3.0, 1.0
 # One 128×256 tile of the dense kernel: its epilogue, and each value of K by the operands' width in bytes.
 _DENSE_TILE, _DENSE_K = 2.0, {2: 0.0096, 1: 0.006}
 # One CTA of the streaming kernel, by its token tile: its start and end, and each step of K.
-_STREAMING = {128: (3.4, 0.76), 64: (2.8, 0.54), 32: (1.6, 0.45), 16: (1.1, 0.39), 8: (1.0, 0.36)}
+STREAMING = {128: (3.4, 0.76), 64: (2.8, 0.54), 32: (1.6, 0.45), 16: (1.1, 0.39), 8: (1.0, 0.36)}
 _SPLIT = 0.1
 GROUPWISE_DECODING = 0.25  # added to each step
 
@@ -51,12 +51,12 @@ def streaming(sizes: Sizes, device: Device, decoding: float = 0.0, largest_tile:
     m, n, k, l = sizes
     steps, weight_tiles = ceil_div(k, STEP_K), ceil_div(n, TILE_WEIGHTS) * l
     best = (math.inf, 0, 0)
-    for tile in _STREAMING:
+    for tile in STREAMING:
         if tile > largest_tile:
             continue
         tiles = ceil_div(m, tile) * weight_tiles
         # Once a tile loses even with every SM busy, so do the smaller ones. A new M must be quick to plan.
-        if tiles * steps * _STREAMING[tile][1] >= best[0] * device.sm_count:
+        if tiles * steps * STREAMING[tile][1] >= best[0] * device.sm_count:
             break
         best = min(best, _best_splits(tile, tiles, steps, decoding, device))
     return Streaming(best[0] + _LAUNCHES + 3 * l * m * k / _BYTES_PER_MICROSECOND, *best[1:])
@@ -66,7 +66,7 @@ def streaming(sizes: Sizes, device: Device, decoding: float = 0.0, largest_tile:
 def _best_splits(
     tile: int, tiles: int, steps: int, decoding: float, device: Device
 ) -> tuple[float, int, int]:
-    ends, step = _STREAMING[tile]
+    ends, step = STREAMING[tile]
     return min(
         (
             ceil_div(tiles, clusters)

@@ -13,9 +13,9 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows, wide_costs
 from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, FORMATS, OUTPUTS, Format, Number
+from gemm_amax_kernels.common.weights import ScaledWeights
 from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
 from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_TOKENS, WideConfig, Work, partial_bytes
-from gemm_amax_kernels.streaming.config import ScaledWeights
 
 _IN_PLACE = Operand(BF16)
 

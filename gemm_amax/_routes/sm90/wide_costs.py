@@ -50,6 +50,10 @@ class Sharing(NamedTuple):
     lead: int = 0
 
 
+def step_time(bits: tuple[int, int], tile: int) -> float:
+    return _STEP[bits][TILE_TOKENS.index(tile)]
+
+
 @functools.lru_cache(2)  # a plan follows the estimates
 def choose(sizes: Sizes, kind: Kind, sm_count: int) -> Choice:
     m, n, k, l = sizes
@@ -59,7 +63,7 @@ def choose(sizes: Sizes, kind: Kind, sm_count: int) -> Choice:
 
 @functools.lru_cache(1024)  # many M have the same count of tiles
 def _best_sharing(tile: int, count: int, pairs: int, steps: int, l: int, kind: Kind, clusters: int) -> Choice:
-    grid, step = Grid(count, pairs, steps, count * pairs * l), _STEP[kind[:2]][TILE_TOKENS.index(tile)]
+    grid, step = Grid(count, pairs, steps, count * pairs * l), step_time(kind[:2], tile)
     options = sharings(grid, clusters, lead=round(tile * _LEAVE / step))
     time, best = min([(_time(grid, each, tile, step, kind, clusters), each) for each in options])
     return Choice(time, tile, share_out(grid, best, clusters))

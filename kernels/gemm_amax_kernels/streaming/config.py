@@ -3,21 +3,19 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from gemm_amax_kernels.common.arguments import Bytes, Strides
-from gemm_amax_kernels.common.formats import BF16, E4M3, E5M2, WIDE, Blocking, Number, WeightByte
+from gemm_amax_kernels.common.arguments import Strides
+from gemm_amax_kernels.common.formats import BF16, Blocking, Number, WeightByte
 from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (8, 16, 32, 64, 128)
 PORTABLE_TILE_TOKENS = (8, 16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
-RAGGED_OUTPUTS = (*WIDE, E4M3, E5M2)
-ENTRY_BYTES = 16  # in the table of ragged tiles
 CREW_WARPS = 8  # 16 rows of the tile each
 MAX_SPLITS = 8  # the largest cluster that every GPU can run
 # Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
 SUMS_PITCH = 4 * (TILE_WEIGHTS + 4)
 # Less than a CTA could have, so that a few CTAs of the tokens kernel fit on the same SM.
-_SHARED_BYTES, _BARRIER_BYTES = 224 * 1024, 512
+SHARED_BYTES, BARRIER_BYTES = 224 * 1024, 512
 SMALL_SHARED_BYTES = 99 * 1024  # all that SM120 gives a CTA, and under half of any other SM
 
 
@@ -31,31 +29,6 @@ class Work(NamedTuple):
     token_strides: Strides
     weight_strides: Strides
     c_strides: Strides
-
-
-class Groups(NamedTuple):
-    """What the table of ragged tiles is made from, besides the groups' ends."""
-
-    experts: int
-    rows: int
-    parts: int
-    tile_lines: int
-
-    @property
-    def most_tiles(self) -> int:
-        """Each group, and the rows past the last, can end in a tile with one line."""
-        return (
-            self.rows * self.parts + min(self.rows, self.experts + 1) * (self.tile_lines - 1)
-        ) // self.tile_lines
-
-
-class Experts(NamedTuple):
-    """Run-time arguments of the ragged kernel. A pitch is from one expert's terms to the next's, or 0."""
-
-    ctas: int
-    weight_tiles: int  # the most that an expert's rows can touch
-    global_pitch: Bytes
-    bias_pitch: Bytes
 
 
 @dataclass(frozen=True)
@@ -133,7 +106,7 @@ class StreamConfig:
 
     @property
     def room_for_stages(self) -> int:
-        return (SMALL_SHARED_BYTES if self.portable else _SHARED_BYTES) - _BARRIER_BYTES
+        return (SMALL_SHARED_BYTES if self.portable else SHARED_BYTES) - BARRIER_BYTES
 
     @property
     def stages(self) -> int:
@@ -150,52 +123,9 @@ class StreamConfig:
         return self.weight_offset + self.stages * self.weight_bytes
 
     @property
-    def sums_offset(self) -> int:
-        return 0
-
-    @property
     def barrier_offset(self) -> int:
         return self.scale_offset + self.stages * self.weights.scale_bytes
 
     @property
     def shared_bytes(self) -> int:
-        return self.barrier_offset + _BARRIER_BYTES
-
-
-@dataclass(frozen=True)
-class TilesConfig:
-    module: ClassVar[str] = "gemm_amax_kernels.streaming.tiles"
-    name: ClassVar[str] = "ragged_tiles"
-
-
-@dataclass(frozen=True)
-class RaggedConfig(StreamConfig):
-    """The stages stay in use from tile to tile, so the sums have a place of their own, after the barriers."""
-
-    module: ClassVar[str] = "gemm_amax_kernels.streaming.ragged"
-
-    @property
-    def name(self) -> str:
-        return super().name.replace("stream", "ragged")
-
-    @property
-    def crews(self) -> int:
-        """A second CTA does what a second crew would, and also hides the first one's epilogue."""
-        return 1
-
-    @property
-    def ctas_per_sm(self) -> int:
-        return 2 if self.tile_tokens <= 32 else 1
-
-    @property
-    def room_for_stages(self) -> int:
-        whole = SMALL_SHARED_BYTES if self.ctas_per_sm == 2 else _SHARED_BYTES
-        return whole - _BARRIER_BYTES - self.tile_tokens * SUMS_PITCH
-
-    @property
-    def sums_offset(self) -> int:
-        return self.barrier_offset + _BARRIER_BYTES
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.sums_offset + self.tile_tokens * SUMS_PITCH
+        return self.barrier_offset + BARRIER_BYTES

@@ -29,15 +29,10 @@ _MATH_BARRIER = 1
 _RANKS_IN_FLIGHT = 4
 
 
-def sync_math_warps(config: StreamConfig) -> None:
-    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
-
-
 def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
-    """Every math warp must be done with what this overwrites: the stages, or an earlier tile's sums."""
-    sync_math_warps(config)
-    line = crew * config.tile_tokens + wgmma.first_of_thread()[1]
-    first = memory.shared_base() + config.sums_offset + line * SUMS_PITCH
+    """This overwrites the stages, so every math warp must be done with them."""
+    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
+    first = memory.shared_base() + (crew * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
     for index in range(cute.size(acc)):
         lower, token = wgmma.offset(index)
         memory.store(

@@ -15,14 +15,14 @@ from gemm_amax_kernels.common.formats import ATOM_ROWS, E2M1
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS, Work
+from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS
 from gemm_amax_kernels.streaming.layout import Place, Stage
 
 LANE_K = STEP_K // 4
 
 
 def describe(
-    kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Work
+    kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Any
 ) -> tuple[TensorMap, TensorMap]:
     extents = (Int64(sizes.k) * kind.element.bits // 8, sizes.n, sizes.l)
     return (

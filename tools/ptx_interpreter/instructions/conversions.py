@@ -65,6 +65,13 @@ def narrow_pair(warp: Warp, op: Op) -> None:
     warp.write(result, upper << floats.FORMATS[op.fields["to"]].bits | lower)
 
 
+@instruction("cvt.rn.satfinite.(<to>e4m3|e5m2)x2.f16x2", 2)
+def narrow_halves(warp: Warp, op: Op) -> None:
+    halves = np.ascontiguousarray(warp.read(op.operands[1], 32)).view(np.uint16)
+    codes = floats.encode(floats.decode(halves, "f16"), op.fields["to"], saturate=True)
+    warp.write(op.operands[0], codes.view(np.uint16))
+
+
 @instruction("cvt.rn.f16x2.(<source>e4m3|e5m2|e2m1)x2", 2)
 def widen_pair(warp: Warp, op: Op) -> None:
     name = op.fields["source"]

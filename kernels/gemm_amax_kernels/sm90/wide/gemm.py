@@ -9,7 +9,7 @@ store this one.
 """
 
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -48,6 +48,20 @@ def main_loop(config: WideConfig) -> ModuleType:
     return fast if config.operand == E4M3 else exact
 
 
+def describe(
+    config: WideConfig, tokens: Int64, weights: Int64, scales: Int64, sizes: Sizes, work: Any
+) -> Maps:
+    token_extents = (work.token_bytes, sizes.m, sizes.l)
+    weight_extents = (Int64(sizes.k) * config.weights.element.bits // 8, sizes.n, sizes.l)
+    return Maps(
+        tma.describe(tokens, token_extents, work.token_strides, config.tile_tokens // PAIR),
+        tma.describe(
+            weights, weight_extents, work.weight_strides, TILE_WEIGHTS, config.weight_line_bytes, True
+        ),
+        tma.describe_scales(scales, config.weights.blocking, sizes.n, sizes, ATOM_BYTES),
+    )
+
+
 @cute.jit
 def launch(
     config: Constexpr[WideConfig],
@@ -62,15 +76,9 @@ def launch(
     shares: Shares,
     stream: CUstream,
 ) -> None:
-    token_extents = (work.token_bytes, sizes.m, sizes.l)
-    weight_extents = (Int64(sizes.k) * config.weights.element.bits // 8, sizes.n, sizes.l)
     kernel(
         config,
-        tma.describe(tokens.toint(), token_extents, work.token_strides, config.tile_tokens // PAIR),
-        tma.describe(
-            weights.toint(), weight_extents, work.weight_strides, TILE_WEIGHTS, config.weight_line_bytes, True
-        ),
-        tma.describe_scales(scales.toint(), config.weights.blocking, sizes.n, sizes, ATOM_BYTES),
+        *describe(config, tokens.toint(), weights.toint(), scales.toint(), sizes, work),
         epilogue.describe_c(config, c.toint(), sizes, work.c_strides),
         c.toint(),
         amax_word.toint(),

@@ -1,9 +1,4 @@
-"""The pieces of the product that a CTA computes, one after another.
-
-The loader, the main loops and the epilogue know only `Piece`. So a scheduler for ragged groups has to
-replace `count_pieces` and `find_piece`. It must also keep a tile that ends before C does away from the
-epilogue's TMA store, which stops only at the end of C.
-"""
+"""The pieces of the product that a CTA computes, one after another."""
 
 from typing import NamedTuple
 

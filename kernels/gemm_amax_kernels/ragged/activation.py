@@ -46,13 +46,11 @@ def _apply(values: list[Float32], activation: Activation) -> list[Float32]:
 
 
 def apply(values: list[Float32], activation: Activation) -> list[Float32]:
-    """Of an even number of neighbouring columns. A gate leaves its results first, and then zeros."""
-    is_gated, limit, spare = activation.is_gated != 0, activation.limit, len(values) // 2
-
-    def either(gated: list[Float32], plain: list[Float32]) -> list[Float32]:
-        return [cutlass.select_(is_gated, *both) for both in zip(gated, plain, strict=True)]
-
-    gates = [_least(gate, limit) for gate in values[0::2]] + [Float32(0)] * spare
+    """Half as many results: those of all the pairs under a gate, and otherwise of the first values."""
+    is_gated, limit = activation.is_gated != 0, activation.limit
+    pairs = zip(values[0::2], values, strict=False)
+    results = _apply(
+        [cutlass.select_(is_gated, _least(gate, limit), value) for gate, value in pairs], activation
+    )
     ups = [_greatest(_least(up, limit), -limit) + activation.up_offset for up in values[1::2]]
-    results = _apply(either(gates, values), activation)
-    return either([result * up for result, up in zip(results, ups, strict=False)] + results[spare:], results)
+    return [cutlass.select_(is_gated, result * up, result) for result, up in zip(results, ups, strict=True)]

@@ -11,7 +11,6 @@ One warp does it. Each lane takes a run of groups, and two scans tell it the row
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -19,23 +18,16 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import memory, scheduler
-from gemm_amax_kernels.streaming.config import ENTRY_BYTES, Groups, TilesConfig
-
-
-class Tile(NamedTuple):
-    """In lines of the token matrix. `end` is that of the group."""
-
-    expert: Int32
-    first: Int32
-    end: Int32
+from gemm_amax_kernels.ragged.config import ENTRY_BYTES, Groups, TableConfig
 
 
 def count(table: Int64) -> Int32:
     return Int32(memory.load("global", table, 4)[0])
 
 
-def find(table: Int64, index: Int32) -> Tile:
-    return Tile(*map(Int32, memory.load("global", _entry(table, index), ENTRY_BYTES)[:3]))
+def find(table: Int64, index: Int32) -> list[Int32]:
+    """The expert, the tile's first line, and the end of its group."""
+    return list(map(Int32, memory.load("global", _entry(table, index), ENTRY_BYTES)[:3]))
 
 
 def _entry(table: Int64, index: Int32) -> Int64:
@@ -44,17 +36,24 @@ def _entry(table: Int64, index: Int32) -> Int64:
 
 @cute.jit
 def launch(
-    config: Constexpr[TilesConfig], ends: cute.Pointer, table: cute.Pointer, groups: Groups, stream: CUstream
+    config: Constexpr[TableConfig],
+    ends: cute.Pointer,
+    table: cute.Pointer,
+    amax_word: cute.Pointer,
+    groups: Groups,
+    stream: CUstream,
 ) -> None:
-    kernel(ends.toint(), table.toint(), groups).launch(
+    """With null `ends`, the first expert has every row. It also clears amax."""
+    kernel(ends.toint(), table.toint(), amax_word.toint(), groups).launch(
         grid=(1, 1, 1), block=(32, 1, 1), preferred_smem_carveout=100, stream=stream, use_pdl=True
     )
 
 
 @cute.kernel
-def kernel(ends: Int64, table: Int64, groups: Groups) -> None:
+def kernel(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
+    memory.store("global", amax_word, [Uint32(0)], 4, when=cute.arch.lane_idx() == 0)
     run = (groups.experts >> 5) + 1
     first = cute.arch.lane_idx() * run
     stop = cutlass.min(first + run, groups.experts + 1)
@@ -83,7 +82,7 @@ def kernel(ends: Int64, table: Int64, groups: Groups) -> None:
 
 def end_of(ends: Int64, groups: Groups, expert: Int32, start: Int32) -> Int32:
     """In lines. Whatever `ends` holds, it lies between `start` and the last."""
-    exists = expert < groups.experts
+    exists = (expert < groups.experts) & (ends != 0)
     (given,) = memory.load("global", ends + Int64(expert) * 4, 4, when=exists)
     rows = cutlass.select_(exists, cutlass.min(cutlass.max(Int32(given), 0), groups.rows), groups.rows)
     return cutlass.max(rows * groups.parts, start)

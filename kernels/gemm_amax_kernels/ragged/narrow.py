@@ -1,0 +1,130 @@
+"""Ragged groups on the streaming kernel's main loop, for tiles of up to 128 tokens.
+
+    table ──▶ loader ──full──▶ ring of stages ──▶ 8 math warps ──▶ epilogue ──▶ C, amax
+                     ◀─empty──                    decode, multiply
+
+The ring runs on from one tile to the next, so weights arrive during an epilogue. Up to 32 tokens, two CTAs
+share an SM.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, GridConstant, Int32, Int64
+
+from gemm_amax_kernels.common import tma
+from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
+from gemm_amax_kernels.common.tma import TensorMap
+from gemm_amax_kernels.ragged import epilogue, schedule
+from gemm_amax_kernels.ragged.config import NarrowConfig, Target, Work
+from gemm_amax_kernels.ragged.epilogue import Finish
+from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
+from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K
+from gemm_amax_kernels.streaming.epilogue import add_parts
+from gemm_amax_kernels.streaming.layout import Place
+
+
+@cute.jit
+def launch(
+    config: Constexpr[NarrowConfig],
+    tokens: cute.Pointer,
+    weights: cute.Pointer,
+    scales: cute.Pointer,
+    table: cute.Pointer,
+    terms: Affine,
+    activation: Activation,
+    target: Target,
+    sizes: Sizes,
+    work: Work,
+    stream: CUstream,
+) -> None:
+    extents, flat = (work.token_bytes, sizes.m * work.parts, 1), schedule.as_one_matrix(sizes)
+    kernel(
+        config,
+        tma.describe(tokens.toint(), extents, work.token_strides, config.tile_tokens),
+        *scaled_weights.describe(config.weights, weights.toint(), scales.toint(), flat, work),
+        table.toint(),
+        Finish(terms, activation, target),
+        sizes,
+        work,
+    ).launch(
+        grid=(work.clusters, 1, 1),
+        block=(gemm.count_threads(config), 1, 1),
+        smem=config.shared_bytes,
+        min_blocks_per_mp=config.ctas_per_sm,
+        preferred_smem_carveout=100,
+        stream=stream,
+        use_pdl=True,
+    )
+
+
+@cute.kernel
+def kernel(
+    config: Constexpr[NarrowConfig],
+    token_map: GridConstant[TensorMap],
+    weight_map: GridConstant[TensorMap],
+    scale_map: GridConstant[TensorMap],
+    table: Int64,
+    finish: Finish,
+    sizes: Sizes,
+    work: Work,
+) -> None:
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(weight_map, scale_map, token_map)
+        layout.ring(config).init(1, CREW_WARPS)
+        cute.arch.mbarrier_init_fence()
+    cute.arch.sync_threads()
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+
+    if warp < CREW_WARPS:
+        compute_tiles(config, table, finish, sizes, work, warp)
+    else:
+        with cute.arch.elect_one():
+            load_tiles(config, token_map, (weight_map, scale_map), table, sizes, work)
+
+
+@cute.jit
+def load_tiles(
+    config: Constexpr[NarrowConfig],
+    token_map: TensorMap,
+    weight_maps: tuple,
+    table: Int64,
+    sizes: Sizes,
+    work: Work,
+) -> None:
+    first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
+    for patch in cutlass.range(first, end, stride, unroll=1):
+        tile = schedule.find_tile(config, table, patch, sizes, work)
+        place = Place(tile.first_line, tile.weight_row, Int32(0), -first_turn, tile.steps)
+        for turn in cutlass.range(first_turn, first_turn + tile.steps, unroll=1):
+            layout.ring(config).wait_empty(turn)
+            gemm.load_stage(config, token_map, weight_maps, place, turn)
+        first_turn += tile.steps
+
+
+@cute.jit
+def compute_tiles(
+    config: Constexpr[NarrowConfig], table: Int64, finish: Finish, sizes: Sizes, work: Work, warp: Int32
+) -> None:
+    first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
+    acc, rows = gemm.multiplier(config).accumulators(config.tile_tokens), scaled_weights.thread_rows(warp)
+    for patch in cutlass.range(first, end, stride, unroll=1):
+        tile = schedule.find_tile(config, table, patch, sizes, work)
+        steps = cute.arch.make_warp_uniform(tile.steps)
+        fetched = epilogue.fetch(config, finish.terms, tile, rows, sizes, work)
+        acc.fill(0.0)
+        for step in cutlass.range(steps, unroll=1):
+            gemm.multiply_step(config, acc, first_turn + step, sizes.k - step * STEP_K, warp)
+        gemm.multiplier(config).wait(0)
+        first_turn += steps
+        if work.parts == 2:
+            join_parts(acc)
+        epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work)
+
+
+def join_parts(acc: cute.Tensor) -> None:
+    """A thread has both lines of a float16 token. Their sum takes the place of the first."""
+    for index in range(0, cute.size(acc), 2):
+        (acc[index],) = add_parts([acc[index]], [acc[index + 1]])

@@ -1,0 +1,47 @@
+"""The tiles of C that a CTA computes, one after another. Its loader and its math warps each work them out."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Int32, Int64
+
+from gemm_amax_kernels.common import scheduler
+from gemm_amax_kernels.common.arguments import Sizes
+from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.ragged import table as tables
+from gemm_amax_kernels.ragged.config import RaggedConfig, Work
+from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS
+
+
+class Tile(NamedTuple):
+    """With no expert behind it, it has no steps, and is filled with zeros."""
+
+    expert: Int32
+    first_line: Int32
+    end_line: Int32  # of the group
+    weight_row: Int32
+    first_column: Int32  # which is negative if the tile starts in an earlier expert
+    steps: Int32
+
+
+def own_patches(config: RaggedConfig, table: Int64, work: Work) -> tuple[Int32, Int32, Int32]:
+    """As the arguments of `range`."""
+    return cute.arch.block_idx()[0] // config.cluster, tables.count(table) * work.patches, work.clusters
+
+
+def find_tile(config: RaggedConfig, table: Int64, patch: Int32, sizes: Sizes, work: Work) -> Tile:
+    """The patches of some tokens follow each other, so a wave of CTAs has few experts, which stay in L2."""
+    entry, across = scheduler.divide(patch, work.patches)
+    expert, first_line, end_line = tables.find(table, entry)
+    start = expert * sizes.n
+    patch_row = (start & -TILE_WEIGHTS) + across * (config.cluster * TILE_WEIGHTS)
+    has_weights = (expert < sizes.l) & (patch_row - start < sizes.n)
+    steps = cutlass.select_(has_weights, ceil_div(sizes.k, STEP_K), Int32(0))
+    weight_row = patch_row + cute.arch.block_idx()[0] % config.cluster * TILE_WEIGHTS
+    return Tile(expert, first_line, end_line, weight_row, weight_row - start, steps)
+
+
+def as_one_matrix(sizes: Sizes) -> Sizes:
+    """A kernel's `sizes` have all rows of A, one expert's N, and E as L."""
+    return Sizes(sizes.m, sizes.l * sizes.n, sizes.k, Int32(1))
