@@ -10,14 +10,15 @@ from typing import Any
 from api_base.device import Device
 
 _EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n\0"
-_OVER_HALF_AN_SM_BYTES = 200 * 1024
+_OVER_HALF_AN_SM_BYTES, _OVER_HALF_OF_SM120_BYTES = 200 * 1024, 96 * 1024
 
 
 def resident_clusters(device: Device, cluster: tuple[int, int]) -> int:
     ctas = cluster[0] * cluster[1]
     if ctas <= 2 or device.ordinal is None:  # SMs come in pairs
         return max(1, device.sm_count // ctas)
-    if count := _ask_driver(device.ordinal, ctas):
+    shared_bytes = _OVER_HALF_OF_SM120_BYTES if device.arch.startswith("sm_12") else _OVER_HALF_AN_SM_BYTES
+    if count := _ask_driver(device.ordinal, ctas, shared_bytes):
         return count
     raise RuntimeError(f"{device} cannot run a cluster of {ctas} CTAs: choose a smaller cluster_shape_mn")
 
@@ -30,7 +31,7 @@ def _checked(returned: tuple) -> Any:
 
 
 @functools.cache
-def _ask_driver(index: int, ctas: int) -> int:
+def _ask_driver(index: int, ctas: int, shared_bytes: int) -> int:
     from cuda.bindings import driver
 
     attribute = driver.CUlaunchAttribute()
@@ -39,10 +40,10 @@ def _ask_driver(index: int, ctas: int) -> int:
     launch = driver.CUlaunchConfig()
     launch.gridDimX, launch.gridDimY, launch.gridDimZ = ctas, 1, 1
     launch.blockDimX, launch.blockDimY, launch.blockDimZ = 32, 1, 1
-    launch.sharedMemBytes, launch.attrs, launch.numAttrs = _OVER_HALF_AN_SM_BYTES, [attribute], 1
+    launch.sharedMemBytes, launch.attrs, launch.numAttrs = shared_bytes, [attribute], 1
     names = driver.CUfunction_attribute
     settings = {
-        names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: _OVER_HALF_AN_SM_BYTES,
+        names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: shared_bytes,
         names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED: 1,
     }
     context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))

@@ -1,6 +1,7 @@
 """The library's public entries, applied to a `Problem`."""
 
 import contextlib
+import itertools
 import math
 import os
 import subprocess
@@ -13,6 +14,7 @@ import torch
 from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_wrapper
 from gemm_amax._core import plan
 from gemm_amax._core.route import NEVER
+from gemm_amax._routes.ragged import RaggedFast, RaggedNarrow, RaggedWide
 from gemm_amax._routes.sm90 import wide_costs
 from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
@@ -108,6 +110,30 @@ def only_route(route):
     }
     with mock.patch.dict(_routes.TABLE, table), _with_new_plans():
         yield
+
+
+@contextlib.contextmanager
+def on_the_ragged_kernel(tile_tokens, route=None):
+    route = route or RaggedNarrow()
+    steps = route._steps
+
+    def one_step(weights):
+        return {config: time for config, time in steps(weights).items() if config.tile_tokens == tile_tokens}
+
+    with mock.patch.object(route, "_steps", one_step), only_route(route):
+        yield
+
+
+def hoppers_ragged_kernels():
+    """A route, a tile, and the kinds of a and b. The portable ones run there too."""
+    narrow = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
+    for route, tiles, pairs in (
+        (RaggedNarrow(), (8, 16, 32, 64, 128), narrow),
+        (RaggedNarrow(portable=True), (8, 16, 32), narrow),
+        (RaggedWide(), (160, 256), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
+        (RaggedFast(), (160, 256), [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]),
+    ):
+        yield from ((route, tile, pair) for tile, pair in zip(tiles, itertools.cycle(pairs)))
 
 
 def python(*arguments, cwd=ROOT, launcher=(), **environment):

@@ -8,13 +8,21 @@ import itertools
 
 import torch
 
-from gemm_amax import GemmAmax, gemm, gemm_amax_wrapper, grouped_gemm, quantize
+from gemm_amax import GemmAmax, GemmAmaxSm90, gemm, gemm_amax_wrapper, grouped_gemm, quantize
+from gemm_amax._routes.streaming import PortableStreaming
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
 from tests import quantized, test_grouped, test_nn_experts
 from tests.activations import GPT_OSS, activated
-from tests.calls import on_the_wide_kernel, preferring
+from tests.calls import (
+    hoppers_ragged_kernels,
+    native_class,
+    on_the_ragged_kernel,
+    on_the_wide_kernel,
+    only_route,
+    preferring,
+)
 from tests.cases import BOUND, Case, assert_identical, copy_to
 from tests.oracle import E2M1, E4M3, E5M2
 from tests.test_activation import BOUND as ACTIVATION_BOUND
@@ -182,6 +190,21 @@ def run_groups():
         quantized.check_result((c.cpu(), amax.cpu()), test_grouped.reference(a, b, clamped or ends))
 
 
+def run_ragged_kernels():
+    for route, tile, pair in hoppers_ragged_kernels():
+        print("ragged", type(route).__name__, tile, pair, flush=True)
+        a, b, ends = test_grouped.operands([3, 0, 2 * tile + 1, 1], "cpu", pair, n=192, k=1190, unused=2)
+        operands = [quantized.as_argument(operand, "cuda") for operand in (a, b)]
+        operands.append(torch.tensor(ends, dtype=torch.int32, device="cuda"))
+        with on_the_ragged_kernel(tile, route):
+            options = {"activation": GPT_OSS, "precision": "fast"}
+            wide, amax = grouped_gemm(*operands, **options, out_dtype=torch.float32)
+            c, _ = grouped_gemm(*operands, **options, out_format="nvfp4", out_amax=amax)
+        expected = activated(test_grouped.reference(a, b, ends), GPT_OSS)
+        quantized.check_within(quantized.FAST_BOUND, (wide.cpu(), amax.cpu()), expected)
+        quantized.quantize(wide, "nvfp4").check(c.to("cpu"))
+
+
 def run_experts():
     for tokens, k, format, activations in EXPERTS_CASES:
         print("experts", tokens, k, format, activations, flush=True)
@@ -216,6 +239,10 @@ def main():
         with on_the_wide_kernel(tile, clusters, way=-1):
             run_gemms([exact], "exact", quantized.check_result)
             run_gemms([fast], "fast", check_fast)
+    with only_route(PortableStreaming(same_widths=True)):
+        run_gemms(GEMM_CASES[:4], "exact", quantized.check_result)
+    if native_class() is GemmAmaxSm90:
+        run_ragged_kernels()
     run_layers()
     run_outputs()
     run_groups()

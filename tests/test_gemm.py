@@ -8,6 +8,7 @@ import torch
 
 from gemm_amax import gemm, quantize
 from gemm_amax._routes.dequantizing import Dequantizing
+from gemm_amax._routes.streaming import PortableStreaming
 from tests import quantized
 from tests.calls import only_route
 from tests.cases import BOUND, MAIN_FORMATS, POISON, UNPACKED_OUTPUTS, bits
@@ -382,3 +383,12 @@ def test_mixed_widths_the_way_blackwell_takes_them(pair, sides, batch):
     a, b = with_rows_scaled(sides, *exact_operands(37, 133, 210, pair, "cuda", batch))
     with only_route(Dequantizing()):
         check(a, b, **per_column(133, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 9, 33, 128])
+@pytest.mark.parametrize("pair", FEW_PAIRS, ids=label)
+def test_blackwells_kernel_for_few_rows_runs_on_any_gpu(pair, m):
+    a, b = exact_operands(m, 1029, 2090, pair, "cuda")
+    with only_route(PortableStreaming(same_widths=True)):
+        check_result(gemm(as_argument(a), as_argument(b)), product(a, b))

@@ -6,10 +6,12 @@ import random
 import pytest
 import torch
 
-from gemm_amax import Gated, grouped_gemm, quantize
+from gemm_amax import Gated, GemmAmaxSm90, grouped_gemm, quantize
 from gemm_amax._api import batching
+from gemm_amax._routes.ragged import RaggedFast
 from tests import quantized
 from tests.activations import GPT_OSS, activated
+from tests.calls import hoppers_ragged_kernels, native_class, on_the_ragged_kernel
 from tests.quantized import (
     Plain,
     as_argument,
@@ -115,6 +117,23 @@ def test_terms(a_scales, b_scales, device):
 def test_fast(pair, device):
     a, b, ends = operands([300, 0, 140], device, pair, n=256, k=512)
     check_within(quantized.FAST_BOUND, run(a, b, ends, precision="fast"), reference(a, b, ends))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("route", "tile", "pair"), list(hoppers_ragged_kernels()))
+def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair):
+    if native_class() is not GemmAmaxSm90:
+        pytest.skip("needs Hopper")
+    sizes = [random.Random(e).choice([0, 1, tile - 1, tile, 3 * tile + 1]) for e in range(40)]
+    a, b, ends = operands(sizes, "cuda", pair, n=1344, k=1190, unused=5)
+    bias = normal(40, 1344, device="cuda")
+    with on_the_ragged_kernel(tile, route):
+        first, second = (run(a, b, ends, bias=bias, precision="fast") for _ in range(2))
+    assert_same_bits(first, second)
+    if isinstance(route, RaggedFast):
+        check_within(quantized.FAST_BOUND, first, reference(a, b, ends, bias))
+    else:
+        check_result(first, reference(a, b, ends, bias), torch.float32)
 
 
 def test_a_gate_and_a_block_scaled_output(device):

@@ -7,6 +7,7 @@ import pytest
 from gemm_amax._routes import all_kernels
 from gemm_amax._routes.sm100 import Tcgen05
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
+from gemm_amax_kernels.ragged.config import RaggedConfig
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
 from gemm_amax_kernels.sm90.wide.config import WideConfig
 from gemm_amax_kernels.sm100.config import GemmConfig
@@ -45,7 +46,7 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
 
 
 def test_the_wide_kernel_takes_all_the_stages_that_fit_and_aligns_its_tiles():
-    configs = [config for config in all_kernels("sm_90a") if isinstance(config, WideConfig)]
+    configs = [config for config in all_kernels("sm_90a") if type(config) is WideConfig]
     assert configs
     for config in configs:
         assert config.stages >= 3
@@ -95,3 +96,34 @@ def test_tensor_memory_is_shared_only_where_the_epilogue_reads_first():
 def test_plans_worked_out_by_hand(blocking, tile, stages, overlap):
     config = GemmConfig(blocking, BF16, *tile)
     assert (config.stages, config.tensor_memory.overlap) == (stages, overlap)
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
+def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
+    configs = [config for config in all_kernels(arch) if isinstance(config, RaggedConfig)]
+    assert configs
+    for config in configs:
+        assert config.stages >= 3
+        assert config.sums_offset % 16 == 0
+        assert config.ctas_per_sm * (config.shared_bytes + 1024) <= CAPACITY + 1024
+        sums_end = config.sums_offset + config.sum_lines * SUMS_PITCH
+        if isinstance(config, WideConfig):
+            assert sums_end <= config.staging_bytes
+            assert config.staging_bytes % 1024 == 0
+        else:
+            assert (
+                config.barrier_offset + 16 * config.stages
+                <= config.sums_offset
+                < sums_end
+                <= config.shared_bytes
+            )
+
+
+def test_every_kernel_for_sm120_fits_its_shared_memory():
+    configs = [config for config in all_kernels("sm_120a") if isinstance(config, StreamConfig)]
+    assert configs
+    for config in configs:
+        assert config.stages >= 3
+        assert config.stages % config.crews == 0
+        assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
+        assert config.shared_bytes <= 99 * 1024

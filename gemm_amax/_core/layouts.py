@@ -22,7 +22,7 @@ def blocked_bytes(batches: int, rows: int, blocks: int) -> int:
     return batches * ceil_div(rows, ATOM_ROWS) * ceil_div(blocks, ATOM_BLOCKS) * ATOM_BYTES
 
 
-def _flat_bytes(scales: torch.Tensor) -> torch.Tensor:
+def flat_bytes(scales: torch.Tensor) -> torch.Tensor:
     """In the order of memory, which is the same for the atom view and the contiguous form."""
     stored = scales.view(torch.uint8)
     return stored if stored.dim() == 1 else stored.as_strided((stored.numel(),), (1,))
@@ -40,7 +40,7 @@ def block(codes: torch.Tensor) -> torch.Tensor:
 def unblock(scales: torch.Tensor, batches: int, rows: int, blocks: int) -> torch.Tensor:
     """(batches, rows, blocks) bytes, from the blocked ones that start where `scales` does."""
     shape = blocked_shape(batches, rows, blocks)
-    atoms = _flat_bytes(scales).view(shape)
+    atoms = flat_bytes(scales).view(shape)
     padded = atoms.permute(0, 1, 4, 3, 2, 5).reshape(batches, shape[1] * ATOM_ROWS, shape[2] * ATOM_BLOCKS)
     return padded[:, :rows, :blocks]
 
@@ -64,7 +64,7 @@ def gather_rows(scales: torch.Tensor, rows: torch.Tensor, blocks: int) -> torch.
 
 def with_clear_padding(scales: torch.Tensor, blocks: int) -> torch.Tensor:
     """A flat copy of blocked scales, with zeros where their rows go on past `blocks`."""
-    copy = _flat_bytes(scales).clone()
+    copy = flat_bytes(scales).clone()
     atoms = copy.view(-1, ceil_div(blocks, ATOM_BLOCKS), ATOM_ROWS, ATOM_BLOCKS)
     atoms[:, -1, :, (blocks - 1) % ATOM_BLOCKS + 1 :].zero_()
     return copy

@@ -22,7 +22,7 @@ from gemm_amax._routes.sm90.folding import Folding
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
 from gemm_amax._routes.sm90.wide import Wide, WideFast
 from gemm_amax._routes.sm100 import Tcgen05
-from gemm_amax._routes.streaming import Streaming
+from gemm_amax._routes.streaming import PortableStreaming, Streaming
 
 
 class Backend(NamedTuple):
@@ -53,7 +53,19 @@ _HOPPER: list[Route[Any]] = [
 ]
 _BLACKWELL: list[Route[Any]] = [
     Tcgen05(),
-    Dequantizing(),
+    PortableStreaming(same_widths=False),
+    Dequantizing(same_widths=False),
+    RaggedNarrow(portable=True),
+    ReferenceGroupwise(),
+    Quantize(native_fp4=True),
+    Dequantize(),
+]
+# RTX 50, RTX PRO 6000 and DGX Spark, which have neither wgmma nor tensor memory.
+_SMALL_BLACKWELL: list[Route[Any]] = [
+    PortableStreaming(same_widths=True),
+    Dequantizing(same_widths=True),
+    ReferenceProduct(),  # for many rows of the operator's E8M0 blocks of 16, which no format has
+    RaggedNarrow(portable=True),
     ReferenceGroupwise(),
     Quantize(native_fp4=True),
     Dequantize(),
@@ -63,6 +75,8 @@ TABLE = {
     "sm_90a": Backend("sm90", _HOPPER),
     "sm_100a": Backend("sm100", _BLACKWELL),
     "sm_103a": Backend("sm100", _BLACKWELL),
+    "sm_120a": Backend("sm120", _SMALL_BLACKWELL),
+    "sm_121a": Backend("sm120", _SMALL_BLACKWELL),
 }
 ADVICE = "Move them to a supported GPU, or to the CPU for the reference."
 

@@ -1,41 +1,71 @@
-"""For a plain A, or operands of two widths, where no kernel takes them: decode, and call cuBLAS."""
+"""Where no kernel takes the operands: decode them, B a slab at a time, and call cuBLAS."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from gemm_amax._core import layouts
+from api_base.tensors import aligned
+from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import Buffers, DequantizeProblem, Operand, Problem
 from gemm_amax._core.route import LAST_RESORT, Route
 from gemm_amax._routes.quantize import Dequantize
 from gemm_amax._routes.reference import product
-from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import BF16, FORMATS
+from gemm_amax_kernels.common.arguments import Sizes, Strides
+from gemm_amax_kernels.common.formats import ATOM_ROWS, BF16, FORMATS, K_GRANULE, ceil_div
+
+SLAB_BYTES = 64 * 2**20  # of decoded rows of B
+_FORMATS = {(format.element, format.blocking): format for format in FORMATS.values()}
 
 
 def _decoding(operand: Operand, sizes: Any = None) -> DequantizeProblem:
-    kind = (operand.number, operand.blocking)
-    format = next(each for each in FORMATS.values() if (each.element, each.blocking) == kind)
-    return DequantizeProblem(sizes, None, format, BF16)
+    assert operand.blocking
+    return DequantizeProblem(sizes, None, _FORMATS[operand.number, operand.blocking], BF16)
 
 
-def _decoder(operand: Operand, rows: int, sizes: Sizes, device: Device) -> Callable[..., torch.Tensor]:
-    """From an operand's elements and scales to (L, rows, K) values. The epilogue applies its global scale."""
-    _, _, k, l = sizes
-    if operand.blocking is None:
-        return lambda values, _: values.view(l, rows, k)
-    plan, blocks = Dequantize().plan(_decoding(operand, (l * rows, k)), device), k // operand.blocking.size
+class _Decoder:
+    """From parts of an operand to (batches, rows, K) values. The epilogue applies its global scale."""
 
-    def decode(elements: torch.Tensor, blocked: torch.Tensor) -> torch.Tensor:
-        values = elements.new_empty((l, rows, k), dtype=torch.bfloat16)
-        plan.run((elements, layouts.regroup(blocked, (l, rows), (1, l * rows), blocks), None, values))
-        return values
+    def __init__(self, operand: Operand, strides: Strides, rows: int, sizes: Sizes, device: Device) -> None:
+        self._layout, self._k = (operand, strides, rows, sizes), ceil_div(sizes.k, K_GRANULE) * K_GRANULE
+        self._plan = functools.cache(
+            lambda count: Dequantize().plan(_decoding(operand, (count, self._k)), device)
+        )
 
-    return decode
+    def __call__(
+        self, stored: torch.Tensor, blocked: torch.Tensor, batches: slice, rows: slice
+    ) -> torch.Tensor:
+        """`rows` starts an atom, and is all of them if there are several `batches`."""
+        operand, _, _, sizes = self._layout
+        elements = product.elements(*self._layout, stored.view(torch.uint8) if operand.blocking else stored)
+        if operand.blocking is None:
+            return elements[batches, rows]
+        elements = elements[batches, rows]
+        l, m, stored_k = elements.shape
+        if padding := self._k // formats.per_item(operand.number) - stored_k:
+            elements = formats.pad(elements, (padding,))
+        blocks = self._k // operand.blocking.size
+        atoms = layouts.flat_bytes(blocked).view(sizes.l, -1, layouts.blocked_bytes(1, ATOM_ROWS, blocks))
+        atoms = atoms[batches, rows.start // ATOM_ROWS : ceil_div(rows.stop, ATOM_ROWS)].flatten()
+        values = elements.new_empty((l, m, self._k), dtype=torch.bfloat16)
+        self._plan(l * m).run(
+            (aligned(elements), layouts.regroup(atoms, (l, m), (1, l * m), blocks), None, values)
+        )
+        return values[..., : sizes.k]
+
+
+def _slabs(sizes: Sizes) -> Iterator[tuple[slice, slice]]:
+    """Whole matrices if they fit, and otherwise whole atoms of one."""
+    _, n, k, l = sizes
+    rows = max(ATOM_ROWS, SLAB_BYTES // (2 * k) // ATOM_ROWS * ATOM_ROWS)
+    matrices = max(1, rows // n)
+    for batch in range(0, l, matrices):
+        for row in range(0, n, rows):
+            yield slice(batch, batch + matrices), slice(row, min(row + rows, n))
 
 
 def _sums(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -50,9 +80,14 @@ def _sums(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 class Dequantizing(Route[Problem]):
     problem_type = Problem
 
+    def __init__(self, same_widths: bool) -> None:
+        """Without `same_widths`, it leaves operands of one blocking to the tensor cores that take them."""
+        self._same_widths = same_widths
+
     def serves(self, problem: Problem) -> bool:
-        """Only `gemm` and the layers have such pairs, and their operands are contiguous."""
-        return problem.a.blocking != problem.b.blocking and not problem.a.rounded_to
+        a, b = problem.a, problem.b
+        is_known = all((each.number, each.blocking) in _FORMATS for each in (a, b) if each.blocking)
+        return is_known and not a.rounded_to and (self._same_widths or a.blocking != b.blocking)
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
         scaled = [each for each in (problem.a, problem.b) if each.blocking]
@@ -62,13 +97,18 @@ class Dequantizing(Route[Problem]):
         return LAST_RESORT
 
     def plan(self, problem: Problem, device: Device) -> Plan:
-        sizes = problem.sizes
-        decode_a = _decoder(problem.a, sizes.m, sizes, device)
-        decode_b = _decoder(problem.b, sizes.n, sizes, device)
+        m, n, _, l = sizes = problem.sizes
+        decode_a = _Decoder(problem.a, problem.strides.a, m, sizes, device)
+        decode_b, slabs = _Decoder(problem.b, problem.strides.b, n, sizes, device), list(_slabs(sizes))
 
         def multiply(tensors: Sequence[Any], factor: float) -> None:
             given = Buffers(*tensors)
-            sums = _sums(decode_a(given.a, given.sfa), decode_b(given.b, given.sfb).mT)
+            tokens = decode_a(given.a, given.sfa, slice(0, l), slice(0, m))
+            sums = tokens.new_empty((l, m, n), dtype=torch.float32)
+            for batches, rows in slabs:
+                sums[batches, :, rows] = _sums(
+                    tokens[batches], decode_b(given.b, given.sfb, batches, rows).mT
+                )
             product.finish(problem, sums, given, factor)
 
         return InPyTorch(multiply)

@@ -161,9 +161,8 @@ class _Ragged(Route[GroupedProblem]):
 
 
 class RaggedNarrow(_Ragged):
-    def __init__(self, portable: bool = False, most_rows: float = math.inf) -> None:
-        """Groups of more than `most_rows`, on average, are left to the dense routes."""
-        self._portable, self._most_rows = portable, most_rows
+    def __init__(self, portable: bool = False) -> None:
+        self._portable = portable
 
     def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
         tiles = [tile for tile in TILE_TOKENS if tile <= 32 or not self._portable]
@@ -178,8 +177,8 @@ class RaggedNarrow(_Ragged):
         return _Tokens.of(streaming.rewrite(problem))
 
     def estimate(self, problem: GroupedProblem, device: Device) -> float:
-        is_narrow = problem.sizes.m <= self._most_rows * problem.sizes.l
-        return super().estimate(problem, device) if is_narrow else NEVER
+        has_large_groups = problem.sizes.m > streaming.MOST_PORTABLE_ROWS * problem.sizes.l
+        return NEVER if self._portable and has_large_groups else super().estimate(problem, device)
 
 
 class RaggedWide(_Ragged):

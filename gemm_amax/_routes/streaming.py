@@ -14,6 +14,7 @@ from gemm_amax._routes.sm90 import costs, rows
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, E2M1, E4M3, E5M2, F16, MXFP8, OUTPUTS, ceil_div
 from gemm_amax_kernels.streaming.config import (
+    PORTABLE_TILE_TOKENS,
     STEP_K,
     TILE_TOKENS,
     ScaledWeights,
@@ -22,6 +23,8 @@ from gemm_amax_kernels.streaming.config import (
     Work,
 )
 
+# Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
+MOST_PORTABLE_ROWS = 128
 _IN_TWO_PARTS = Operand(F16)
 _LARGEST_WORKSPACE = 2**35  # the tokens kernel has a thread for each 16 bytes, and counts them in 31 bits
 
@@ -104,3 +107,21 @@ class Streaming(Route[Problem]):
         buffers = (WORKSPACE, AT.b, AT.sfb, AT.c, slots.amax(epilogue))
         gemm = (_stream(problem.b, tile, self.portable), *buffers, terms, sizes, work)
         return Launches(device, [first, gemm], workspace_bytes)
+
+
+class PortableStreaming(Streaming):
+    """For Blackwell, with Hopper's costs, as none have been measured there."""
+
+    portable = True
+    tiles = PORTABLE_TILE_TOKENS
+
+    def __init__(self, same_widths: bool) -> None:
+        """As for `Dequantizing`."""
+        self._same_widths = same_widths
+
+    def serves(self, problem: Problem) -> bool:
+        is_wanted = self._same_widths or problem.a.blocking != problem.b.blocking
+        return is_wanted and not problem.a.rounded_to and super().serves(problem)
+
+    def estimate(self, problem: Problem, device: Device) -> float:
+        return super().estimate(problem, device) if problem.sizes.m <= MOST_PORTABLE_ROWS else NEVER

@@ -2,6 +2,7 @@ import os
 import zlib
 
 import pytest
+import torch
 
 from tests.calls import forget_plans
 from tests.interpreted.harness import StandIn
@@ -30,3 +31,14 @@ def blackwell(monkeypatch, seed):
 @pytest.fixture
 def hopper(monkeypatch, seed):
     yield from standing_in("sm_90a", monkeypatch, seed)
+
+
+@pytest.fixture
+def sm120(monkeypatch, seed):
+    yield from standing_in("sm_120a", monkeypatch, seed)
+
+
+@pytest.fixture
+def cublas(monkeypatch):
+    """A float32 product stands in for it."""
+    monkeypatch.setattr(torch, "bmm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))

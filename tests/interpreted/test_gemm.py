@@ -78,20 +78,6 @@ def test_global_scales_that_broadcast(blackwell, shapes):
     assert len(blackwell.traces) == 1
 
 
-@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
-@pytest.mark.parametrize("kind", ["mxfp8", "mxfp8_e5m2", torch.bfloat16, torch.float16], ids=label)
-def test_an_a_of_another_width_is_dequantized(blackwell, monkeypatch, kind, batch):
-    """A float32 product stands in for cuBLAS."""
-    monkeypatch.setattr(torch, "bmm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
-    a, b = exact_operands(13, 21, 70, (kind, "mxfp4"), "cpu", batch)
-    is_scaled = isinstance(kind, str)
-    a = with_global_scales(a, (*batch, 13, 1)) if is_scaled else a
-    b = with_global_scales(b, (*batch, 21, 1), seed=1)
-    terms = {"bias": normal(21, seed=1), "alpha": 0.3}
-    check_result(gemm(as_argument(a), b.tensor(), **terms), product(a, b, **terms))
-    assert [config.format.name for config in blackwell.configs] == [kind] * is_scaled + ["mxfp4"]
-
-
 def test_the_bias_of_padding_does_not_reach_amax(blackwell):
     a, b = exact_operands(3, 5, 32, ("nvfp4", "nvfp4"), "cpu")
     bias = -product(a, b)[0].float()

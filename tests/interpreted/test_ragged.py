@@ -1,8 +1,8 @@
 """The ragged kernel, through `grouped_gemm` and a whole layer."""
 
-import contextlib
 import itertools
 import math
+import re
 from unittest import mock
 
 import pytest
@@ -14,26 +14,15 @@ from gemm_amax_kernels.ragged.config import RaggedConfig
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
-from tests.calls import only_route
+from tests.calls import on_the_ragged_kernel
 from tests.cases import assert_identical
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
 from tests.test_grouped import SENSELESS, operands, reference, run
+from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SLOW = pytest.mark.slow
-
-
-@contextlib.contextmanager
-def with_tile(lines, route=None):
-    route = route or ragged.RaggedNarrow()
-    steps = route._steps
-
-    def one_step(weights):
-        return {config: time for config, time in steps(weights).items() if config.tile_tokens == lines}
-
-    with mock.patch.object(route, "_steps", one_step), only_route(route):
-        yield
 
 
 def kernels(gpu):
@@ -48,7 +37,7 @@ def check_terms(gpu, sizes, pair, tile, dtype, route=None, n=72, k=160):
         "bias": normal(len(sizes), n).to(dtype if dtype.itemsize > 1 else F32),
         "alpha": normal(n, seed=2),
     }
-    with with_tile(tile, route):
+    with on_the_ragged_kernel(tile, route):
         check_result(run(a, b, ends, dtype, **terms), reference(a, b, ends, **terms), dtype)
     assert [config.tile_tokens for config in kernels(gpu)] == [tile]
 
@@ -99,14 +88,14 @@ GROUPS = {
 @pytest.mark.parametrize("name", GROUPS)
 def test_shapes_of_groups(hopper, name):
     a, b, ends = operands(GROUPS[name], "cpu", n=8, k=32, unused=1)
-    with with_tile(8):
+    with on_the_ragged_kernel(8):
         check_result(run(a, b, ends), reference(a, b, ends), F32)
 
 
 @pytest.mark.parametrize("given", SENSELESS, ids=str)
 def test_senseless_ends_are_clamped(hopper, given):
     a, b, _ = operands([10, 0, 0], "cpu", n=8, k=32)
-    with with_tile(8):
+    with on_the_ragged_kernel(8):
         check_result(run(a, b, given), reference(a, b, SENSELESS[given]), F32)
 
 
@@ -185,7 +174,7 @@ def test_gemm_with_a_gate_is_one_group(hopper, kind, tile, route):
     a = with_global_scales(a, (3, 1, 1)) if kind == "nvfp4" else a
     b, bias = quantized.exact_operand((64, 32), "nvfp4", "cpu", seed=1), normal(64)
     arguments, options = (quantized.as_argument(a), b.tensor()), {"bias": bias, "activation": GPT_OSS}
-    with with_tile(tile, route):
+    with on_the_ragged_kernel(tile, route):
         wide = gemm(*arguments, **options, out_dtype=F32)
         quantized.quantize(wide[0], "mxfp8").check(gemm(*arguments, **options, out_format="mxfp8")[0])
     check_within(1e-6, wide, activated(quantized.product(a, b, bias), GPT_OSS))
@@ -223,3 +212,49 @@ def check_a_layer(gpu, format, activations):
 
 def test_a_layer_on_hopper(hopper):
     check_a_layer(hopper, "nvfp4", None)
+
+
+@pytest.mark.parametrize(
+    ("arch", "pair", "tile", "dtype"),
+    [
+        ("sm_120a", (BF16, "mxfp4"), 16, BF16),
+        pytest.param("sm_103a", (F16, "mxfp8"), 32, F32, marks=SLOW),
+        pytest.param("sm_121a", ("nvfp4", "nvfp4"), 8, F16, marks=SLOW),
+        pytest.param("sm_100a", ("mxfp8", "mxfp8_e5m2"), 16, torch.float8_e4m3fn, marks=SLOW),
+    ],
+    ids=label,
+)
+def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, pair, tile, dtype):
+    blackwell.arch, blackwell.relaxed = arch, Relaxed.NOTHING
+    check_terms(blackwell, [3, 0, tile + 1, 1], pair, tile, dtype, ragged.RaggedNarrow(portable=True))
+
+
+def test_a_layer_on_blackwell(blackwell):
+    check_a_layer(blackwell, "mxfp4", "mxfp8")
+
+
+def test_large_groups_on_blackwell_go_to_its_block_scaled_tensor_cores(blackwell):
+    a, b, ends = operands([257, 2], "cpu", ("nvfp4", "nvfp4"), k=64)
+    check_result(run(a, b, ends), reference(a, b, ends), F32)
+    assert blackwell.traces[0].count("tcgen05.mma")
+
+
+# Each is a pattern in the PTX of one kernel, what takes its place, and what that must be found to be.
+FAULTS = {
+    "no barrier between writing sums and reading them": (r"bar\.sync\s+1, 256;", "", Kind.RACE),
+    "no wait for the table": (r"griddepcontrol\.wait;", "", Kind.RACE),
+    "no wait for a stage": (r"@!over bra retry;", "", (Kind.RACE, Kind.UNWRITTEN)),
+    "no wait for the MMAs before a release": (r"(wgmma\.wait_group\S+\s+)1;", r"\g<1>3;", Kind.RACE),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_faults_are_caught(hopper, fault):
+    pattern, replacement, kinds = FAULTS[fault]
+    hopper.sm_count, hopper.edit = (
+        1,
+        lambda ptx: re.sub(pattern, replacement, ptx) if "mbarrier" in ptx else ptx,
+    )
+    with on_the_ragged_kernel(16), pytest.raises(Fault) as caught:
+        run(*operands([1, 2], "cpu", (F16, "mxfp8"), n=192, k=544))
+    assert caught.value.kind in (kinds if isinstance(kinds, tuple) else [kinds])

@@ -7,18 +7,20 @@ import torch
 
 from gemm_amax import gemm
 from gemm_amax._routes.sm90 import costs
-from gemm_amax._routes.streaming import Streaming
+from gemm_amax._routes.streaming import PortableStreaming, Streaming
+from gemm_amax.nn import BlockScaledLinear
 from tests.calls import only_route
 from tests.quantized import as_argument, check_result, exact_operands, label, normal, product
+from tools.ptx_interpreter import Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 
 
-def check(m, n, k, pair, tile, splits, batch=()):
+def check(m, n, k, pair, tile, splits, route, batch=()):
     a, b = exact_operands(m, n, k, pair, "cpu", batch)
     terms = {"bias": normal(n, seed=1), "alpha": normal(n, seed=2)}
     with (
-        only_route(Streaming()),
+        only_route(route),
         mock.patch.object(costs, "streaming", return_value=costs.Streaming(0, tile, splits)),
     ):
         check_result(gemm(as_argument(a), as_argument(b), **terms), product(a, b, **terms))
@@ -34,5 +36,30 @@ def check(m, n, k, pair, tile, splits, batch=()):
     ids=label,
 )
 def test_on_hopper(hopper, m, pair, tile, splits, instruction):
-    check(m, 136, 416, pair, tile, splits)
+    check(m, 136, 416, pair, tile, splits, Streaming())
     assert hopper.traces[-1].count(instruction)
+
+
+@pytest.mark.parametrize(
+    ("arch", "m", "pair", "tile", "splits", "batch"),
+    [
+        ("sm_100a", 3, (torch.bfloat16, "nvfp4"), 8, 3, ()),
+        ("sm_120a", 17, ("mxfp8", "mxfp4"), 16, 2, ()),
+        pytest.param("sm_103a", 17, (torch.float16, "mxfp8"), 32, 1, (2,), marks=pytest.mark.slow),
+        pytest.param("sm_121a", 65, ("nvfp4", "nvfp4"), 64, 2, (), marks=pytest.mark.slow),
+        pytest.param("sm_120a", 33, ("mxfp8", "mxfp8_e5m2"), 64, 1, (), marks=pytest.mark.slow),
+    ],
+    ids=label,
+)
+def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, m, pair, tile, splits, batch):
+    blackwell.arch, blackwell.relaxed = arch, Relaxed.NOTHING
+    check(m, 136, 416, pair, tile, splits, PortableStreaming(same_widths=True), batch)
+    assert blackwell.traces[-1].count("mma.sync")
+
+
+@pytest.mark.parametrize("activations", [None, "mxfp8"])
+def test_a_layer_on_blackwell_reads_its_weight_as_it_is_stored(blackwell, activations):
+    x, weight = exact_operands(2, 40, 160, (torch.bfloat16, "mxfp4"), "cpu")
+    y = BlockScaledLinear(weight.tensor(), activations=activations)(x)
+    assert torch.equal(y, product(x, weight).bfloat16())  # MXFP8 holds these inputs
+    assert blackwell.configs[-1].name == "stream_mxfp4_e2m1_bf16_8_portable"

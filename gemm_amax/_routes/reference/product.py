@@ -9,7 +9,7 @@ from api_base.device import Device
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, Operand, Problem
-from gemm_amax._core.route import Route
+from gemm_amax._core.route import LAST_RESORT, Route
 from gemm_amax_kernels.common.arguments import Sizes, Strides
 from gemm_amax_kernels.common.formats import ceil_div
 
@@ -19,16 +19,21 @@ def _lines(tensor: torch.Tensor, shape: tuple[int, int, int], strides: Strides) 
     return tensor.as_strided(shape, (strides.batch // tensor.itemsize, strides.line // tensor.itemsize, 1))
 
 
+def elements(
+    operand: Operand, strides: Strides, rows: int, sizes: Sizes, stored: torch.Tensor
+) -> torch.Tensor:
+    """A view of shape (L, rows, items of K)."""
+    if operand.k_major:
+        return _lines(stored, (sizes.l, rows, sizes.k // formats.per_item(operand.number)), strides)
+    return _lines(stored, (sizes.l, sizes.k, rows), strides).mT
+
+
 def _values(
     operand: Operand, strides: Strides, rows: int, sizes: Sizes, stored: torch.Tensor, blocked: torch.Tensor
 ) -> torch.Tensor:
     """(L, rows, K). float64 holds any element times any scale."""
     blocking, k, l = operand.blocking, sizes.k, sizes.l
-    if operand.k_major:
-        elements = _lines(stored, (l, rows, k // formats.per_item(operand.number)), strides)
-    else:
-        elements = _lines(stored, (l, k, rows), strides).mT
-    values = formats.widen(elements, operand.number, torch.float64)
+    values = formats.widen(elements(operand, strides, rows, sizes, stored), operand.number, torch.float64)
     if blocking is None:
         return values
     codes = layouts.unblock(blocked, l, rows, ceil_div(k, blocking.size))
@@ -78,6 +83,9 @@ class ReferenceProduct(Route[Problem]):
 
     def serves(self, problem: Problem) -> bool:
         return not problem.a.rounded_to
+
+    def estimate(self, problem: Problem, device: Device) -> float:
+        return 2 * LAST_RESORT
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         def multiply(tensors: Sequence[Any], factor: float) -> None:

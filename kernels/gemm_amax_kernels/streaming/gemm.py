@@ -155,11 +155,12 @@ def load_stage(
     scale_bytes = config.weights.scale_bytes if is_scaled(config) else 0
     barriers.arrive_expecting(full, config.token_bytes + config.weight_bytes + scale_bytes)
     boxes = decoder(config).boxes(config.weights, place, step)
+    load = tma.load_locally if config.portable else tma.load
     for source, at, target in zip(weight_maps, boxes, (stage.weights, stage.scales), strict=False):
-        tma.load(source, at, target, full)
+        load(source, at, target, full)
     for line in range(LINES_PER_STEP):
         at = ((step * LINES_PER_STEP + line) * LINE_BYTES, place.token_row, place.batch)
-        tma.load(token_map, at, token_line(config, turn, line), full)
+        load(token_map, at, token_line(config, turn, line), full)
 
 
 def token_line(config: StreamConfig, turn: Int32, line: int) -> Int32:

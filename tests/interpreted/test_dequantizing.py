@@ -1,0 +1,69 @@
+"""Decoding for cuBLAS, which Blackwell does for many rows, and what else SM120 runs."""
+
+import random
+
+import pytest
+import torch
+
+from gemm_amax import GemmAmaxSm100, capabilities, gemm
+from gemm_amax._routes import dequantizing
+from tests.calls import only_route, run
+from tests.cases import Case, random_case
+from tests.quantized import (
+    as_argument,
+    check_result,
+    exact_operands,
+    label,
+    normal,
+    product,
+    with_global_scales,
+)
+
+pytestmark = [pytest.mark.interpreted, pytest.mark.compiler, pytest.mark.usefixtures("cublas")]
+ROUTE = dequantizing.Dequantizing(same_widths=True)
+
+
+def names(gpu):
+    return [config.name.split("_")[0] for config in gpu.configs]
+
+
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+@pytest.mark.parametrize("kind", ["mxfp8", "mxfp8_e5m2", torch.bfloat16, torch.float16], ids=label)
+def test_many_rows_of_another_width(blackwell, kind, batch):
+    a, b = exact_operands(130, 21, 70, (kind, "mxfp4"), "cpu", batch)
+    is_scaled = isinstance(kind, str)
+    a = with_global_scales(a, (*batch, 130, 1)) if is_scaled else a
+    b = with_global_scales(b, (*batch, 21, 1), seed=1)
+    terms = {"bias": normal(21, seed=1), "alpha": 0.3}
+    check_result(gemm(as_argument(a), b.tensor(), **terms), product(a, b, **terms))
+    assert [config.format.name for config in blackwell.configs] == [kind] * is_scaled + ["mxfp4"]
+
+
+@pytest.mark.parametrize(("n", "batch", "slabs"), [(300, (), 3), (130, (2,), 4), (40, (7,), 3)], ids=str)
+def test_b_is_decoded_a_slab_at_a_time(sm120, monkeypatch, n, batch, slabs):
+    monkeypatch.setattr(dequantizing, "SLAB_BYTES", 128 * 64 * 2)
+    a, b = exact_operands(3, n, 64, (torch.bfloat16, "nvfp4"), "cpu", batch)
+    with only_route(ROUTE):
+        check_result(gemm(a, b.tensor()), product(a, b))
+    assert names(sm120) == ["dequantize"] * slabs
+
+
+@pytest.mark.parametrize(("m", "kernels"), [(5, ["tokens", "stream"]), (130, ["dequantize"] * 2)])
+def test_sm120_takes_operands_of_one_width(sm120, m, kernels):
+    a, b = exact_operands(m, 21, 160, ("mxfp8", "mxfp4"), "cpu")
+    check_result(gemm(a.tensor(), b.tensor()), product(a, b))
+    assert names(sm120) == kernels
+
+
+def test_sm120_decodes_every_format_and_is_no_sm100(sm120):
+    found = capabilities("cpu")
+    assert (found.backend, set(found.formats.values())) == ("sm120", {"decoded"})
+    with pytest.raises(RuntimeError, match="GemmAmaxSm100 runs on sm_100 or sm_103"):
+        run(Case().build("cpu"), GemmAmaxSm100)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_operator_on_sm120_in_any_layout(sm120, seed):
+    """Few rows may go to the streaming kernel, and blocks of 16 with E8M0 scales to the reference."""
+    problem = random_case(random.Random(seed), largest=160).build("cpu")
+    run(problem).check()
