@@ -1,4 +1,4 @@
-"""`python -m gemm_amax build` and `python -m gemm_amax info`."""
+"""`python -m gemm_amax build`, `check` and `info`."""
 
 import argparse
 import sys
@@ -9,6 +9,7 @@ import torch
 from api_base import cache
 from gemm_amax import __version__, _build, capabilities
 from gemm_amax._build import ARCHS
+from gemm_amax._check import report
 
 
 def _info() -> None:
@@ -30,6 +31,23 @@ def _info() -> None:
         print(f"{label:<14}{value}")
 
 
+def _check(seconds: float) -> None:
+    _info()
+    device = (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+    print("\nTimes are for eager calls with warm caches, and include the host's.\n", flush=True)
+    try:
+        faults = report.check(device, seconds)
+    except RuntimeError as error:
+        sys.exit(f"error: {error}")
+    if faults:
+        sys.exit(f"\n{faults} check(s) failed. Please paste this whole report into a bug.")
+    print("\nEvery route gave the right results.")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m gemm_amax")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -38,7 +56,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     build.add_argument(
         "--arch", choices=ARCHS, nargs="+", action="extend", help="default: this machine's GPU"
     )
+    check = commands.add_parser("check", help="run and time every route of this device; takes about a minute")
+    check.add_argument(
+        "--time-limit",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="for a case and its compiling (default: 60)",
+    )
     arguments = parser.parse_args(argv)
+    if arguments.command == "check":
+        if not 0 < arguments.time_limit <= 86400:
+            check.error("--time-limit must be above 0, and at most a day")
+        return _check(arguments.time_limit)
     if arguments.command == "info":
         return _info()
     archs = list(dict.fromkeys(arguments.arch or [capabilities().architecture]))

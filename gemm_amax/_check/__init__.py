@@ -1,0 +1,1 @@
+"""`python -m gemm_amax check`: every route of this device, against float64 and beside cuBLAS."""

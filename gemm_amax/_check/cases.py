@@ -1,0 +1,135 @@
+"""The calls that are checked. Their operands and their right results are made on the CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemm_amax._api.activation import Gated, activate
+from gemm_amax._api.gemm import gemm, grouped_gemm
+from gemm_amax._api.quantize import quantize
+from gemm_amax._core.problem import (
+    DequantizeProblem,
+    GroupedProblem,
+    GroupwiseProblem,
+    Problem,
+    QuantizeProblem,
+)
+from gemm_amax.fp8_gemm import matmul_fp8
+
+# On the error of a row, relative to its norm. The first two are those of docs/numerics.md.
+EXACT, FAST, IN_BFLOAT16 = 5e-5, 1e-3, 2.0**-8
+
+
+class Trial(NamedTuple):
+    call: Callable[[], Any]
+    expected: Tensor
+    bound: float
+    peer: Callable[[], Any] | None = None  # cuBLAS, on the same sizes in bfloat16
+    read: Callable[[Any], Tensor] = lambda result: result
+
+
+class Case(NamedTuple):
+    name: str
+    problem_type: type
+    build: Callable[[torch.device, int], Trial]  # for a device and a size of N and K
+
+
+def _normal(*shape: int) -> Tensor:
+    """Its blocks differ in size, so that a scale in the wrong place shows."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    sizes = torch.randint(-1, 2, (*shape[:-1], shape[-1] // 32, 1), generator=generator).exp2()
+    return (torch.randn(*sizes.shape[:-1], 32, generator=generator) * sizes).flatten(-2).bfloat16()
+
+
+@functools.cache
+def _operand(kind: str, *shape: int) -> tuple[Any, Tensor]:
+    """And its values. `kind` is a format, or "bfloat16"."""
+    values = _normal(*shape)
+    return (values, values.float()) if kind == "bfloat16" else (q := quantize(values, kind), q.dequantize())
+
+
+def _with_amax(result: tuple[Tensor, Tensor]) -> Tensor:
+    c, amax = result
+    if amax != c.abs().max():
+        raise AssertionError(f"amax is {amax.item()}, and the largest value {c.abs().max().item()}")
+    return c
+
+
+def _product(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
+    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, size, size), _normal(size))
+    a, x, b, w, bias = (each.to(device) for each in operands)
+    call = functools.partial(gemm, a, b, bias=bias, out_dtype=torch.float32, precision=precision)
+    peer = functools.partial(torch.addmm, bias, x.bfloat16(), w.bfloat16().T)
+    expected = x.double() @ w.double().T + bias
+    return Trial(call, expected, FAST if precision == "fast" else EXACT, peer, _with_amax)
+
+
+def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
+    """The second expert is idle, and the last row unused."""
+    ends = [rows // 4, rows // 4, rows // 2, rows - 1]
+    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, len(ends), size // 4 + 32, size))
+    a, x, b, w = (each.to(device) for each in operands)
+    groups = [(expert, slice(*ends)) for expert, ends in enumerate(zip([0, *ends], ends, strict=False))]
+    expected = x.new_zeros(rows, w.shape[1], dtype=torch.float64)
+    for expert, group in groups:
+        expected[group] = x[group].double() @ w[expert].double().T
+    offs, x, w = torch.tensor(ends, dtype=torch.int32, device=device), x.bfloat16(), w.bfloat16()
+    options: Any = {"activation": Gated("relu"), "out_dtype": torch.float32, "precision": precision}
+    return Trial(
+        functools.partial(grouped_gemm, a, b, offs, **options),
+        activate(expected, Gated("relu")),
+        2 * (FAST if precision == "fast" else EXACT),  # a gate multiplies two sums
+        lambda: [x[group] @ w[expert].T for expert, group in groups],
+        _with_amax,
+    )
+
+
+def _groupwise(device: torch.device, size: int) -> Trial:
+    weight, x = _normal(size, size).to(torch.float8_e4m3fn).to(device), _normal(5, size).to(device)
+    scales = (torch.arange(size * size // 128, device=device) % 3).float().exp2()
+    values = (weight.float().view(-1, 128) * scales[:, None]).view(size, size).bfloat16()
+    call = functools.partial(matmul_fp8, x, weight, scales, 128)
+    return Trial(call, x.double() @ values.double(), IN_BFLOAT16, functools.partial(torch.mm, x, values))
+
+
+def _quantizing(format: str, device: torch.device, size: int) -> Trial:
+    call = functools.partial(quantize, _normal(size, size).to(device), format)
+    return Trial(call, _operand(format, size, size)[1], 0, read=lambda q: q.cpu().dequantize())
+
+
+def _dequantizing(format: str, device: torch.device, size: int) -> Trial:
+    q, values = _operand(format, size, size)
+    return Trial(q.to(device).dequantize, values, 0)
+
+
+def _products(problem_type: type, build: Any, *all_options: tuple[str, str, int, str]) -> list[Case]:
+    return [
+        Case(
+            f"{rows} rows, {a} × {b}, {precision}",
+            problem_type,
+            functools.partial(build, a, b, rows, precision),
+        )
+        for a, b, rows, precision in all_options
+    ]
+
+
+CASES = [
+    *_products(
+        Problem,
+        _product,
+        ("bfloat16", "nvfp4", 3, "exact"),
+        ("mxfp8", "mxfp4", 40, "exact"),
+        ("nvfp4", "nvfp4", 100, "exact"),
+        ("mxfp8", "mxfp8", 520, "fast"),
+    ),
+    *_products(GroupedProblem, _experts, ("bfloat16", "nvfp4", 12, "exact"), ("mxfp8", "mxfp4", 500, "fast")),
+    Case("matmul_fp8, 5 rows", GroupwiseProblem, _groupwise),
+    *(Case(format, QuantizeProblem, functools.partial(_quantizing, format)) for format in ("mxfp8", "nvfp4")),
+    *(
+        Case(format, DequantizeProblem, functools.partial(_dequantizing, format))
+        for format in ("mxfp8", "nvfp4")
+    ),
+]
