@@ -86,9 +86,10 @@ def test_tensor_memory_is_shared_only_where_the_epilogue_reads_first():
 @pytest.mark.parametrize(
     ("blocking", "tile", "stages", "overlap"),
     [
-        (MXFP8, (128, 128), 5, 0),
-        (MXFP8, (256, 256), 5, 32),
-        (MXFP4, (256, 128), 7, 0),
+        (MXFP8, (128, 128), 6, 0),  # these three counts are NVIDIA's too
+        (MXFP8, (128, 256), 4, 32),
+        (MXFP8, (256, 256), 6, 32),
+        (MXFP4, (256, 128), 8, 0),
         (NVFP4, (128, 256), 3, 64),
         (NVFP4, (256, 256), 5, 64),
     ],

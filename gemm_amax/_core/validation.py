@@ -130,8 +130,13 @@ def _check_output(c: TensorDesc, sizes: Sizes, blocking: Blocking) -> tuple[Numb
 
 
 def _byte_strides(matrix: TensorDesc, major: int) -> Strides:
-    """A dimension of size 1 may have any stride, but TMA wants a valid one: it gets a line's length."""
-    line, batch = (matrix.stride[d] if matrix.shape[d] > 1 else matrix.shape[major] for d in (1 - major, 2))
+    """A dimension of size 1 may have any stride, but TMA wants a valid one.
+
+    It gets the dense one, since some drivers' small tensor maps fault on Blackwell if they are not dense.
+    """
+    lines = matrix.shape[1 - major]
+    line = matrix.stride[1 - major] if lines > 1 else matrix.shape[major]
+    batch = matrix.stride[2] if matrix.shape[2] > 1 else lines * line
     return Strides(Bytes(line * matrix.dtype.itemsize), Bytes(batch * matrix.dtype.itemsize))
 
 

@@ -20,10 +20,11 @@ class Boxes(NamedTuple):
     output: Number
     rows: int
     tile_n: int
+    longest_line: int = memory.LINE_BYTES
 
     @property
     def line_bytes(self) -> int:
-        return min(memory.LINE_BYTES, self.tile_n * self.output.bits // 8)
+        return min(self.longest_line, self.tile_n * self.output.bits // 8)
 
     @property
     def columns(self) -> int:

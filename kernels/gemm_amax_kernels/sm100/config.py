@@ -22,7 +22,7 @@ MMAS_PER_STAGE = STAGE_K_BYTES // MMA_K_BYTES
 ATOM_COLUMNS = 4  # of tensor memory, for an atom of scales
 CHUNK_COLUMNS = 32  # that the epilogue reads at a time
 EPILOGUE_WARPS = 4  # a warp can reach only its own quarter of the lanes
-STAGING_BYTES_PER_WARP = 2 * 32 * 128
+WARP_ROWS = 32
 CONTROL_BYTES = 256
 
 
@@ -157,8 +157,18 @@ class GemmConfig:
         return (1 + self.b_strips) * self.strip_bytes
 
     @property
+    def box_line_bytes(self) -> int:
+        """Of C. Lines of 128 bytes would cost MXFP8 a stage, so only a chunk of float32 gets them."""
+        return max(64, CHUNK_COLUMNS * self.output.bits // 8)
+
+    @property
+    def staging_bytes(self) -> int:
+        """Two boxes for each warp."""
+        return 2 * CTA_ROWS * self.box_line_bytes
+
+    @property
     def stages(self) -> int:
-        reserved = EPILOGUE_WARPS * STAGING_BYTES_PER_WARP + self.tile_n * TERM_BYTES + CONTROL_BYTES
+        reserved = self.staging_bytes + self.tile_n * TERM_BYTES + CONTROL_BYTES
         return (SHARED_MEMORY_BYTES - reserved) // (self.element_bytes + self.scale_bytes)
 
     @property
@@ -167,7 +177,7 @@ class GemmConfig:
 
     @property
     def scale_offset(self) -> int:
-        return self.staging_offset + EPILOGUE_WARPS * STAGING_BYTES_PER_WARP
+        return self.staging_offset + self.staging_bytes
 
     @property
     def terms_offset(self) -> int:

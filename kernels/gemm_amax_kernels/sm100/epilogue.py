@@ -14,13 +14,11 @@ from gemm_amax_kernels.common.scheduler import Tile
 from gemm_amax_kernels.common.staging import Boxes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm100 import shared, tcgen05
-from gemm_amax_kernels.sm100.config import CHUNK_COLUMNS, CTA_ROWS, STAGING_BYTES_PER_WARP, GemmConfig
-
-WARP_ROWS = 32
+from gemm_amax_kernels.sm100.config import CHUNK_COLUMNS, CTA_ROWS, EPILOGUE_WARPS, WARP_ROWS, GemmConfig
 
 
 def boxes(config: GemmConfig) -> Boxes:
-    return Boxes(config.output, WARP_ROWS, config.tile_n)
+    return Boxes(config.output, WARP_ROWS, config.tile_n, config.box_line_bytes)
 
 
 @cute.jit
@@ -75,7 +73,7 @@ def store_tile(
 ) -> Float32:
     plan, cut = config.tensor_memory, boxes(config)
     acc = tmem + warp * WARP_ROWS * tcgen05.LANE + (tile_turn & 1) * plan.second_accumulator
-    buffers = memory.shared_base() + config.staging_offset + warp * STAGING_BYTES_PER_WARP
+    buffers = memory.shared_base() + config.staging_offset + warp * (config.staging_bytes // EPILOGUE_WARPS)
     # The shared columns go first, so the first accumulator is read backwards.
     reverse = (~tile_turn & 1) * (config.tile_n - CHUNK_COLUMNS) if plan.overlap else Int32(0)
     chunks_per_box = cut.columns // CHUNK_COLUMNS
