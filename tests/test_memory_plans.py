@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from gemm_amax._routes import all_kernels
-from gemm_amax._routes.sm100 import Tcgen05
+from gemm_amax._routes.sm100.dense import Tcgen05
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
 from gemm_amax_kernels.ragged.config import RaggedConfig
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config

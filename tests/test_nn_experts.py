@@ -28,21 +28,31 @@ def device(grouping_device):
     return grouping_device
 
 
-def make(format="nvfp4", device="cpu", seed=0, activation=GPT_OSS, bias=True, experts=E, **options):
+def make(
+    format="nvfp4",
+    device="cpu",
+    seed=0,
+    activation=GPT_OSS,
+    bias=True,
+    experts=E,
+    hidden=H,
+    inner=INNER,
+    **options,
+):
     def weight(n, k, seed):
         return stack([quantize(normal(n, k, seed=seed + e).to(device) / 4, format) for e in range(experts)])
 
-    up, down = weight(INNER, H, seed + 100), weight(H, INNER, seed + 200)
-    gate_up = interleave(weight(INNER, H, seed), up) if isinstance(activation, Gated) else up
+    up, down = weight(inner, hidden, seed + 100), weight(hidden, inner, seed + 200)
+    gate_up = interleave(weight(inner, hidden, seed), up) if isinstance(activation, Gated) else up
     if bias:
         options["gate_up_bias"] = normal(*gate_up.shape[:2], seed=seed + 1).to(device)
-        options["down_bias"] = normal(experts, H, seed=seed + 2).to(device)
+        options["down_bias"] = normal(experts, hidden, seed=seed + 2).to(device)
     return BlockScaledExperts(gate_up, down, activation=activation, **options)
 
 
-def routed(device, tokens=23, k=2, seed=0, dtype=torch.float32, experts=E):
+def routed(device, tokens=23, k=2, seed=0, dtype=torch.float32, experts=E, hidden=H):
     weights, index = normal(tokens, experts, seed=seed + 5).softmax(-1).topk(k)
-    x = normal(tokens, H, seed=seed + 6).bfloat16().to(dtype)
+    x = normal(tokens, hidden, seed=seed + 6).bfloat16().to(dtype)
     return x.to(device), index.to(device), weights.to(device)
 
 

@@ -62,14 +62,6 @@ def gather_rows(scales: torch.Tensor, rows: torch.Tensor, blocks: int) -> torch.
     return block(plain.flatten(1)[None])
 
 
-def with_clear_padding(scales: torch.Tensor, blocks: int) -> torch.Tensor:
-    """A flat copy of blocked scales, with zeros where their rows go on past `blocks`."""
-    copy = flat_bytes(scales).clone()
-    atoms = copy.view(-1, ceil_div(blocks, ATOM_BLOCKS), ATOM_ROWS, ATOM_BLOCKS)
-    atoms[:, -1, :, (blocks - 1) % ATOM_BLOCKS + 1 :].zero_()
-    return copy
-
-
 def _check_bytes(name: str, scales: torch.Tensor) -> None:
     is_bytes = isinstance(scales, torch.Tensor) and scales.element_size() == 1
     checks.require(is_bytes, name, "a tensor of one-byte scales", getattr(scales, "dtype", type(scales)))

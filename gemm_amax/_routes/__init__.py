@@ -21,7 +21,9 @@ from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
 from gemm_amax._routes.sm90.wide import Wide, WideFast
-from gemm_amax._routes.sm100 import Tcgen05
+from gemm_amax._routes.sm100.dense import Tcgen05
+from gemm_amax._routes.sm100.ragged import RaggedTcgen05
+from gemm_amax._routes.sm100.swapped import Swapped
 from gemm_amax._routes.streaming import PortableStreaming, Streaming
 
 
@@ -52,9 +54,11 @@ _HOPPER: list[Route[Any]] = [
     Dequantize(),
 ]
 _BLACKWELL: list[Route[Any]] = [
+    Swapped(),
     Tcgen05(),
     PortableStreaming(same_widths=False),
     Dequantizing(same_widths=False),
+    RaggedTcgen05(),
     RaggedNarrow(portable=True),
     ReferenceGroupwise(),
     Quantize(native_fp4=True),
@@ -107,7 +111,7 @@ def load(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
 
 
 def plan(problem: AnyProblem, target: Device, routes: Sequence[Route[Any]] | None = None) -> Plan:
-    """By the one that is estimated to be quickest, among those that `load` gives."""
+    """By the one that is estimated to be quickest, among those that `load` gives. Of equals, the first."""
     if routes is None:
         routes = remember(load, target.arch, type(problem), *problem[2:])
     if 0 in problem.sizes:  # no kernel ever gets an empty problem

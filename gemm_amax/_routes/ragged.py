@@ -5,47 +5,39 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from api_base import launches
 from api_base.device import Device
 from api_base.kernel import KernelConfig
 from api_base.launches import WORKSPACE, Launch, Launches
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import Amax, Buffers, Extent, GroupedBuffers, GroupedProblem, Operand, Problem
+from gemm_amax._core.problem import Amax, GroupedProblem, Operand, Problem
 from gemm_amax._core.route import NEVER, Route
+from gemm_amax._routes import groups as grouping
 from gemm_amax._routes import slots, streaming
-from gemm_amax._routes.slots import AT, NULL
+from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows, wide_costs
-from gemm_amax_kernels.common.arguments import Affine, Bytes, ScaleRule, Strides
+from gemm_amax_kernels.common.arguments import Affine, Strides
 from gemm_amax_kernels.common.formats import (
     BF16,
     E4M3,
     FORMATS,
     K_GRANULE,
-    OUTPUTS,
     Format,
     Number,
-    Rounding,
     ceil_div,
 )
 from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
 from gemm_amax_kernels.ragged.config import (
-    ENTRY_BYTES,
     LANE_COLUMNS,
     Groups,
     NarrowConfig,
     RaggedConfig,
     RaggedWideConfig,
     TableConfig,
-    Target,
     Work,
 )
 from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
 from gemm_amax_kernels.streaming.config import TILE_TOKENS, TILE_WEIGHTS
 
-_MORE = GroupedBuffers(
-    *launches.addresses(len(Buffers._fields + GroupedBuffers._fields))[len(Buffers._fields) :]
-)
-_LARGEST_COUNT = 2**30  # of B's rows, of token lines, and of patches. The kernels add to them in 31 bits.
 _EPILOGUE = 0.012  # µs for each line of a tile: a guess, from the wide kernel's direct stores
 _IN_PLACE = Operand(BF16)
 
@@ -72,27 +64,7 @@ def _all_rows(problem: GroupedProblem) -> Problem:
 
 
 def _patches(n: int, cluster: int) -> int:
-    return ceil_div(n + TILE_WEIGHTS - math.gcd(n, TILE_WEIGHTS), cluster * TILE_WEIGHTS)
-
-
-def _likely_tiles(groups: Groups) -> float:
-    """If each row goes to a random expert. The groups' sizes then vary by the root of their mean."""
-    used = min(groups.rows, groups.experts)
-    mean = groups.rows / used
-    spread = math.sqrt(mean * (1 - 1 / groups.experts))
-    sizes = [
-        min(groups.rows, max(1, mean + each * spread)) for each in (-1.3, -0.5, 0, 0.5, 1.3)
-    ]  # quintiles
-    return used * sum(math.ceil(size * groups.parts / groups.tile_lines) for size in sizes) / len(sizes)
-
-
-def _target(problem: GroupedProblem) -> Target:
-    output, format = OUTPUTS.index(problem.epilogue.output), problem.out_format
-    c = (AT.c, problem.strides.c.line, output, AT.amax)
-    if format is None:
-        return Target(*c, NULL, NULL, NULL, ScaleRule(0, 0.0, 0))
-    bound, whole = (_MORE.bound, _MORE.c_global) if format.has_global_scale else (NULL, NULL)
-    return Target(*c, _MORE.sfc, bound, whole, ScaleRule.of(Rounding.UP, format.element))
+    return grouping.patches(n, cluster * TILE_WEIGHTS)
 
 
 class _Ragged(Route[GroupedProblem]):
@@ -122,7 +94,7 @@ class _Ragged(Route[GroupedProblem]):
         for config, step in self._steps(streaming.weights(dense)).items():
             groups = Groups(experts, m, streaming.parts(dense), config.tile_tokens)
             waves = math.ceil(
-                _likely_tiles(groups) * _patches(n, config.cluster) * config.cluster / device.sm_count
+                grouping.likely_tiles(groups) * _patches(n, config.cluster) * config.cluster / device.sm_count
             )
             options.append(
                 (waves * (ceil_div(k, STEP_K) * step + config.tile_tokens * _EPILOGUE), config, groups)
@@ -134,15 +106,14 @@ class _Ragged(Route[GroupedProblem]):
         time, _, groups = self._choose(problem, device)
         counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * _patches(n, 1))
         granule = (K_GRANULE if problem.out_format else LANE_COLUMNS) << problem.activation.is_gated
-        if n % granule or max(counts) > _LARGEST_COUNT or not streaming.fits(dense):
+        if n % granule or max(counts) > grouping.LARGEST_COUNT or not streaming.fits(dense):
             return NEVER
         return time + (costs.rewriting(m * k * (problem.a.number.bits + 16)) if self._pass(dense) else 0)
 
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
-        sizes, epilogue, tokens = problem.sizes, problem.epilogue, self._tokens(_all_rows(problem), device)
+        sizes, tokens = problem.sizes, self._tokens(_all_rows(problem), device)
         _, config, groups = self._choose(problem, device)
         patches, table = _patches(sizes.n, config.cluster), WORKSPACE + tokens.workspace_bytes
-        global_values = {Extent.EACH_ROW: sizes.n, Extent.EACH_EXPERT: 1}.get(epilogue.b_global, 0)
         work = Work(
             min(groups.most_tiles * patches, max(1, device.sm_count * config.ctas_per_sm // config.cluster)),
             patches,
@@ -150,14 +121,12 @@ class _Ragged(Route[GroupedProblem]):
             tokens.strides.line,
             tokens.strides,
             problem.strides.b,
-            Bytes(4 * global_values),
-            Bytes(sizes.n * epilogue.bias.bits // 8 if epilogue.bias else 0),
+            grouping.pitches(problem),
         )
-        listing = (TableConfig(), _MORE.ends, table, AT.amax, groups)
-        finish = (tokens.terms, problem.activation, _target(problem))
+        finish = (tokens.terms, problem.activation, grouping.target(problem))
         product = (config, tokens.address, AT.b, AT.sfb, table, *finish, sizes, work)
-        table_bytes = (1 + groups.most_tiles) * ENTRY_BYTES
-        return Launches(device, [*tokens.launches, listing, product], tokens.workspace_bytes + table_bytes)
+        launches = [*tokens.launches, grouping.listing(table, groups), product]
+        return Launches(device, launches, tokens.workspace_bytes + groups.table_bytes)
 
 
 class RaggedNarrow(_Ragged):

@@ -1,4 +1,4 @@
-"""Two kernels of nvidia-cudnn-frontend, compiled for the tensors of a `Problem`."""
+"""Three kernels of nvidia-cudnn-frontend, each compiled for the tensors at hand."""
 
 import tempfile
 from functools import cache
@@ -8,6 +8,8 @@ import cutlass
 import cutlass.cute as cute
 import torch
 from cuda.bindings.driver import CUstream
+from cudnn.gemm.batch_invariant._knobs import Knobs
+from cudnn.gemm.batch_invariant._quantized import blockscaled, blockscaled_mx_mixed
 from cudnn.gemm.cutedsl.dense.amax import dense_blockscaled_gemm_persistent_amax as amax_module
 from cudnn.gemm.cutedsl.dense.srelu import dense_blockscaled_gemm_persistent_srelu_quant as srelu_module
 from cutlass import Constexpr, Float32
@@ -17,6 +19,7 @@ from tests.interpreted.harness import Library, memory_of
 from tests.oracle import E2M1, E4M3, E5M2, E8M0
 
 TYPES = {
+    torch.uint8: cutlass.Uint8,
     torch.float32: Float32,
     torch.float16: cutlass.Float16,
     torch.bfloat16: cutlass.BFloat16,
@@ -61,6 +64,10 @@ def library(layouts, block, tile, cluster):
         kernel = srelu_module.Sm100BlockScaledPersistentDenseGemmKernel(block, tile, cluster, False)
     else:
         kernel = amax_module.Sm100BlockScaledPersistentDenseGemmKernel(block, tile, cluster)
+    return build(kernel, layouts)
+
+
+def build(kernel, layouts):
     addresses = tuple(cutlass.Int64(0) for _ in layouts)
     with tempfile.TemporaryDirectory() as folder:
         options = (cute.EnableTVMFFI, cute.GPUArch("sm_100a"), cute.KeepPTX, DumpDir(folder))
@@ -80,6 +87,23 @@ def run(problem, tile, cluster, seed, relaxed):
         row_factors = torch.ones(problem.case.l, 1, problem.case.m).permute(2, 1, 0)
         tensors = (*tensors[:5], torch.empty_like(problem.c), row_factors, problem.amax.view(1))
     built = library(tuple(map(describe, tensors)), problem.format.block, tile, cluster)
+    return interpret(built, tensors, seed, relaxed)
+
+
+def run_mixed(tokens, weights, tile, is_swapped, seed, relaxed):
+    """MXFP8 × MXFP4, from two `BlockScaledTensor`s. Returns C and the trace."""
+    c = torch.full((tokens.shape[0], weights.shape[0]), torch.nan)
+    elements = [tokens._elements.view(E4M3), weights._elements.view(torch.uint8)]
+    scales = [each._blocked_scales.view(torch.uint8) for each in (tokens, weights)]
+    order, plans = (-1, blockscaled_mx_mixed.SWAPPED_PLANS) if is_swapped else (1, blockscaled_mx_mixed.PLANS)
+    a, b, out = (each[None].permute(1, 2, 0) for each in (*elements[::order], c.T if is_swapped else c))
+    knobs = Knobs(tile, (tile[0] // 128, 1), use_2cta_instrs=tile[0] == 256, swap_ab=is_swapped)
+    kernel = blockscaled.BlockScaledGemm(knobs, "mxfp4w8a", "f32", plan_cls=plans["mxfp4w8a"])
+    tensors = (a, b, *scales[::order], out)
+    return c, interpret(build(kernel, tuple(map(describe, tensors))), tensors, seed, relaxed)
+
+
+def interpret(built, tensors, seed, relaxed):
     with built.runtime.interpreting(built.ptx, memory_of(tensors), seed, relaxed) as traces:
         built.kernel.launch(tuple(tensor.data_ptr() for tensor in tensors), 0)
     return traces[0]

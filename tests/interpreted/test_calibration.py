@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.cases import Case
+from tests.quantized import exact_operands, product
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -65,6 +66,26 @@ def test_nvidias_kernels_are_right(format, majors, tile, cluster, seed):
     trace = run(case, tile, cluster, seed, relaxed)
     assert trace.count("tcgen05.mma", f"cta_group::{tile[0] // 128}")
     assert bool(trace.count("cp.async.bulk.tensor", "multicast")) == (cluster != (1, 1))
+
+
+@pytest.mark.parametrize(
+    ("m", "tile", "is_swapped"),
+    [
+        (5, (128, 8), True),
+        pytest.param(29, (128, 32), True, marks=slow),
+        pytest.param(112, (128, 128), False, marks=slow),
+        (256, (256, 256), False),
+    ],
+    ids=str,
+)
+def test_nvidias_kernel_for_mxfp8_by_mxfp4_is_right(m, tile, is_swapped, seed):
+    """It has padded fp4 on either side of the MMA, and narrow tiles."""
+    from tests.interpreted import nvidia
+
+    a, b = exact_operands(m, 240, 384, ("mxfp8", "mxfp4"), "cpu")
+    c, trace = nvidia.run_mixed(a.tensor(), b.tensor(), tile, is_swapped, seed, ~Relaxed.NOTHING)
+    assert torch.equal(c.double(), product(a, b))
+    assert trace.count("tcgen05.mma", "mxf8f6f4")
 
 
 @pytest.mark.parametrize("rule", RELAXED_RULES, ids=lambda rule: rule.name)

@@ -8,6 +8,7 @@ import torch
 from gemm_amax import GemmAmaxSm100
 from tests.calls import run
 from tests.cases import Case
+from tests.interpreted.edits import WAIT, drop, drop_wait, editing, splice, waits_before
 from tools.ptx_interpreter import Fault, Kind
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -17,7 +18,6 @@ SETUPS = {
     "single": (Case(128, 128, 512, 3), (128, 128), (1, 1)),
     "pair": (Case(256, 256, 1024, 2, "nvfp4"), (256, 256), (2, 1)),
 }
-WAIT = r"mbarrier\.try_wait\S* (\w+), \[(%r\d+)\], [^;]*;"
 
 
 @pytest.fixture(params=SETUPS)
@@ -26,50 +26,15 @@ def setup(request):
 
 
 def run_edited(blackwell, setup, edit):
-    def checked_edit(ptx):
-        edited = edit(ptx)
-        if edited == ptx:
-            pytest.fail("the edit no longer applies")
-        return edited
-
     case, tile, cluster = SETUPS[setup]
-    blackwell.edit, blackwell.sm_count = checked_edit, cluster[0]
+    blackwell.edit, blackwell.sm_count = editing(edit), cluster[0]
     return run(case.build("cpu"), GemmAmaxSm100, mma_tiler_mn=tile, cluster_shape_mn=cluster)
-
-
-def splice(ptx, match, text):
-    return ptx[: match.start()] + text + ptx[match.end() :]
-
-
-def waits_before(ptx, instruction):
-    """The mbarrier waits above the first such instruction, the nearest first."""
-    return list(re.finditer(WAIT, ptx[: ptx.index(instruction)]))[::-1]
-
-
-def drop_wait(before, skip=0):
-    def edit(ptx):
-        wait = waits_before(ptx, before)[skip]
-        return splice(ptx, wait, f"mov.pred {wait[1]}, 1;")
-
-    return edit
 
 
 def drop_the_loaders_last_waits(ptx):
     start = ptx.rindex("mbarrier::complete_tx")
     stop = min(found for name in ("elect.sync", "tcgen05") if (found := ptx.find(name, start)) > 0)
     return ptx[:start] + re.sub(WAIT, r"mov.pred \1, 1;", ptx[start:stop]) + ptx[stop:]
-
-
-def drop(instruction, which=None):
-    """Every such instruction, or the one of this index."""
-    pattern = re.escape(instruction) + "[^;]*;"
-
-    def edit(ptx):
-        if which is None:
-            return re.sub(pattern, "", ptx)
-        return splice(ptx, list(re.finditer(pattern, ptx))[which], "")
-
-    return edit
 
 
 def expect_other_bytes(change):

@@ -230,13 +230,13 @@ def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, pair, tile, dtyp
 
 
 def test_a_layer_on_blackwell(blackwell):
-    check_a_layer(blackwell, "mxfp4", "mxfp8")
+    check_a_layer(blackwell, "mxfp4", None)
 
 
-def test_large_groups_on_blackwell_go_to_its_block_scaled_tensor_cores(blackwell):
+def test_large_groups_that_no_ragged_kernel_takes_are_composed_on_blackwell(blackwell):
     a, b, ends = operands([257, 2], "cpu", ("nvfp4", "nvfp4"), k=64)
     check_result(run(a, b, ends), reference(a, b, ends), F32)
-    assert blackwell.traces[0].count("tcgen05.mma")
+    assert blackwell.configs[0].name.startswith("gemm_nvfp4")
 
 
 # Each is a pattern in the PTX of one kernel, what takes its place, and what that must be found to be.

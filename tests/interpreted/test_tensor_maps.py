@@ -10,7 +10,7 @@ from tools.ptx_interpreter import Fault, Kind
 from tools.ptx_interpreter.tensor_map import MAP_BYTES, TYPES, TensorMap, decode
 
 UINT8, UINT64 = 0, 4
-PACKED_4_BITS = 13  # Hopper has no such maps; the calibration covers them
+FOUR_BITS = (13, 14)  # Hopper has no such maps; the calibration covers them
 PLAIN = TensorMap(0, UINT8, (512, 300, 3), (528, 160000), (128, 64, 1), swizzle=3)
 MAPS = {
     "128-byte swizzle": PLAIN,
@@ -26,7 +26,7 @@ MAPS = {
     **{
         f"type {code}": TensorMap(0, code, (64, 9), (1024,), (16, 4), 0)
         for code in TYPES
-        if code != PACKED_4_BITS
+        if code not in FOUR_BITS
     },
 }
 ILLEGAL = {

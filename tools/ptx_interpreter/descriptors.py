@@ -14,7 +14,7 @@ _CHUNK = 16
 _SPANS = {0: 16, 6: 32, 4: 64, 2: 128}  # by swizzle mode
 
 # For each kind: element types by code, and the scale types that go with each block size.
-_ELEMENTS = {"mxf8f6f4": {0: "e4m3", 1: "e5m2"}, "mxf4": {1: "e2m1"}, "mxf4nvf4": {1: "e2m1"}}
+_ELEMENTS = {"mxf8f6f4": {0: "e4m3", 1: "e5m2", 5: "e2m1"}, "mxf4": {1: "e2m1"}, "mxf4nvf4": {1: "e2m1"}}
 _SCALES = {
     ("mxf8f6f4", 32): ("ue8m0",),
     ("mxf4", 32): ("ue8m0",),
@@ -29,8 +29,13 @@ def _field(value: int, first: int, bits: int) -> int:
 
 
 @functools.lru_cache(1024)
-def matrix_bytes(descriptor: int, rows: int, width: int, mn_major: bool) -> tuple[np.ndarray, Cells]:
-    """The offsets in shared memory of a matrix of `rows` × `width` bytes, by the "Canonical Layouts"."""
+def matrix_bytes(
+    descriptor: int, rows: int, width: int, mn_major: bool, is_padded: bool = False
+) -> tuple[np.ndarray, Cells]:
+    """The offsets in shared memory of a matrix of `rows` × `width` bytes, by the "Canonical Layouts".
+
+    Of a padded one, only the first half of every 16 bytes is read.
+    """
     name = f"the shared memory descriptor {descriptor:#018x}"
     start, leading, stride = (_field(descriptor, first, 14) << 4 for first in (0, 16, 32))
     mode = _field(descriptor, 61, 3)
@@ -42,6 +47,7 @@ def matrix_bytes(descriptor: int, rows: int, width: int, mn_major: bool) -> tupl
 
     span = _SPANS[mode]
     row, k = np.arange(rows)[:, None], np.arange(width)
+    k = k[k & 8 == 0] if is_padded else k
     if span == _CHUNK and mn_major:
         offsets = row % _CHUNK + row // _CHUNK * stride + k % 8 * _CHUNK + k // 8 * leading
     elif span == _CHUNK:
@@ -71,6 +77,7 @@ class Factor(NamedTuple):
     negated: bool
     mn_major: bool
     scale_id: int  # the first byte of its scales in a word of tensor memory
+    is_padded: bool
 
 
 class Mma(NamedTuple):
@@ -84,13 +91,14 @@ class Mma(NamedTuple):
 
 def _factor(descriptor: int, kind: str, blocks: int, side: int, name: str) -> Factor:
     code, scale_id = _field(descriptor, 7 + 3 * side, 3), _field(descriptor, (29, 4)[side], 2)
-    padded = kind == "mxf8f6f4" and code in (3, 4, 5)
-    require(not padded, f"{name} has 6-bit or padded 4-bit elements", Kind.UNKNOWN)
+    require(kind != "mxf8f6f4" or code not in (3, 4), f"{name} has 6-bit elements", Kind.UNKNOWN)
+    is_padded = kind == "mxf8f6f4" and code == 5
     require(code in _ELEMENTS[kind], f"{name} has the element type {code}")
     require(scale_id % blocks == 0, f"{name} has the scale ID {scale_id} for {blocks} scales a row")
     negated, mn_major = (bool(_field(descriptor, first + side, 1)) for first in (13, 15))
     require(kind == "mxf8f6f4" or not mn_major, f"{name} transposes 4-bit elements")
-    return Factor(_ELEMENTS[kind][code], negated, mn_major, scale_id)
+    require(not is_padded or not mn_major, f"{name} transposes padded elements", Kind.UNKNOWN)
+    return Factor(_ELEMENTS[kind][code], negated, mn_major, scale_id, is_padded)
 
 
 @functools.lru_cache(256)

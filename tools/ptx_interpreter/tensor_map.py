@@ -15,7 +15,7 @@ from tools.ptx_interpreter.faults import Kind, require, require_aligned
 MAP_BYTES = 128
 MAP_ALIGNMENT = 64
 
-# For each CUtensorMapDataType that is copied unchanged: its code in a map, and its bits.
+# For each CUtensorMapDataType whose values are copied unchanged: its code in a map, and its bits.
 TYPES = {
     0: (0, 8),  # uint8
     1: (1, 16),  # uint16
@@ -28,7 +28,9 @@ TYPES = {
     8: (9, 64),  # float64
     9: (10, 16),  # bfloat16
     13: (11, 4),  # packed 4-bit values
+    14: (12, 4),  # the same, padded in shared memory
 }
+PADDED = 14
 _TYPE_OF_CODE = {code: data_type for data_type, (code, _) in TYPES.items()}
 
 # Positions in the map, read as one little-endian integer.
@@ -59,14 +61,24 @@ class TensorMap:
             require(0 <= stride < 2**40, f"a tensor map with a stride of {stride}")
             require_aligned(stride, 16, "a tensor map's stride")
         require_aligned(self.box[0] * self.bits, 128, "the number of bits in a line of the box")
+        if self.is_padded:
+            require(self.box[0] == 128 and self.sizes[0] % 128 == 0, "padded lines come in 128 elements")
+            require(self.swizzle in (0, 3), "padded lines with a swizzle of less than 128 bytes")
+            for value in (self.address, *self.strides):
+                require_aligned(value, 32, "a padded tensor map's address or stride")
         if self.swizzle:
-            line = self.box[0] * self.bits // 8
+            line = self.box[0] * self.bits // 8 << self.is_padded
             require(line <= self.span, f"box lines of {line} bytes in a swizzle of {self.span}")
             require(line == self.span, "box lines shorter than their swizzle", Kind.UNKNOWN)
 
     @property
     def bits(self) -> int:
         return TYPES[self.data_type][1]
+
+    @property
+    def is_padded(self) -> bool:
+        """In shared memory, every 8 bytes are followed by a gap of 8."""
+        return self.data_type == PADDED
 
     @property
     def span(self) -> int:

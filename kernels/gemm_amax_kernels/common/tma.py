@@ -4,12 +4,14 @@ TMA fills what lies outside a matrix with zeros on a load and drops it on a stor
 ragged sizes need.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint8, Uint16, Uint64
+from cutlass import Boolean, Float4E2M1FNx2, Int32, Int64, Uint8, Uint16, Uint64
 from cutlass.experimental.cuda.tensor_map import (
     TensorMap,
+    TensorMapDataFormat,
     TensorMapL2Promotion,
     TensorMapSwizzle,
     create_tensor_map_tiled,
@@ -49,6 +51,20 @@ def describe(
     )
 
 
+def describe_padded_fp4(address: Int64, extents: tuple, strides: Strides, box_lines: Any) -> TensorMap:
+    """On Blackwell. Along a line, extents and coordinates count elements, and are multiples of 128."""
+    return create_tensor_map_tiled(
+        address,
+        Float4E2M1FNx2,
+        tma_format=TensorMapDataFormat.B4X16_P64,
+        global_dims=[Int64(extent) for extent in extents],
+        global_strides=[strides.line // CHUNK_BYTES, strides.batch // CHUNK_BYTES],
+        box_dims=[LINE_BYTES, box_lines, 1],
+        swizzle=TensorMapSwizzle.s128b,
+        l2_promotion=TensorMapL2Promotion.l2_128b,
+    )
+
+
 def describe_scales(
     address: Int64, blocking: Blocking, rows: Int32, sizes: Sizes, box_bytes: Any
 ) -> TensorMap:
@@ -68,6 +84,22 @@ def describe_scales(
     )
 
 
+class Either(NamedTuple):
+    """One of two maps, chosen at run time."""
+
+    is_first: Boolean
+    first: TensorMap
+    second: TensorMap
+
+    def get_ptr(self) -> Int64:
+        return cutlass.select_(self.is_first, *(Int64(each.get_ptr().toint()) for each in self[1:]))
+
+
+def evict_first() -> Int64:
+    """The policy that keeps what is read once from pushing other data out of L2."""
+    return ptx.compute(Int64, "createpolicy.fractional.L2::evict_first.b64 $0;")
+
+
 def prefetch(*maps: TensorMap) -> None:
     for tensor_map in maps:
         ptx.emit("prefetch.tensormap [$0];", tensor_map.get_ptr())
@@ -81,14 +113,23 @@ def warm(source: TensorMap, at: tuple) -> None:
 
 
 def load(
-    source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: Int32 | None = None, cta_group: int = 1
+    source: TensorMap | Either,
+    at: tuple,
+    smem: Int32,
+    barrier: Int32,
+    ctas: Int32 | None = None,
+    cta_group: int = 1,
+    policy: Int64 | None = None,
 ) -> None:
     """Copy a box into this CTA, or every CTA of the bit mask `ctas`. Each one's `barrier` counts the bytes.
 
-    With a `cta_group` of 2, the barrier may be that of the other CTA in each pair.
+    With a `cta_group` of 2, the barrier may be that of the other CTA in each pair. A copy with a
+    `policy` for L2 is never multicast.
     """
     operands = (".cta_group::2" if cta_group == 2 else "") + " [$0], [$1, {$2, $3, $4}], [$5]"
     inputs = (smem, source.get_ptr(), *map(Int32, at), barrier)
+    if policy is not None:
+        return ptx.emit(f"{_LOAD}.L2::cache_hint{operands}, $6;", *inputs, policy)
     alone = None if ctas is None else (ctas & (ctas - 1)) == 0
     ptx.emit(f"{_LOAD}{operands};", *inputs, when=alone)
     if alone is not None:

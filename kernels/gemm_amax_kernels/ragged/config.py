@@ -33,9 +33,20 @@ class Groups(NamedTuple):
         spare = min(self.rows, self.experts + 1) * (self.tile_lines - 1)
         return ceil_div(self.rows * self.parts + spare + 1, self.tile_lines) - 1
 
+    @property
+    def table_bytes(self) -> int:
+        return (1 + self.most_tiles) * ENTRY_BYTES
+
+
+class Pitches(NamedTuple):
+    """From one expert's terms to the next's, or 0."""
+
+    b_global: Bytes
+    bias: Bytes
+
 
 class Work(NamedTuple):
-    """A patch is a cluster's tiles. A pitch is from one expert's terms to the next's, or 0."""
+    """A patch is a cluster's tiles."""
 
     clusters: int
     patches: int  # the most that an expert's rows can touch
@@ -43,8 +54,7 @@ class Work(NamedTuple):
     token_bytes: int  # of a line
     token_strides: Strides
     weight_strides: Strides
-    global_pitch: Bytes
-    bias_pitch: Bytes
+    pitches: Pitches
 
 
 class Target(NamedTuple):

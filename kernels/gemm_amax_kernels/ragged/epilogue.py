@@ -5,17 +5,17 @@ come back with four neighbouring columns of C in each lane. Under a gate those a
 warp takes two tokens at a time.
 """
 
-from typing import NamedTuple
-
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.common import affine, amax, convert, memory, scales
-from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
-from gemm_amax_kernels.common.formats import F32, MXFP8, NVFP4, OUTPUTS, ceil_div
+from gemm_amax_kernels.common.arguments import Affine, Sizes
+from gemm_amax_kernels.common.formats import F32, MXFP8, NVFP4
 from gemm_amax_kernels.ragged import activation as activations
+from gemm_amax_kernels.ragged import output
 from gemm_amax_kernels.ragged.config import LANE_COLUMNS, RaggedConfig, Target, Work
+from gemm_amax_kernels.ragged.output import Finish, Spot
 from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide.epilogue import Fetched, apply_terms
@@ -26,26 +26,9 @@ _LANE_BYTES = 4 * LANE_COLUMNS
 Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
 
 
-class Finish(NamedTuple):
-    terms: Affine
-    activation: Activation
-    target: Target
-
-
-class Spot(NamedTuple):
-    """Where a lane's values go, if anywhere."""
-
-    token: Int32
-    column: Int32
-    is_inside: Boolean
-
-
 def fetch(config: RaggedConfig, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, work: Work) -> Fetched:
     """Where there is no such expert, column or token, the terms are those of the nearest."""
-    expert = Int64(cutlass.min(tile.expert, sizes.l - 1))
-    own = terms._replace(
-        b_global=terms.b_global + expert * work.global_pitch, bias=terms.bias + expert * work.bias_pitch
-    )
+    own = output.of_expert(terms, tile.expert, sizes.l, work.pitches)
     columns = [cutlass.max(tile.first_column + row, 0) for row in rows]
     tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, config.tile_tokens, 32)]
     return Fetched(
@@ -109,7 +92,7 @@ def _store_lines(
     gated, lane, largest = finish.activation.is_gated, cute.arch.lane_idx(), Float32(0)
     offset, later = (lane * LANE_COLUMNS << gated) & 127, (lane >> 4) * gated * work.parts
     column, at_once = tile.first_column + offset, work.parts << gated
-    whole = _global_scale(finish.target)
+    whole = output.global_scale(finish.target)
     for start in cutlass.range(
         (cute.arch.thread_idx()[0] >> 5) * at_once, count, CREW_WARPS * at_once, unroll=1
     ):
@@ -125,20 +108,8 @@ def _store_lines(
         spot = Spot((tile.first_line + first + line) >> (work.parts - 1), column >> gated, is_inside)
         if finish.target.scales != 0:
             values = _scaled(values, top, whole, finish.target, spot, sizes.m, sizes.n >> gated)
-        _store(values, finish.target, spot)
+        output.store(values, finish.target, spot)
     return largest
-
-
-@cute.jit
-def _global_scale(target: Target) -> Float32:
-    """NVFP4's. Every CTA that has a tile stores the same."""
-    whole = Float32(1)
-    if target.bound != 0:
-        whole = scales.global_scale(memory.load_factor(target.bound))
-        memory.store(
-            "global", target.global_scale, [whole.bitcast(Uint32)], 4, when=cute.arch.thread_idx()[0] == 0
-        )
-    return whole
 
 
 def _across(top: Float32, distance: int) -> Float32:
@@ -167,13 +138,3 @@ def _scaled(
     address = memory.scale_address(target.scales, rows, columns >> bits, spot.token, block, Int32(0))
     memory.store("global", address, [byte], 1, when=spot.is_inside & (block << bits == spot.column))
     return [convert.multiply(value, factor) for value in values]
-
-
-@cute.jit
-def _store(values: list[Float32], target: Target, spot: Spot) -> None:
-    row = target.c + Int64(spot.token) * target.line
-    for index in cutlass.range_constexpr(len(OUTPUTS)):
-        if target.output == index:
-            size = ceil_div(LANE_COLUMNS * OUTPUTS[index].bits, 8)
-            words = convert.narrow(values, OUTPUTS[index])
-            memory.store("global", row + Int64(spot.column >> 2) * size, words, size, when=spot.is_inside)

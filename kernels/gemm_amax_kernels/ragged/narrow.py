@@ -17,7 +17,7 @@ from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import epilogue, schedule
 from gemm_amax_kernels.ragged.config import NarrowConfig, Target, Work
-from gemm_amax_kernels.ragged.epilogue import Finish
+from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
 from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K
 from gemm_amax_kernels.streaming.epilogue import add_parts

@@ -16,7 +16,7 @@ from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import epilogue, schedule
 from gemm_amax_kernels.ragged.config import RaggedWideConfig, Target, Work
-from gemm_amax_kernels.ragged.epilogue import Finish
+from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import gemm, layout
 from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, PAIR

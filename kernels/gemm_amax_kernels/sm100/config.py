@@ -1,7 +1,7 @@
 """What is fixed when a Blackwell kernel is compiled, and its plans for shared and tensor memory."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.formats import (
     ATOM_BLOCKS,
@@ -24,18 +24,28 @@ CHUNK_COLUMNS = 32  # that the epilogue reads at a time
 EPILOGUE_WARPS = 4  # a warp can reach only its own quarter of the lanes
 WARP_ROWS = 32
 CONTROL_BYTES = 256
+PADDED_ALIGNMENT = 32  # what TMA asks of the address and the strides of elements that it pads
 
 
 @dataclass(frozen=True)
 class OperandTile:
-    """A CTA's rows of A or B in one stage. It is `panels` × `lines` swizzled lines, as they lie in memory."""
+    """A CTA's rows of A or B in one stage. It is `panels` × `lines` swizzled lines, as they lie in memory.
+
+    Beside fp8, fp4 `is_padded` to the same size: TMA leaves a gap of 8 bytes after every 16 elements.
+    """
 
     rows: int
     k_major: bool
+    is_padded: bool = False
 
     @property
     def bytes(self) -> int:
         return self.rows * STAGE_K_BYTES
+
+    @property
+    def copied_bytes(self) -> int:
+        """A barrier counts what TMA has read."""
+        return self.bytes // 2 if self.is_padded else self.bytes
 
     @property
     def line_bytes(self) -> int:
@@ -71,8 +81,12 @@ class TensorMemoryPlan:
     atoms: int  # along K, in one stage
 
     @property
+    def b_strips(self) -> int:
+        return ceil_div(self.tile_n, ATOM_ROWS)
+
+    @property
     def scale_columns(self) -> int:
-        return self.atoms * ATOM_COLUMNS * (1 + self.tile_n // ATOM_ROWS)
+        return self.atoms * ATOM_COLUMNS * (1 + self.b_strips)
 
     @property
     def overlap(self) -> int:
@@ -97,26 +111,26 @@ class TensorMemoryPlan:
 
     def b_scales(self, atom: int) -> int:
         """An instruction wants the atoms of all its N rows side by side."""
-        return self.a_scales(self.atoms) + atom * ATOM_COLUMNS * (self.tile_n // ATOM_ROWS)
+        return self.a_scales(self.atoms) + atom * ATOM_COLUMNS * self.b_strips
 
 
-@dataclass(frozen=True)
-class GemmConfig:
-    """Shared memory holds, in order: elements, C's staging, scales, the columns' terms, and control."""
+class MainLoop:
+    """What the configs of the tcgen05 kernels have in common. A is the operand on the MMA's side of M.
+
+    Shared memory holds, in order: elements, C's staging, scales, the columns' terms, and control.
+    """
 
     blocking: Blocking
-    output: Number
     tile_m: int
     tile_n: int
     a_k_major: bool = True
     b_k_major: bool = True
-
-    module: ClassVar[str] = "gemm_amax_kernels.sm100.gemm"
+    padded: str = ""  # "a" or "b", if that operand is MXFP4 under a `blocking` of MXFP8
+    reads_a_once: ClassVar[bool] = False
 
     @property
-    def name(self) -> str:
-        majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
-        return f"gemm_{self.blocking.name}_{majors}_{self.tile_m}x{self.tile_n}_{self.output.name}"
+    def operands_name(self) -> str:
+        return self.blocking.name + "_by_mxfp4" * bool(self.padded)
 
     @property
     def ctas_per_mma(self) -> int:
@@ -125,11 +139,11 @@ class GemmConfig:
 
     @property
     def a_tile(self) -> OperandTile:
-        return OperandTile(CTA_ROWS, self.a_k_major)
+        return OperandTile(CTA_ROWS, self.a_k_major, self.padded == "a")
 
     @property
     def b_tile(self) -> OperandTile:
-        return OperandTile(self.tile_n // self.ctas_per_mma, self.b_k_major)
+        return OperandTile(self.tile_n // self.ctas_per_mma, self.b_k_major, self.padded == "b")
 
     @property
     def tile_k(self) -> int:
@@ -146,7 +160,7 @@ class GemmConfig:
 
     @property
     def b_strips(self) -> int:
-        return self.tile_n // ATOM_ROWS
+        return self.tensor_memory.b_strips
 
     @property
     def element_bytes(self) -> int:
@@ -157,14 +171,8 @@ class GemmConfig:
         return (1 + self.b_strips) * self.strip_bytes
 
     @property
-    def box_line_bytes(self) -> int:
-        """Of C. Lines of 128 bytes would cost MXFP8 a stage, so only a chunk of float32 gets them."""
-        return max(64, CHUNK_COLUMNS * self.output.bits // 8)
-
-    @property
     def staging_bytes(self) -> int:
-        """Two boxes for each warp."""
-        return 2 * CTA_ROWS * self.box_line_bytes
+        return 0
 
     @property
     def stages(self) -> int:
@@ -190,3 +198,45 @@ class GemmConfig:
     @property
     def shared_bytes(self) -> int:
         return self.control_offset + CONTROL_BYTES
+
+
+@dataclass(frozen=True)
+class GemmConfig(MainLoop):
+    blocking: Blocking
+    output: Number
+    tile_m: int
+    tile_n: int
+    a_k_major: bool = True
+    b_k_major: bool = True
+    padded: str = ""
+
+    module: ClassVar[str] = "gemm_amax_kernels.sm100.gemm"
+
+    @property
+    def name(self) -> str:
+        majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
+        return f"gemm_{self.operands_name}_{majors}_{self.tile_m}x{self.tile_n}_{self.output.name}"
+
+    @property
+    def box_line_bytes(self) -> int:
+        """Of C. Lines of 128 bytes would cost MXFP8 a stage, so only a chunk of float32 gets them."""
+        return max(64, CHUNK_COLUMNS * self.output.bits // 8)
+
+    @property
+    def staging_bytes(self) -> int:
+        """Two boxes for each warp."""
+        return 2 * CTA_ROWS * self.box_line_bytes
+
+
+class Atoms(NamedTuple):
+    """How many the operands' scales have, and the blocks in a row."""
+
+    of_a: int
+    of_b: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class PaddingConfig:
+    module: ClassVar[str] = "gemm_amax_kernels.sm100.padding"
+    name: ClassVar[str] = "clear_scale_padding"

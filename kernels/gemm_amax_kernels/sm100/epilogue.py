@@ -7,14 +7,21 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.common import affine, amax, barriers, convert, memory, scheduler, staging
+from gemm_amax_kernels.common import affine, amax, convert, memory, scheduler, staging, tma
 from gemm_amax_kernels.common.arguments import Affine, Schedule, Sizes
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.scheduler import Tile
 from gemm_amax_kernels.common.staging import Boxes
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.sm100 import shared, tcgen05
-from gemm_amax_kernels.sm100.config import CHUNK_COLUMNS, CTA_ROWS, EPILOGUE_WARPS, WARP_ROWS, GemmConfig
+from gemm_amax_kernels.sm100 import cta, tcgen05
+from gemm_amax_kernels.sm100.config import (
+    CHUNK_COLUMNS,
+    CTA_ROWS,
+    EPILOGUE_WARPS,
+    WARP_ROWS,
+    GemmConfig,
+    MainLoop,
+)
 
 
 def boxes(config: GemmConfig) -> Boxes:
@@ -32,6 +39,8 @@ def store_tiles(
     schedule: Schedule,
     warp: Int32,
 ) -> None:
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(c_map)
     seat = scheduler.find_seat(schedule)
     largest = Float32(0)
     tile_turn = Int32(0)
@@ -39,10 +48,8 @@ def store_tiles(
         tile = scheduler.find_tile(schedule, seat, patch, CTA_ROWS, config.tile_n)
         part = Tile(tile.row + warp * WARP_ROWS, tile.column, tile.batch)
         if terms.active:
-            share_terms(config, terms, tile, sizes.n)
+            share_terms(config, terms, tile.column, sizes.n, tile.batch)
         row_scale = affine.fetch_row_scale(terms.a_rows, part.row + cute.arch.lane_idx(), sizes.m, tile.batch)
-        shared.accumulator_ring(config).wait_full(tile_turn)
-        tcgen05.fence_after_sync()
         with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_turn, largest)
         # Rows and columns outside C hold products of padding, which may be NaN.
         largest = cutlass.select_(part.row + cute.arch.lane_idx() < sizes.m, with_row, largest)
@@ -51,11 +58,12 @@ def store_tiles(
     staging.drain()
 
 
-def share_terms(config: GemmConfig, terms: Affine, tile: Tile, n: Int32) -> None:
+def share_terms(config: MainLoop, terms: Affine, first: Int32, n: Int32, batch: Int32) -> None:
+    """Columns outside C get the terms of the nearest."""
     thread = cute.arch.thread_idx()[0]
-    columns = [tile.column + thread + start for start in range(0, config.tile_n, CTA_ROWS)]
+    columns = [cutlass.max(first + thread + start, 0) for start in range(0, config.tile_n, CTA_ROWS)]
     table = memory.shared_base() + config.terms_offset
-    fetched = [affine.fetch_terms(terms, column, n, tile.batch) for column in columns]
+    fetched = [affine.fetch_terms(terms, column, n, batch) for column in columns]
     affine.share(table, CTA_ROWS, fetched, config.tile_n)
 
 
@@ -72,16 +80,15 @@ def store_tile(
     largest: Float32,
 ) -> Float32:
     plan, cut = config.tensor_memory, boxes(config)
-    acc = tmem + warp * WARP_ROWS * tcgen05.LANE + (tile_turn & 1) * plan.second_accumulator
+    acc = cta.await_accumulator(config, tmem, warp, tile_turn)
     buffers = memory.shared_base() + config.staging_offset + warp * (config.staging_bytes // EPILOGUE_WARPS)
-    # The shared columns go first, so the first accumulator is read backwards.
-    reverse = (~tile_turn & 1) * (config.tile_n - CHUNK_COLUMNS) if plan.overlap else Int32(0)
+    reverse = cta.reading_order(config, tile_turn, CHUNK_COLUMNS)
     chunks_per_box = cut.columns // CHUNK_COLUMNS
     for chunk in range(config.tile_n // CHUNK_COLUMNS):
         column = (chunk * CHUNK_COLUMNS) ^ reverse
         values = tcgen05.load_chunk(acc + column)
         if chunk + 1 == plan.chunks_before_release:
-            release_accumulator(config, tile_turn)
+            cta.release_accumulator(config, tile_turn)
         values = finish_chunk(config, values, terms.active, row_scale, column)
         largest = include_chunk(largest, values, sizes.n - part.column - column)
         box, place = divmod(chunk, chunks_per_box)
@@ -94,18 +101,9 @@ def store_tile(
     return largest
 
 
-def release_accumulator(config: GemmConfig, tile_turn: Int32) -> None:
-    """Each warp tells the issuer, which in a pair may be in the other CTA."""
-    tcgen05.fence_before_sync()
-    cute.arch.sync_warp()
-    leader = cute.arch.block_idx_in_cluster() & -config.ctas_per_mma
-    empty = shared.accumulator_ring(config).empty(tile_turn)
-    barriers.arrive_in_cta(empty, leader, when=cute.arch.lane_idx() == 0)
-
-
 @cute.jit
 def finish_chunk(
-    config: Constexpr[GemmConfig], values: list[Float32], active: Int32, row_scale: Float32, column: Int32
+    config: Constexpr[MainLoop], values: list[Float32], active: Int32, row_scale: Float32, column: Int32
 ) -> list[Float32]:
     if active:
         values = apply_terms(memory.shared_base() + config.terms_offset, values, row_scale, column)

@@ -11,12 +11,13 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
 from gemm_amax_kernels.common import barriers, scheduler, tma
-from gemm_amax_kernels.common.arguments import Layout, Schedule, Sizes
-from gemm_amax_kernels.common.formats import ATOM_ROWS, ceil_div
-from gemm_amax_kernels.common.scheduler import Seat, Tile
+from gemm_amax_kernels.common.arguments import Schedule, Sizes, Strides
+from gemm_amax_kernels.common.formats import ATOM_ROWS
+from gemm_amax_kernels.common.scheduler import Seat
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm100 import shared
-from gemm_amax_kernels.sm100.config import CTA_ROWS, STAGE_K_BYTES, GemmConfig, OperandTile
+from gemm_amax_kernels.sm100.config import STAGE_K_BYTES, MainLoop, OperandTile
+from gemm_amax_kernels.sm100.walk import Job, Walk
 
 _EVEN_RANKS = 0x5555
 
@@ -38,21 +39,54 @@ class Teams(NamedTuple):
     b_scales: Team
 
 
-def describe_elements(
-    config: GemmConfig,
-    tile: OperandTile,
-    address: Int64,
-    rows: Int32,
-    sizes: Sizes,
-    layout: Layout,
-    team: Int32,
-) -> TensorMap:
+class Maps(NamedTuple):
+    """A padded operand's map can only have whole boxes, so `last` has the box that ends at K."""
+
+    a: TensorMap
+    b: TensorMap
+    a_scales: TensorMap
+    b_scales: TensorMap
+    last: TensorMap
+
+
+class Source(NamedTuple):
+    """An operand in global memory."""
+
+    elements: Int64
+    strides: Strides
+    rows: Int32
+    scales: Int64
+    scale_rows: Int32
+
+
+def describe(config: MainLoop, a: Source, b: Source, sizes: Sizes, schedule: Schedule) -> Maps:
+    """Of `sizes`, only K and L count."""
+    b_team = schedule.cluster_m // config.ctas_per_mma
+    a_maps = _describe_elements(config, config.a_tile, a, sizes, schedule.cluster_n)
+    b_maps = _describe_elements(config, config.b_tile, b, sizes, b_team)
+    scale_maps = [
+        tma.describe_scales(each.scales, config.blocking, each.scale_rows, sizes, config.strip_bytes // team)
+        for each, team in ((a, schedule.cluster_n), (b, schedule.cluster_m))
+    ]
+    return Maps(a_maps[0], b_maps[0], *scale_maps, (a_maps if config.padded == "a" else b_maps)[-1])
+
+
+def _describe_elements(
+    config: MainLoop, tile: OperandTile, source: Source, sizes: Sizes, team: Int32
+) -> list[TensorMap]:
+    address, strides, rows, lines = source.elements, source.strides, source.rows, tile.lines // team
+    if tile.is_padded:
+        parts = ((0, sizes.k & -config.tile_k), (sizes.k - config.tile_k, config.tile_k))
+        return [
+            tma.describe_padded_fp4(address + first // 2, (count, rows, sizes.l), strides, lines)
+            for first, count in parts
+        ]
     k_bytes = Int64(sizes.k) * config.blocking.bits // 8
     extents = (k_bytes, rows, sizes.l) if tile.k_major else (rows, k_bytes, sizes.l)
-    return tma.describe(address, extents, layout.strides, tile.lines // team, tile.line_bytes)
+    return [tma.describe(address, extents, strides, lines, tile.line_bytes)]
 
 
-def find_teams(config: GemmConfig, schedule: Schedule, seat: Seat) -> Teams:
+def find_teams(config: MainLoop, schedule: Schedule, seat: Seat) -> Teams:
     row, column = Team(seat.row, schedule.cluster_n, seat.n), Team(seat.column, schedule.cluster_m, seat.m)
     if config.ctas_per_mma == 1:
         return Teams(row, column, column)
@@ -62,23 +96,16 @@ def find_teams(config: GemmConfig, schedule: Schedule, seat: Seat) -> Teams:
 
 
 @cute.jit
-def load_tiles(
-    config: Constexpr[GemmConfig],
-    a_map: TensorMap,
-    b_map: TensorMap,
-    sfa_map: TensorMap,
-    sfb_map: TensorMap,
-    sizes: Sizes,
-    schedule: Schedule,
-) -> None:
-    seat = scheduler.find_seat(schedule)
-    teams = find_teams(config, schedule, seat)
+def load_tiles(config: Constexpr[MainLoop], maps: Maps, walk: Walk) -> None:
+    seat = walk.seat()
+    teams = find_teams(config, walk.schedule, seat)
     turn = Int32(0)
-    for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
-        tile = scheduler.find_tile(schedule, seat, patch, CTA_ROWS, config.tile_n)
-        for step in cutlass.range(ceil_div(sizes.k, config.tile_k), unroll=1):
+    first, end, stride = walk.patches()
+    for patch in cutlass.range(first, end, stride, unroll=1):
+        job = walk.job(config, seat, patch)
+        for k in cutlass.range(job.first_k, job.end_k, config.tile_k, unroll=1):
             shared.operand_ring(config).wait_empty(turn)
-            load_stage(config, (a_map, b_map, sfa_map, sfb_map), seat, teams, tile, step, turn)
+            load_stage(config, maps, seat, teams, job, k, turn)
             turn += 1
     # Other CTAs' MMAs signal these barriers, and must have done so before this CTA can exit.
     for later in cutlass.range_constexpr(config.stages):
@@ -86,31 +113,22 @@ def load_tiles(
 
 
 def load_stage(
-    config: GemmConfig,
-    maps: tuple[TensorMap, ...],
-    seat: Seat,
-    teams: Teams,
-    tile: Tile,
-    step: Int32,
-    turn: Int32,
+    config: MainLoop, maps: Maps, seat: Seat, teams: Teams, job: Job, k: Int32, turn: Int32
 ) -> None:
-    a_map, b_map, sfa_map, sfb_map = maps
-    stage, ctas = shared.stage(config, turn), config.ctas_per_mma
-    half = seat.rank & (ctas - 1)
-    full = shared.operand_ring(config).full(turn)
-    stage_bytes = config.element_bytes + config.scale_bytes
-    if ctas == 1:
-        barriers.arrive_expecting(full, stage_bytes)
-    else:
-        barriers.arrive_expecting(full, 2 * stage_bytes, when=half == 0)
-        full = barriers.in_cta(full, seat.rank - half)
+    stage, ctas, tile = shared.stage(config, turn), config.ctas_per_mma, job.tile
+    step, half = scheduler.divide(k, config.tile_k)[0], seat.rank & (ctas - 1)
+    full = expect_stage(config, seat, turn)
 
     def load_elements(source: TensorMap, shape: OperandTile, row: Int32, smem: Int32, team: Team) -> None:
         line, k_byte = team.slice_start(shape.lines), step * STAGE_K_BYTES
+        policy = tma.evict_first() if config.reads_a_once and source is maps.a else None
+        if shape.is_padded:
+            is_short = k + config.tile_k > job.end_k
+            source, k_byte = tma.Either(is_short, maps.last, source), cutlass.select_(is_short, Int32(0), k)
         for panel in range(shape.panels):
             at = (k_byte, row + line) if shape.k_major else (row + panel * shape.line_bytes, k_byte + line)
             target = smem + panel * shape.panel_bytes + line * shape.line_bytes
-            tma.load(source, (*at, tile.batch), target, full, team.ctas, ctas)
+            tma.load(source, (*at, tile.batch), target, full, team.ctas, ctas, policy)
 
     def load_strip(source: TensorMap, row: Int32, smem: Int32, team: Team) -> None:
         byte = team.slice_start(config.strip_bytes)
@@ -118,9 +136,20 @@ def load_stage(
         at = (unit, scheduler.divide(row, ATOM_ROWS)[0], tile.batch)
         tma.load(source, at, smem + byte, full, team.ctas, ctas)
 
-    load_elements(a_map, config.a_tile, tile.row, stage.a, teams.a)
-    load_elements(b_map, config.b_tile, tile.column + half * config.b_tile.rows, stage.b, teams.b)
-    load_strip(sfa_map, tile.row, stage.a_scales, teams.a)
+    load_elements(maps.a, config.a_tile, tile.row, stage.a, teams.a)
+    load_elements(maps.b, config.b_tile, tile.column + half * config.b_tile.rows, stage.b, teams.b)
+    load_strip(maps.a_scales, job.scale_row, stage.a_scales, teams.a)
     for strip in range(config.b_strips):
         smem = stage.b_scales + strip * config.strip_bytes
-        load_strip(sfb_map, tile.column + strip * ATOM_ROWS, smem, teams.b_scales)
+        load_strip(maps.b_scales, tile.column + strip * ATOM_ROWS, smem, teams.b_scales)
+
+
+def expect_stage(config: MainLoop, seat: Seat, turn: Int32) -> Int32:
+    """Returns the barrier that the stage's copies report to."""
+    full = shared.operand_ring(config).full(turn)
+    stage_bytes = config.a_tile.copied_bytes + config.b_tile.copied_bytes + config.scale_bytes
+    if config.ctas_per_mma == 1:
+        barriers.arrive_expecting(full, stage_bytes)
+        return full
+    barriers.arrive_expecting(full, 2 * stage_bytes, when=(seat.rank & 1) == 0)
+    return barriers.in_cta(full, seat.rank & -2)

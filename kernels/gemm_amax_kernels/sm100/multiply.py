@@ -9,53 +9,64 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32
 
-from gemm_amax_kernels.common import scheduler
-from gemm_amax_kernels.common.arguments import Schedule, Sizes
+from gemm_amax_kernels.common.arguments import Schedule
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES
 from gemm_amax_kernels.common.scheduler import Seat
 from gemm_amax_kernels.sm100 import shared, tcgen05
-from gemm_amax_kernels.sm100.config import ATOM_COLUMNS, MMAS_PER_STAGE, GemmConfig
+from gemm_amax_kernels.sm100.config import ATOM_COLUMNS, MMAS_PER_STAGE, MainLoop
+from gemm_amax_kernels.sm100.shared import Stage
+from gemm_amax_kernels.sm100.walk import Walk
 
 
-def count_readers(config: GemmConfig, schedule: Schedule) -> Int32:
+def count_readers(config: MainLoop, schedule: Schedule) -> Int32:
     """How many issuers read what one loader writes: those of its row and of its column."""
     return schedule.cluster_m // config.ctas_per_mma + schedule.cluster_n - 1
 
 
-def find_loaders(config: GemmConfig, seat: Seat) -> Int32:
+def find_loaders(config: MainLoop, seat: Seat) -> Int32:
     """The reverse: the bit mask of the CTAs that write what this issuer reads."""
     return seat.column | seat.row | (seat.row << (config.ctas_per_mma - 1))
 
 
 @cute.jit
-def multiply_tiles(
-    config: Constexpr[GemmConfig], tmem: Int32, instruction: Int32, sizes: Sizes, schedule: Schedule
-) -> None:
-    seat = scheduler.find_seat(schedule)
+def multiply_tiles(config: Constexpr[MainLoop], tmem: Int32, instruction: Int32, walk: Walk) -> None:
+    seat = walk.seat()
     loaders = find_loaders(config, seat)
     epilogues = Int32((1 << config.ctas_per_mma) - 1) << seat.rank
     turn, tile_turn = Int32(0), Int32(0)
-    for _ in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
+    first, end, stride = walk.patches()
+    for patch in cutlass.range(first, end, stride, unroll=1):
+        job = walk.job(config, seat, patch)
         shared.accumulator_ring(config).wait_empty(tile_turn)
         acc = tmem + (tile_turn & 1) * config.tensor_memory.second_accumulator
-        for k in cutlass.range(0, sizes.k, config.tile_k, unroll=1):
+        for k in cutlass.range(job.first_k, job.end_k, config.tile_k, unroll=1):
             shared.operand_ring(config).wait_full(turn)
             tcgen05.fence_after_sync()
-            copy_scales(config, tmem, turn)
-            multiply_step(config, tmem, acc, instruction, turn, 0, accumulate=k > 0)
+            stage = find_elements(config, turn, job.end_k - k)
+            copy_scales(config, tmem, stage)
+            multiply_step(config, tmem, acc, instruction, stage, 0, accumulate=k > job.first_k)
             for step in cutlass.range_constexpr(1, MMAS_PER_STAGE):
-                # Past K the elements are zeros, but their scales are padding and may be NaN.
-                if k + step * config.tile_k // MMAS_PER_STAGE < sizes.k:
-                    multiply_step(config, tmem, acc, instruction, turn, step, accumulate=Boolean(True))
+                # Past K the scales are padding and may be NaN.
+                if k + step * config.tile_k // MMAS_PER_STAGE < job.end_k:
+                    multiply_step(config, tmem, acc, instruction, stage, step, accumulate=Boolean(True))
             tcgen05.commit(shared.operand_ring(config).empty(turn), loaders, config.ctas_per_mma)
             turn += 1
         tcgen05.commit(shared.accumulator_ring(config).full(tile_turn), epilogues, config.ctas_per_mma)
         tile_turn += 1
 
 
-def copy_scales(config: GemmConfig, tmem: Int32, turn: Int32) -> None:
+def find_elements(config: MainLoop, turn: Int32, k_left: Int32) -> Stage:
+    """The last box of a padded operand ends at K, so a short stage starts inside it."""
+    stage = shared.stage(config, turn)
+    if not config.padded:
+        return stage
+    start = getattr(stage, config.padded) + cutlass.max(config.tile_k - k_left, 0)
+    return stage._replace(**{config.padded: start})
+
+
+def copy_scales(config: MainLoop, tmem: Int32, stage: Stage) -> None:
     """The MMA reads its scales from tensor memory only."""
-    stage, plan, ctas = shared.stage(config, turn), config.tensor_memory, config.ctas_per_mma
+    plan, ctas = config.tensor_memory, config.ctas_per_mma
     for atom in range(plan.atoms):
         tcgen05.copy_scale_atom(tmem + plan.a_scales(atom), stage.a_scales, atom * ATOM_BYTES, ctas)
         for strip in range(config.b_strips):
@@ -65,15 +76,15 @@ def copy_scales(config: GemmConfig, tmem: Int32, turn: Int32) -> None:
 
 
 def multiply_step(
-    config: GemmConfig,
+    config: MainLoop,
     tmem: Int32,
     acc: Int32,
     instruction: Int32,
-    turn: Int32,
+    stage: Stage,
     step: int,
     accumulate: Boolean,
 ) -> None:
-    stage, plan = shared.stage(config, turn), config.tensor_memory
+    plan = config.tensor_memory
     a = tcgen05.operand_descriptor(stage.a, config.a_tile, step)
     b = tcgen05.operand_descriptor(stage.b, config.b_tile, step)
     atom, byte = divmod(step * config.tile_k // MMAS_PER_STAGE // config.blocking.size, ATOM_BLOCKS)

@@ -7,11 +7,11 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint16
 
 from gemm_amax_kernels.common import ptx
 from gemm_amax_kernels.common.formats import E8M0
-from gemm_amax_kernels.sm100.config import CHUNK_COLUMNS, TENSOR_MEMORY_COLUMNS, GemmConfig, OperandTile
+from gemm_amax_kernels.sm100.config import CHUNK_COLUMNS, TENSOR_MEMORY_COLUMNS, MainLoop, OperandTile
 
 LANE = 1 << 16
 _SWIZZLE_CODES = {16: 0, 64: 4, 128: 2}  # by the bytes of a line; lines of 16 are not swizzled
-_E2M1_CODE = 1  # for fp8, e4m3 is 0 and e5m2 is 1
+_E2M1_CODE, _PADDED_E2M1_CODE = 1, 5  # for fp8, e4m3 is 0 and e5m2 is 1
 
 
 def allocate(slot: Int32, ctas: int) -> None:
@@ -50,8 +50,11 @@ def operand_descriptor(address: Int32, tile: OperandTile, step: int) -> Int64:
     return _matrix_descriptor(address, step * tile.bytes_per_mma, tile.line_bytes, panel_bytes)
 
 
-def instruction_descriptor(config: GemmConfig, a_is_e5m2: Int32, b_is_e5m2: Int32) -> Int32:
-    a_type, b_type = (a_is_e5m2, b_is_e5m2) if config.blocking.bits == 8 else (_E2M1_CODE, _E2M1_CODE)
+def instruction_descriptor(config: MainLoop, a_is_e5m2: Int32, b_is_e5m2: Int32) -> Int32:
+    a_type, b_type = (
+        _E2M1_CODE if config.blocking.bits == 4 else _PADDED_E2M1_CODE if tile.is_padded else is_e5m2
+        for tile, is_e5m2 in ((config.a_tile, a_is_e5m2), (config.b_tile, b_is_e5m2))
+    )
     transposed = (not config.a_k_major) << 15 | (not config.b_k_major) << 16
     shape = (config.tile_n >> 3) << 17 | (config.tile_m >> 7) << 27
     return Int32(a_type << 7 | b_type << 10 | transposed | shape | (config.blocking.scale == E8M0) << 23)
@@ -69,7 +72,7 @@ def copy_scale_atom(tmem: Int32, scales: Int32, offset: int, ctas: int) -> None:
 
 
 def mma(
-    config: GemmConfig,
+    config: MainLoop,
     acc: Int32,
     operands: tuple[Int64, Int64],
     scales: tuple[Int32, Int32],
@@ -94,8 +97,8 @@ def commit(barrier: Int32, receivers: Int32, ctas: int) -> None:
     ptx.emit(f"{name}.multicast::cluster.b64 [$0], $1;", barrier, Uint16(receivers), when=~alone)
 
 
-def load_chunk(tmem: Int32) -> list[Float32]:
+def load_chunk(tmem: Int32, columns: int = CHUNK_COLUMNS) -> list[Float32]:
     """Consecutive columns of each thread's own lane. The wait shares the block, so no use can precede it."""
-    load = f"tcgen05.ld.sync.aligned.32x32b.x{CHUNK_COLUMNS}.b32 {ptx.operands(0, CHUNK_COLUMNS)}"
-    text = f"{load}, [${CHUNK_COLUMNS}];\ntcgen05.wait::ld.sync.aligned;"
-    return ptx.fetch([Float32] * CHUNK_COLUMNS, text, tmem)
+    load = f"tcgen05.ld.sync.aligned.32x32b.x{columns}.b32 {ptx.operands(0, columns)}"
+    text = f"{load}, [${columns}];\ntcgen05.wait::ld.sync.aligned;"
+    return ptx.fetch([Float32] * columns, text, tmem)

@@ -7,6 +7,7 @@ does not depend on timing, and needs no memory that must be cleared.
 
 import itertools
 import math
+from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
@@ -27,6 +28,17 @@ from gemm_amax_kernels.streaming.layout import Place
 LANE_COLUMNS = TILE_WEIGHTS // 32
 _MATH_BARRIER = 1
 _RANKS_IN_FLIGHT = 4
+
+
+class Sums(Protocol):
+    """What the rest of the epilogue needs of a kernel's config."""
+
+    @property
+    def tile_tokens(self) -> int: ...
+    @property
+    def crews(self) -> int: ...
+    @property
+    def math_warps(self) -> int: ...
 
 
 def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
@@ -54,9 +66,7 @@ def fetch_terms(terms: Affine, sizes: Sizes, place: Place) -> list[affine.Column
     ]
 
 
-def lines_of_warp(
-    config: StreamConfig, sizes: Sizes, work: Work, place: Place, warp: Int32
-) -> tuple[Int32, Int32]:
+def lines_of_warp(config: Sums, sizes: Sizes, work: Work, place: Place, warp: Int32) -> tuple[Int32, Int32]:
     """The warp's first line of sums, and the end of those that belong to a token."""
     first = (warp * work.splits + cute.arch.block_idx_in_cluster()) * work.parts
     return first, cutlass.min(config.tile_tokens, sizes.m * work.parts - place.token_row)
@@ -64,7 +74,7 @@ def lines_of_warp(
 
 @cute.jit
 def store_tokens(
-    config: Constexpr[StreamConfig],
+    config: Constexpr[Sums],
     c: Int64,
     terms: Affine,
     column_terms: list[affine.ColumnTerms],
@@ -101,16 +111,14 @@ def add_parts(highs: list[Float32], lows: list[Float32]) -> list[Float32]:
 
 
 @cute.jit
-def add_splits(config: Constexpr[StreamConfig], line: Int32, splits: Int32) -> list[Float32]:
+def add_splits(config: Constexpr[Sums], line: Int32, splits: Int32) -> list[Float32]:
     sums = [Float32(0)] * LANE_COLUMNS
     for first in cutlass.range(0, splits, _RANKS_IN_FLIGHT, unroll=1):
         sums = add_ranks(config, sums, line, first, splits)
     return sums
 
 
-def add_ranks(
-    config: StreamConfig, sums: list[Float32], line: Int32, first: Int32, splits: Int32
-) -> list[Float32]:
+def add_ranks(config: Sums, sums: list[Float32], line: Int32, first: Int32, splits: Int32) -> list[Float32]:
     address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
     for later, crew in itertools.product(range(_RANKS_IN_FLIGHT), range(config.crews)):
         source = (

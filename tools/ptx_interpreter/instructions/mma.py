@@ -33,9 +33,10 @@ def _column(address: int) -> int:
 
 
 def _read_matrix(
-    warp: Warp, cta: Cta, access: Access, descriptor: int, rows: int, width: int, mn_major: bool = False
+    warp: Warp, cta: Cta, access: Access, descriptor: int, rows: int, width: int, factor: Factor | None = None
 ) -> np.ndarray:
-    offsets, cells = descriptors.matrix_bytes(descriptor, rows, width, mn_major)
+    layout = (factor.mn_major, factor.is_padded) if factor else (False, False)
+    offsets, cells = descriptors.matrix_bytes(descriptor, rows, width, *layout)
     cta.visit(warp.knows)
     cta.shared.note(cells, access._replace(knows=warp.knows), is_write=False)
     return offsets
@@ -107,8 +108,8 @@ def multiply(warp: Warp, op: Op) -> None:
     after = thread.copies | thread.mmas.get(chain, 0)
     access = tensor_access(warp, op, after)
     for cta in ctas:
-        a_offsets = _read_matrix(warp, cta, access, a, TENSOR_LANES, K_BYTES, mma.a.mn_major)
-        b_offsets = _read_matrix(warp, cta, access, b, mma.n // len(ctas), K_BYTES, mma.b.mn_major)
+        a_offsets = _read_matrix(warp, cta, access, a, TENSOR_LANES, K_BYTES, mma.a)
+        b_offsets = _read_matrix(warp, cta, access, b, mma.n // len(ctas), K_BYTES, mma.b)
         tensor = cta.tensor
         accumulator = tensor.cells(d, mma.n)
         for column, rows in ((a_scales, TENSOR_LANES), (b_scales, mma.n)):

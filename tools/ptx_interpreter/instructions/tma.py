@@ -17,7 +17,7 @@ from tools.ptx_interpreter.memory import PARAMETER_WINDOW, swizzle
 from tools.ptx_interpreter.ordering import Cells
 from tools.ptx_interpreter.parser import Address
 from tools.ptx_interpreter.tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
-from tools.ptx_interpreter.warp import Op, Wait, Warp
+from tools.ptx_interpreter.warp import Op, Wait, Warp, constant
 
 SHARED_ALIGNMENT = 128
 
@@ -40,9 +40,10 @@ def _map_operands(warp: Warp, op: Op, operand: Address) -> list[np.ndarray]:
 
 
 @functools.lru_cache(512)
-def _placement(offset: int, size: int, span: int) -> tuple[np.ndarray, Cells]:
+def _placement(offset: int, size: int, span: int, is_padded: bool) -> tuple[np.ndarray, Cells]:
     require_aligned(offset, SHARED_ALIGNMENT, "the box's address in shared memory")
-    offsets = swizzle(offset + np.arange(size, dtype=np.int32), span)
+    places = np.arange(size, dtype=np.int32)
+    offsets = swizzle(offset + (places + (places & -8) if is_padded else places), span)
     return offsets, Cells.of(offsets)
 
 
@@ -53,12 +54,15 @@ class _Box:
         require_earlier_grids(warp)
         source = _find_map(warp, map_address)
         require(len(corner) == len(source.sizes), f"the tensor map has rank {len(source.sizes)}")
-        require_aligned(corner[0] * source.bits, 128, "the number of bits before the box in its line")
+        before = corner[0] * source.bits
+        require_aligned(
+            before, 512 if source.is_padded else 128, "the number of bits before the box in its line"
+        )
         starts, box, sizes = (
             [*reversed(axes[1:]), axes[0] * source.bits // 8] for axes in (corner, source.box, source.sizes)
         )
         self.shape, self.size = box, math.prod(box)
-        self.offsets, self.cells = _placement(offset, self.size, source.span)
+        self.offsets, self.cells = _placement(offset, self.size, source.span, source.is_padded)
 
         strides = [*reversed(source.strides), 1]
         firsts = [max(start, 0) for start in starts]
@@ -160,6 +164,12 @@ def wait_for_groups(warp: Warp, op: Op) -> Iterator[Wait]:
             events |= reads if op.fields["read"] else reads | writes
     yield Wait(lambda: warp.cluster.complete & events == events, "its bulk copies")
     warp.knows |= events
+
+
+@instruction("createpolicy.fractional.L2::evict_(first|last|normal).b64", 1)
+def create_policy(warp: Warp, op: Op) -> None:
+    """No cache is modelled."""
+    warp.write(op.operands[0], constant(0, 64))
 
 
 @instruction("prefetch.tensormap", 1)
