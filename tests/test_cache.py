@@ -288,16 +288,20 @@ def test_debris_in_a_read_only_folder_is_no_error(tmp_path):
     assert scratch.exists()
 
 
-def test_build_fills_the_cache_and_info_reports_it(tmp_path):
+@pytest.mark.parametrize(
+    "arch", ["sm_120a", *(pytest.param(each, marks=pytest.mark.slow) for each in (ARCH, "sm_100a"))]
+)
+def test_build_fills_the_cache_and_info_reports_it(tmp_path, arch):
     def command(*arguments):
         strict = ("-W", "error::DeprecationWarning")
         return python(*strict, "-m", "gemm_amax", *arguments, GEMM_AMAX_CACHE_DIR=str(tmp_path))
 
-    assert "sm_90a        0 of" in command("info")
-    assert "(0 newly built)" not in command("build", "--arch", ARCH)
-    assert "(0 newly built)" in command("build", "--arch", ARCH)
-    count = len(list(tmp_path.glob("*/*.so")))
-    assert f"sm_90a        {count} of {count} kernels" in command("info")
+    assert f"{arch:14}0 of" in command("info")
+    assert "(0 newly built)" not in command("build", "--arch", arch)
+    assert "(0 newly built)" in command("build", "--arch", arch)
+    sizes = [path.stat().st_size for path in tmp_path.glob("*/*.so")]
+    assert f"{arch:14}{len(sizes)} of {len(sizes)} kernels" in command("info")
+    assert sum(sizes) <= 30e6
 
 
 def test_build_refuses_an_unknown_target():

@@ -70,10 +70,13 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
         for activations, precision in itertools.product(PARTNERS[format], ("exact", "fast")):
             BlockScaledLinear(q, activations=activations, precision=precision)(x)
             gemm(quantize(x, activations), q)
-        for out_dtype in UNPACKED_OUTPUTS:
-            gemm(q, q, out_dtype=out_dtype, precision="fast")
-        if arch == "sm_90a" and dtype != torch.float32:
+            tokens, weights = (quantize(torch.ones(64, 128), each) for each in (activations, format))
+            gemm(tokens, weights, activation="relu", precision=precision)
+        for out_dtype, activations in itertools.product(UNPACKED_OUTPUTS, PARTNERS[format]):
+            gemm(quantize(x, activations), q, out_dtype=out_dtype, precision="fast")
+        if dtype != torch.float32:
             gemm(x, q)
+            gemm(x, q, activation="relu")
             for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
                 matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
     assert configs == set(all_kernels(arch))

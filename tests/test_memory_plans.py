@@ -5,25 +5,32 @@ import itertools
 import pytest
 
 from gemm_amax._routes import all_kernels
-from gemm_amax._routes.sm100.dense import Tcgen05
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
 from gemm_amax_kernels.ragged.config import RaggedConfig
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
 from gemm_amax_kernels.sm90.wide.config import WideConfig
-from gemm_amax_kernels.sm100.config import GemmConfig
+from gemm_amax_kernels.sm100.config import GemmConfig, MainLoop
 from gemm_amax_kernels.streaming.config import SUMS_PITCH, StreamConfig
+from gemm_amax_kernels.swapped.config import SwappedConfig
 
 CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures
+TCGEN05 = [config for config in all_kernels("sm_100a") if isinstance(config, MainLoop)]
 
 
 def test_blackwell_takes_all_the_stages_that_fit():
-    for config in Tcgen05().all_kernels():
+    for config in TCGEN05:
         assert config.stages >= 3
         assert (
             config.shared_bytes <= CAPACITY < config.shared_bytes + config.element_bytes + config.scale_bytes
         )
         barriers = 2 * (config.stages + config.tensor_memory.handover_stages)
         assert config.control_offset + 8 * barriers + 4 <= config.shared_bytes
+
+
+def test_the_swapped_kernels_sums_fit_in_its_stages():
+    configs = [config for config in TCGEN05 if isinstance(config, SwappedConfig)]
+    assert configs
+    assert all(config.tile_tokens * SUMS_PITCH <= config.staging_offset for config in configs)
 
 
 def test_hopper_takes_all_the_stages_that_fit():
@@ -60,24 +67,25 @@ def test_the_wide_kernel_takes_all_the_stages_that_fit_and_aligns_its_tiles():
 
 
 def test_every_slice_that_tma_writes_is_aligned():
-    for config, crew in itertools.product(Tcgen05().all_kernels(), (1, 2, 4)):
+    for config, crew in itertools.product(TCGEN05, (1, 2, 4)):
         assert config.element_bytes % 1024 == config.a_tile.bytes % 1024 == config.staging_offset % 1024 == 0
         assert config.scale_offset % 128 == config.strip_bytes // crew % 128 == 0
         for tile in (config.a_tile, config.b_tile):
             assert tile.panels * tile.panel_bytes == tile.bytes
-            assert tile.panel_bytes // crew % 1024 == 0
+            assert tile.panel_bytes // (crew if isinstance(config, GemmConfig) else 1) % 1024 == 0
             assert tile.lines <= 256
 
 
 def test_tensor_memory_is_shared_only_where_the_epilogue_reads_first():
-    for config in Tcgen05().all_kernels():
+    for config in TCGEN05:
         plan = config.tensor_memory
         first, second = (set(range(start, start + config.tile_n)) for start in (0, plan.second_accumulator))
         scales = [plan.a_scales(atom) + column for atom in range(plan.atoms) for column in range(4)]
-        scales += [plan.b_scales(atom) + c for atom in range(plan.atoms) for c in range(config.tile_n // 32)]
+        scales += [plan.b_scales(atom) + c for atom in range(plan.atoms) for c in range(4 * config.b_strips)]
         assert len(set(scales)) == len(scales) == plan.scale_columns
         assert max(scales) < 512
         assert not (first | second) & set(scales)
+        assert all(plan.a_scales(atom) % 4 == plan.b_scales(atom) % 4 == 0 for atom in range(plan.atoms))
         early = 32 * plan.chunks_before_release
         assert first & second <= set(sorted(first)[-early:]) & set(sorted(second)[:early])
         assert plan.handover_stages == (1 if first & second else 2)

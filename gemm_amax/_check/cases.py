@@ -70,7 +70,7 @@ def _product(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.
 def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
     """The second expert is idle, and the last row unused."""
     ends = [rows // 4, rows // 4, rows // 2, rows - 1]
-    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, len(ends), size // 4 + 32, size))
+    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, len(ends), size // 2 + 64, size))
     a, x, b, w = (each.to(device) for each in operands)
     groups = [(expert, slice(*ends)) for expert, ends in enumerate(zip([0, *ends], ends, strict=False))]
     expected = x.new_zeros(rows, w.shape[1], dtype=torch.float64)
@@ -121,7 +121,7 @@ CASES = [
         Problem,
         _product,
         ("bfloat16", "nvfp4", 3, "exact"),
-        ("mxfp8", "mxfp4", 40, "exact"),
+        ("mxfp8", "mxfp4", 20, "exact"),
         ("nvfp4", "nvfp4", 100, "exact"),
         ("mxfp8", "mxfp8", 520, "fast"),
     ),

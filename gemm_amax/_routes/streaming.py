@@ -12,7 +12,18 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, E2M1, E4M3, E5M2, F16, MXFP8, OUTPUTS, ceil_div
+from gemm_amax_kernels.common.formats import (
+    BF16,
+    BLOCKINGS,
+    E2M1,
+    E4M3,
+    E5M2,
+    F16,
+    MXFP4_16,
+    MXFP8,
+    OUTPUTS,
+    ceil_div,
+)
 from gemm_amax_kernels.streaming.config import (
     PORTABLE_TILE_TOKENS,
     STEP_K,
@@ -122,6 +133,10 @@ class PortableStreaming(Streaming):
     def serves(self, problem: Problem) -> bool:
         is_wanted = self._same_widths or problem.a.blocking != problem.b.blocking
         return is_wanted and not problem.a.rounded_to and super().serves(problem)
+
+    def all_kernels(self) -> list[KernelConfig]:
+        """Only the operator has E8M0 blocks of 16, and both its operands are of one width."""
+        return [each for each in super().all_kernels() if self._same_widths or MXFP4_16.name not in each.name]
 
     def estimate(self, problem: Problem, device: Device) -> float:
         return super().estimate(problem, device) if problem.sizes.m <= MOST_PORTABLE_ROWS else NEVER

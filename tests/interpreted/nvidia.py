@@ -92,13 +92,13 @@ def run(problem, tile, cluster, seed, relaxed):
 
 def run_mixed(tokens, weights, tile, is_swapped, seed, relaxed):
     """MXFP8 × MXFP4, from two `BlockScaledTensor`s. Returns C and the trace."""
-    c = torch.full((tokens.shape[0], weights.shape[0]), torch.nan)
+    c = torch.full((tokens.shape[0], weights.shape[0]), torch.nan, dtype=torch.bfloat16)
     elements = [tokens._elements.view(E4M3), weights._elements.view(torch.uint8)]
     scales = [each._blocked_scales.view(torch.uint8) for each in (tokens, weights)]
     order, plans = (-1, blockscaled_mx_mixed.SWAPPED_PLANS) if is_swapped else (1, blockscaled_mx_mixed.PLANS)
     a, b, out = (each[None].permute(1, 2, 0) for each in (*elements[::order], c.T if is_swapped else c))
     knobs = Knobs(tile, (tile[0] // 128, 1), use_2cta_instrs=tile[0] == 256, swap_ab=is_swapped)
-    kernel = blockscaled.BlockScaledGemm(knobs, "mxfp4w8a", "f32", plan_cls=plans["mxfp4w8a"])
+    kernel = blockscaled.BlockScaledGemm(knobs, "mxfp4w8a", "bf16", plan_cls=plans["mxfp4w8a"])
     tensors = (a, b, *scales[::order], out)
     return c, interpret(build(kernel, tuple(map(describe, tensors))), tensors, seed, relaxed)
 

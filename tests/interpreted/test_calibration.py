@@ -63,6 +63,7 @@ def test_nvidias_kernels_are_right(format, majors, tile, cluster, seed):
     c_dtype = torch.float8_e4m3fn if narrow else torch.float32
     case = Case(m, n, 768, 2, format, majors, c_dtype, scale_padding=0)
     relaxed = ~Relaxed.NOTHING if tile[0] == 128 else ~Relaxed.REPEATED_DEALLOC
+    relaxed &= ~Relaxed.SWIZZLE_FROM_ANY_LINE
     trace = run(case, tile, cluster, seed, relaxed)
     assert trace.count("tcgen05.mma", f"cta_group::{tile[0] // 128}")
     assert bool(trace.count("cp.async.bulk.tensor", "multicast")) == (cluster != (1, 1))
@@ -84,7 +85,7 @@ def test_nvidias_kernel_for_mxfp8_by_mxfp4_is_right(m, tile, is_swapped, seed):
 
     a, b = exact_operands(m, 240, 384, ("mxfp8", "mxfp4"), "cpu")
     c, trace = nvidia.run_mixed(a.tensor(), b.tensor(), tile, is_swapped, seed, ~Relaxed.NOTHING)
-    assert torch.equal(c.double(), product(a, b))
+    assert torch.equal(c, product(a, b).bfloat16())
     assert trace.count("tcgen05.mma", "mxf8f6f4")
 
 
@@ -94,3 +95,11 @@ def test_each_relaxed_rule_is_needed(rule, seed):
     with pytest.raises(Fault, match=pattern) as caught:
         run(Case(112, 112, 768, 2, scale_padding=0), (128, 128), (1, 1), seed, ~rule)
     assert caught.value.kind is kind
+
+
+def test_the_kernel_for_mxfp8_by_mxfp4_aligns_its_tiles_to_only_128_bytes(seed):
+    from tests.interpreted import nvidia
+
+    a, b = (each.tensor() for each in exact_operands(5, 128, 128, ("mxfp8", "mxfp4"), "cpu"))
+    with pytest.raises(Fault, match="too far into its swizzle pattern"):
+        nvidia.run_mixed(a, b, (128, 8), True, seed, ~Relaxed.SWIZZLE_FROM_ANY_LINE)

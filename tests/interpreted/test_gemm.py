@@ -39,7 +39,7 @@ def test_bias_alpha_for_each_column_and_global_scales(blackwell, m, n, k, format
     a, b = exact_operands(m, n, k, (format, format), "cpu")
     terms = {"bias": normal(n, seed=1).to(bias_dtype), "alpha": normal(n, seed=2).float()}
     check_result(gemm(as_argument(a), as_argument(b), **terms), product(a, b, **terms))
-    assert [(config.tile_m, config.tile_n) for config in blackwell.configs] == [tile]
+    assert (blackwell.configs[-1].tile_m, blackwell.configs[-1].tile_n) == tile
 
 
 @pytest.mark.parametrize("alpha", [None, -0.3, torch.tensor(1.7)], ids=str)
@@ -65,7 +65,7 @@ def test_a_global_scale_for_each_row_of_both(blackwell, batch, m, n, format, til
     a, b = with_global_scales(a, (*batch, m, 1)), with_global_scales(b, (*batch, n, 1), seed=1)
     terms = {"bias": normal(n, seed=1), "alpha": normal(n, seed=2)}
     check_result(gemm(a.tensor(), b.tensor(), **terms), product(a, b, **terms))
-    assert [(config.tile_m, config.tile_n) for config in blackwell.configs] == [tile]
+    assert (blackwell.configs[-1].tile_m, blackwell.configs[-1].tile_n) == tile
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,10 @@ def check(blackwell, case, tile, cluster=None):
     return trace
 
 
+def count_products(blackwell):
+    return sum(bool(trace.count("tcgen05.mma")) for trace in blackwell.traces)
+
+
 def param(*values, quick):
     name = "-".join("x".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in values)
     return pytest.param(*values, id=name, marks=() if quick else pytest.mark.slow)
@@ -170,7 +174,7 @@ def test_scale_padding_never_reaches_c(format, k, padding, blackwell):
     before = [bits(tensor).clone() for tensor in problem.inputs]
     run(problem, GemmAmaxSm100).check()
     assert all(map(torch.equal, map(bits, problem.inputs), before))
-    assert len(blackwell.traces) == 1
+    assert len(blackwell.traces) == (1 if format == "mxfp8" or k == 64 else 2)
 
 
 @pytest.mark.parametrize("dlpack", [True, False])
@@ -204,7 +208,7 @@ def test_wrappers_return_a_fresh_amax(case, wrapper, blackwell):
     problem.check_result(*wrap(problem, wrapper))
     problem.fill("a", 0.0)
     assert wrap(problem, wrapper)["amax_tensor"].item() == 0
-    assert len(blackwell.traces) == 2
+    assert count_products(blackwell) == 2
 
 
 def test_special_values(blackwell):
@@ -214,7 +218,7 @@ def test_special_values(blackwell):
     test_numbers.test_every_scale_byte("mxfp8", "kk", "b", "cpu")
     test_numbers.test_an_old_nan_stays(-0x400000, Case(), "cpu")
     test_faults.test_offsets_beyond_32_bits(2, "c", "cpu")
-    assert len(blackwell.traces) == 5
+    assert count_products(blackwell) == 5
 
 
 def test_the_kernel_counts_on_copies_following_mmas(blackwell):

@@ -30,7 +30,12 @@ def _field(value: int, first: int, bits: int) -> int:
 
 @functools.lru_cache(1024)
 def matrix_bytes(
-    descriptor: int, rows: int, width: int, mn_major: bool, is_padded: bool = False
+    descriptor: int,
+    rows: int,
+    width: int,
+    mn_major: bool,
+    is_padded: bool = False,
+    from_any_line: bool = False,
 ) -> tuple[np.ndarray, Cells]:
     """The offsets in shared memory of a matrix of `rows` × `width` bytes, by the "Canonical Layouts".
 
@@ -54,7 +59,7 @@ def matrix_bytes(
         offsets = row % 8 * _CHUNK + row // 8 * stride + k % _CHUNK + k // _CHUNK * leading
     else:
         # With no base offset, the matrix starts in the first line of the pattern, and must stay in its lines.
-        inside = start % (8 * span) + (min(rows, span) if mn_major else width)
+        inside = start % (span if from_any_line else 8 * span) + (min(rows, span) if mn_major else width)
         require(inside <= span, f"{name} starts too far into its swizzle pattern", Kind.MISALIGNED)
         if mn_major:
             offsets = row % span + row // span * leading + k % 8 * span + k // 8 * stride

@@ -34,6 +34,8 @@ class Relaxed(enum.Flag):
     REPEATED_DEALLOC = enum.auto()
     # A relaxed arrival on the cluster's barrier follows its warp's loads, as it does once they are used.
     LOADS_BEFORE_ARRIVAL = enum.auto()
+    # A swizzled matrix starts at any line of the pattern, though its descriptor has no base offset.
+    SWIZZLE_FROM_ANY_LINE = enum.auto()
 
 
 class Line(NamedTuple):

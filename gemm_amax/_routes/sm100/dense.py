@@ -16,8 +16,8 @@ from gemm_amax_kernels.sm100.config import CTA_ROWS, GemmConfig, PaddingConfig
 
 
 def _config(problem: Problem, tile: tuple[int, int]) -> GemmConfig:
-    layout = (problem.a.k_major, problem.b.k_major, "b" * operands.is_mixed(problem))
-    return GemmConfig(operands.blocking(problem), problem.epilogue.output, *tile, *layout)
+    majors, padded = (problem.a.k_major, problem.b.k_major), "b" * operands.is_mixed(problem)
+    return GemmConfig(operands.blocking(problem), problem.epilogue.output, *tile, *majors, padded)
 
 
 class Tcgen05(Route[Problem]):
@@ -33,12 +33,14 @@ class Tcgen05(Route[Problem]):
 
     def all_kernels(self) -> list[KernelConfig]:
         of_one_width = [
-            GemmConfig(blocking, output, *tile, *majors)
+            GemmConfig(blocking, output, tile_m, tile_n, a_k_major, b_k_major)
             for blocking in BLOCKINGS
             for output in OUTPUTS
             if output.bits >= blocking.bits
-            for tile in itertools.product(TILE_SIDES, TILE_SIDES)
-            for majors in itertools.product((True, False) if blocking.bits == 8 else (True,), repeat=2)
+            for tile_m, tile_n in itertools.product(TILE_SIDES, TILE_SIDES)
+            for a_k_major, b_k_major in itertools.product(
+                (True, False) if blocking.bits == 8 else (True,), repeat=2
+            )
         ]
         mixed = [
             GemmConfig(MXFP8, output, *tile, padded="b")

@@ -64,11 +64,11 @@ def describe(config: MainLoop, a: Source, b: Source, sizes: Sizes, schedule: Sch
     b_team = schedule.cluster_m // config.ctas_per_mma
     a_maps = _describe_elements(config, config.a_tile, a, sizes, schedule.cluster_n)
     b_maps = _describe_elements(config, config.b_tile, b, sizes, b_team)
-    scale_maps = [
+    a_scales, b_scales = [
         tma.describe_scales(each.scales, config.blocking, each.scale_rows, sizes, config.strip_bytes // team)
         for each, team in ((a, schedule.cluster_n), (b, schedule.cluster_m))
     ]
-    return Maps(a_maps[0], b_maps[0], *scale_maps, (a_maps if config.padded == "a" else b_maps)[-1])
+    return Maps(a_maps[0], b_maps[0], a_scales, b_scales, (a_maps if config.padded == "a" else b_maps)[-1])
 
 
 def _describe_elements(

@@ -36,7 +36,8 @@ def _read_matrix(
     warp: Warp, cta: Cta, access: Access, descriptor: int, rows: int, width: int, factor: Factor | None = None
 ) -> np.ndarray:
     layout = (factor.mn_major, factor.is_padded) if factor else (False, False)
-    offsets, cells = descriptors.matrix_bytes(descriptor, rows, width, *layout)
+    from_any_line = Relaxed.SWIZZLE_FROM_ANY_LINE in warp.cluster.relaxed
+    offsets, cells = descriptors.matrix_bytes(descriptor, rows, width, *layout, from_any_line)
     cta.visit(warp.knows)
     cta.shared.note(cells, access._replace(knows=warp.knows), is_write=False)
     return offsets

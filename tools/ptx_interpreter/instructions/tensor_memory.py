@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from tools.ptx_interpreter.faults import Kind, Relaxed, require, require_aligned
 from tools.ptx_interpreter.instructions.barriers import shared_addresses
 from tools.ptx_interpreter.instructions.table import as_list, instruction
@@ -92,23 +94,35 @@ def relinquish(warp: Warp, op: Op) -> None:
     warp.cta.tensor.may_allocate = False
 
 
-@instruction("tcgen05.ld.sync.aligned.32x32b.x(<count>1|2|4|8|16|32|64|128).b32", 2, together="warp")
+def _fragment(shape: str, registers: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lane and the column, from the address on, for each register of each thread."""
+    register, thread = np.indices((registers, LANES))
+    if shape == "32x32b":
+        return thread, register
+    return thread // 4 + register // 2 % 2 * 8, register // 4 * 8 + thread % 4 * 2 + register % 2
+
+
+@instruction(
+    "tcgen05.ld.sync.aligned.(<shape>32x32b|16x256b).x(<count>1|2|4|8|16|32|64|128).b32", 2, together="warp"
+)
 def load(warp: Warp, op: Op) -> None:
-    results, count = as_list(op.operands[0]), int(op.fields["count"])
-    require(len(results) == count, "a vector of the wrong length")
+    results, shape = as_list(op.operands[0]), op.fields["shape"]
+    require(
+        len(results) == int(op.fields["count"]) * (1 if shape == "32x32b" else 4),
+        "a vector of the wrong length",
+    )
     lane, column = divmod(warp.uniform(warp.address(op.operands[1], 32)), 1 << 16)
-    quarter, tensor = warp.index % QUARTERS, warp.cta.tensor
+    quarter, tensor, (lanes, columns) = warp.index % QUARTERS, warp.cta.tensor, _fragment(shape, len(results))
     detail = f"this warp may load only from lane {quarter * LANES} on, not {lane}"
-    require(lane == quarter * LANES, detail, Kind.OUT_OF_BOUNDS)
+    require(lane // LANES == quarter and lane % (lanes.max() + 1) == 0, detail, Kind.OUT_OF_BOUNDS)
     access = tensor_access(warp, op)
-    tensor.ledger.read(tensor.cells(column, count, quarter), access)
+    tensor.ledger.read(tensor.cells(column, int(columns.max()) + 1, quarter), access)
     for result in results:
         warp.read(result, 32)  # an earlier load must not be on its way here
         warp.registers[result.slot] = None
 
     def perform() -> None:
-        columns = tensor.data[lane : lane + LANES, column : column + count].T.copy()
-        for result, values in zip(results, columns, strict=True):
+        for result, values in zip(results, tensor.data[lane + lanes, column + columns], strict=True):
             warp.registers[result.slot] = values
 
     warp.loads.append((access.event, perform))
