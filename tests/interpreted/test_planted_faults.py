@@ -8,7 +8,7 @@ import torch
 from gemm_amax import GemmAmaxSm100
 from tests.calls import run
 from tests.cases import Case
-from tests.interpreted.edits import WAIT, drop, drop_wait, editing, splice, waits_before
+from tests.interpreted.edits import WAIT, drop, drop_wait, editing, replace, splice, waits_before
 from tools.ptx_interpreter import Fault, Kind
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -157,3 +157,17 @@ def test_a_plain_max_loses_a_nan(blackwell):
     run(problem, GemmAmaxSm100)
     assert problem.c.isnan().all()
     assert problem.amax.item() == 0
+
+
+def test_scale_padding_that_is_not_cleared_gives_a_wrong_c(blackwell):
+    blackwell.edit = editing(
+        replace(r"shr\.u32\s+(%r\d+), %r\d+, %r\d+;", r"mov.b32 \1, -1;"), "clear_scale_padding"
+    )
+    problem = run(Case(8, 40, 96, 1, "mxfp4").build("cpu"), GemmAmaxSm100)
+    assert problem.c.isnan().any()
+
+
+def test_barriers_that_are_not_released_to_the_cluster(blackwell):
+    with pytest.raises(Fault, match="mbarrier") as caught:
+        run_edited(blackwell, "pair", drop("fence.mbarrier_init"))
+    assert caught.value.kind is Kind.RACE

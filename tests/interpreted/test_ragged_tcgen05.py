@@ -194,3 +194,12 @@ def test_planted_faults_are_caught(blackwell, name):
     with on(WIDE), pytest.raises(Fault) as caught:
         run(*operands([1, 2], "cpu", NVFP4, n=256, k=64), bias=normal(2, 256))
     assert caught.value.kind in kinds, caught.value
+
+
+def test_scales_that_are_not_realigned_give_a_wrong_c(blackwell):
+    """Every tile takes those of the first rows."""
+    first_line = r"(ld\.global\.v4\.b32 \{%r\d+, (%r\d+),[^;]*;)"
+    blackwell.edit = editing(replace(first_line, r"\1 mov.b32 \2, 0;"), "realign")
+    a, b, ends = operands([1, 2], "cpu", NVFP4, n=32, k=64)
+    with pytest.raises(AssertionError, match="differ"):
+        check_result(run(a, b, ends), reference(a, b, ends), F32)

@@ -2,8 +2,10 @@
 
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, E5M2, F16, F32, MXFP4, MXFP4_16, MXFP8, NVFP4
+from gemm_amax_kernels.ragged.native.config import NativeConfig
 from gemm_amax_kernels.sm100.config import GemmConfig
-from tools.proof.case import Case
+from gemm_amax_kernels.swapped.config import SwappedConfig
+from tools.proof.case import Case, RaggedCase, SplitCase
 
 
 def case(blocking, output, tile, mnk, l=1, majors="kk", **options):
@@ -35,6 +37,7 @@ WITH_C = {
     "pair": case(MXFP8, BF16, (256, 128), (256, 128, 128), majors="mn", cluster=(2, 1)),
     "pairs_with_multicast": case(MXFP8, BF16, (256, 128), (512, 128, 128), cluster=(4, 1)),
     "pair_with_overlapping_accumulators": case(NVFP4, BF16, (256, 256), (512, 256, 256), cluster=(2, 1)),
+    "split_k": SplitCase(SwappedConfig(MXFP8, 128), Sizes(3, 128, 256, 1), splits=2),
 }
 
 WITHOUT_C = {
@@ -47,4 +50,10 @@ WITHOUT_C = {
     # Left without C to save time.
     "wrapping_ring_with_multicast": wrapping(MXFP8, BF16, (128, 128), (256, 128), cluster=(2, 1)),
     "wrapping_ring_of_a_pair": wrapping(MXFP8, BF16, (256, 256), (256, 256), cluster=(2, 1)),
+    "four_splits_of_two_tiles": SplitCase(SwappedConfig(NVFP4, 128), Sizes(19, 136, 1280, 1), splits=4),
+    # The reference has no groups. An idle expert, one that starts inside an atom, and unused rows.
+    "groups": RaggedCase(NativeConfig(NVFP4, 128, 128), Sizes(9, 96, 256, 3), ends=(3, 3, 7), clusters=2),
+    "groups_on_a_pair_with_a_gate_and_scales": RaggedCase(
+        NativeConfig(MXFP8, 256, 256), Sizes(135, 192, 128, 2), ends=(130, 134), finishes=True
+    ),
 }

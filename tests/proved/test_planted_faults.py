@@ -6,7 +6,7 @@ Each test breaks one function of the kernel's source, and compiles a case that p
 import pytest
 
 from gemm_amax_kernels.sm100.config import TensorMemoryPlan
-from tests.proved.cases import WITH_C
+from tests.proved.cases import WITH_C, WITHOUT_C
 
 pytestmark = [pytest.mark.proved, pytest.mark.compiler, pytest.mark.slow]
 
@@ -52,3 +52,40 @@ def test_wrong_scale_index(prove, monkeypatch):
     select = tcgen05.with_scale_byte
     monkeypatch.setattr(tcgen05, "with_scale_byte", lambda instruction, byte: select(instruction, byte ^ 1))
     assert findings(prove(WITH_C["mxfp8"])) == ("equivalence_not_proven", {"not_proven"})
+
+
+def test_sums_that_are_written_after_the_clusters_barrier(prove, monkeypatch):
+    from gemm_amax_kernels.streaming import epilogue
+    from gemm_amax_kernels.swapped import gemm
+
+    leave, store, put_off = gemm.leave_sums, epilogue.store_tokens, []
+
+    def leave_and_store(config, *others):
+        with monkeypatch.context() as patch:  # the accumulator is gone by now
+            patch.setattr(gemm.tcgen05, "load_chunk", lambda _, columns: [gemm.cutlass.Float32(1)] * columns)
+            leave(*put_off)
+        return store(config, *others)
+
+    monkeypatch.setattr(gemm, "leave_sums", lambda *given: put_off.extend(given))
+    monkeypatch.setattr(epilogue, "store_tokens", leave_and_store)
+    assert findings(prove(WITH_C["split_k"], with_c=False)) == RACE
+
+
+def test_a_split_that_is_left_out(prove, monkeypatch):
+    from gemm_amax_kernels.streaming import epilogue
+
+    add = epilogue.add_ranks
+    monkeypatch.setattr(epilogue, "add_ranks", lambda *given: add(*given[:-1], given[-1] - 1))
+    assert findings(prove(WITH_C["split_k"])) == ("equivalence_not_proven", {"not_proven"})
+
+
+def test_a_tile_that_stores_past_the_end_of_its_group(prove, monkeypatch):
+    from gemm_amax_kernels.ragged import output
+
+    store = output._store_as
+    monkeypatch.setattr(
+        output,
+        "_store_as",
+        lambda *given: store(*given[:-1], given[-1]._replace(is_inside=given[-1].token < 9)),
+    )
+    assert findings(prove(WITHOUT_C["groups"], with_c=False)) == RACE

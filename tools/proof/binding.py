@@ -57,7 +57,7 @@ def _layout(tensor: _Input) -> dict[str, Any]:
 
 
 def _output(case: Case) -> dict[str, Any]:
-    shape, element_bytes = [case.sizes.l, case.sizes.m, case.sizes.n], case.config.output.bits // 8
+    shape, element_bytes = [case.sizes.l, case.sizes.m, case.sizes.n], case.output.bits // 8
     place = {
         "allocation": _allocation("c"),
         "offset": 0,
@@ -92,7 +92,7 @@ def binding(case: Case) -> dict[str, Any]:
         "b_k_major": config.b_k_major,
         "block_size": config.blocking.size,
         "e8m0": config.blocking.scale == E8M0,
-        "output": OUTPUTS.index(config.output),
+        "output": OUTPUTS.index(case.output),
     }
     tensors = [
         {"name": each.name, "allocation": _allocation(each.name), "dtype": each.dtype} for each in inputs

@@ -1,15 +1,40 @@
 """One product to prove, and the arguments that it gives the launcher."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from gemm_amax._core import heuristics
-from gemm_amax_kernels.common.arguments import Affine, Bytes, Layout, Schedule, Sizes, Strides
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E4M3, E5M2, Number, ceil_div
-from gemm_amax_kernels.sm100.config import CTA_ROWS, GemmConfig
+from gemm_amax._routes import groups
+from gemm_amax_kernels.common.arguments import (
+    FUNCTIONS,
+    Activation,
+    Affine,
+    Bytes,
+    Layout,
+    ScaleRule,
+    Schedule,
+    Sizes,
+    Strides,
+)
+from gemm_amax_kernels.common.formats import (
+    ATOM_BLOCKS,
+    ATOM_BYTES,
+    ATOM_ROWS,
+    E4M3,
+    E5M2,
+    F32,
+    OUTPUTS,
+    Number,
+    Rounding,
+    ceil_div,
+)
+from gemm_amax_kernels.ragged.config import Pitches, Target
+from gemm_amax_kernels.sm100.config import CTA_ROWS
+from gemm_amax_kernels.streaming.config import Work
 
 # Made-up addresses, by the launcher's names for them. Nothing reads them: they tell the buffers apart.
-_BUFFERS = ("a", "b", "sfa", "sfb", "c", "amax_word", "alpha", "bias")
+_BUFFERS = ("a", "b", "sfa", "sfb", "c", "amax_word", "alpha", "bias", "table", "sfc")
 ADDRESSES = {name: Bytes((1 + index) << 32) for index, name in enumerate(_BUFFERS)}
 _TERMS = Affine(active=1, alpha=ADDRESSES["alpha"], alpha_step=1, bias=ADDRESSES["bias"])
 
@@ -22,7 +47,7 @@ def _dense(lines: int, line_bytes: int) -> Strides:
 class Case:
     """All tensors are dense. `clusters` is how many fit on the device, so 1 gives a CTA several tiles."""
 
-    config: GemmConfig
+    config: Any  # a `GemmConfig`, unless a subclass says otherwise
     sizes: Sizes
     cluster: tuple[int, int] = (1, 1)
     clusters: int = 1
@@ -34,12 +59,21 @@ class Case:
         return heuristics.schedule(self.sizes, (CTA_ROWS, self.config.tile_n), self.cluster, self.clusters)
 
     @property
+    def output(self) -> Number:
+        return self.config.output
+
+    @property
+    def table(self) -> list[list[int]]:
+        """Of ragged groups' tiles. It steers the kernel, so the proof needs its contents."""
+        return []
+
+    @property
     def k_bytes(self) -> int:
         return self.sizes.k * self.config.blocking.bits // 8
 
     @property
     def c_strides(self) -> Strides:
-        return _dense(self.sizes.m, self.sizes.n * self.config.output.bits // 8)
+        return _dense(self.sizes.m, self.sizes.n * self.output.bits // 8)
 
     def scale_bytes(self, rows: int) -> int:
         """Of one matrix of the batch."""
@@ -60,3 +94,64 @@ class Case:
     def _layout(self, rows: int, k_major: bool, number: Number) -> Layout:
         strides = _dense(rows, self.k_bytes) if k_major else _dense(self.k_bytes, rows)
         return Layout(strides, int(k_major), int(number == E5M2))
+
+
+@dataclass(frozen=True)
+class SplitCase(Case):
+    """For a `SwappedConfig`."""
+
+    splits: int = 1
+
+    @property
+    def output(self) -> Number:
+        return F32
+
+    def launch_arguments(self) -> dict[str, Any]:
+        given = super().launch_arguments()
+        strides = (given["a_layout"].strides, given["b_layout"].strides, self.c_strides)
+        return given | {"work": Work(self.splits, 1, 0, OUTPUTS.index(self.output), *strides)}
+
+
+@dataclass(frozen=True)
+class RaggedCase(Case):
+    """For a `NativeConfig`, with a bias. With `finishes`, there is a gate too, and C is MXFP8."""
+
+    ends: tuple[int, ...] = ()
+    finishes: bool = False
+
+    @property
+    def output(self) -> Number:
+        return E4M3 if self.finishes else F32
+
+    @property
+    def table(self) -> list[list[int]]:
+        bounds = enumerate(itertools.pairwise((0, *self.ends, self.sizes.m)))
+        entries = [
+            [expert, first, end, 0]
+            for expert, (start, end) in bounds
+            for first in range(start, end, self.config.tile_m)
+        ]
+        return [[len(entries), 0, 0, 0], *entries]
+
+    def launch_arguments(self) -> dict[str, Any]:
+        n, entries, null = self.sizes.n, len(self.table) - 1, Bytes(0)
+        patches = groups.patches(n, self.config.tile_n)
+        c = (
+            ADDRESSES["c"],
+            Bytes(self.c_strides.line >> self.finishes),
+            OUTPUTS.index(self.output),
+            ADDRESSES["amax_word"],
+        )
+        scales = ADDRESSES["sfc"] if self.finishes else null
+        return super().launch_arguments() | {
+            "terms": Affine(active=1, bias=ADDRESSES["bias"]),
+            "activation": Activation(FUNCTIONS.index("relu"), 1, limit=7.0)
+            if self.finishes
+            else Activation(limit=7.0),
+            "target": Target(*c, scales, null, null, ScaleRule.of(Rounding.UP, E4M3)),
+            "pitches": Pitches(null, Bytes(4 * n)),
+            "scale_rows": entries * self.config.tile_m,
+            "schedule": Schedule(
+                self.config.ctas_per_mma, 1, self.clusters, entries, patches, entries * patches
+            ),
+        }

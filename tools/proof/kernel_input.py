@@ -30,12 +30,14 @@ def _describe(tensor_map: TensorMap) -> dict[str, Any]:
     }
 
 
-def kernel_input(launch: Launch) -> dict[str, Any]:
-    maps, pointers, numbers = [], [], []
+def kernel_input(launch: Launch, table: list[list[int]]) -> dict[str, Any]:
+    maps, pointers, numbers, arrays = [], [], [], []
     for index, (kind, content) in enumerate(launch.parameters):
         place, value = {"parameter": index}, int.from_bytes(content, "little")
         if len(content) == _TENSOR_MAP_BYTES:
             maps.append(place | _describe(TensorMap.from_buffer_copy(content)))
+        elif value == ADDRESSES["table"]:
+            arrays.append(place | {"shapes": table})
         elif value in _BUFFERS:
             pointers.append(place | {"type": "pointer", "space": "global", "object": _BUFFERS[value]})
         elif kind == "f32":
@@ -52,5 +54,6 @@ def kernel_input(launch: Launch) -> dict[str, Any]:
         },
         "declarations": pointers,
         "arguments": numbers,
+        "shape_arrays": arrays,
         "tma_descriptors": maps,
     }

@@ -32,8 +32,8 @@ def verify(case: Case, launch: Launch, folder: Path, with_c: bool = True) -> Ver
         return folder / name
 
     report = sentryward.verify(
-        write("respelled.ptx", respell(launch.ptx, case.config.output)),
-        input=write("input.json", kernel_input(launch)),
+        write("respelled.ptx", respell(launch.ptx, case.output)),
+        input=write("input.json", kernel_input(launch, case.table)),
         reference=Path(__file__).with_name("reference.py") if with_c else None,
         reference_binding=write("reference_binding.json", binding(case)) if with_c else None,
         timeout_seconds=TIMEOUT_SECONDS,
