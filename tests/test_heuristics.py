@@ -19,7 +19,7 @@ from gemm_amax._core import heuristics
 from gemm_amax._core.plan import InPyTorch
 from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem, ProductStrides, Tiling
 from gemm_amax.fp8_gemm import matmul_fp8
-from gemm_amax.nn import BlockScaledLinear
+from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 from gemm_amax_kernels.common.arguments import Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, E4M3, FORMATS, MXFP8
 from tests.calls import compiled, forget_plans
@@ -79,6 +79,8 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
             gemm(x, q, activation="relu")
             for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
                 matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
+    experts = quantize(torch.ones(2, 32, 32), "mxfp8")
+    BlockScaledExperts(experts, experts, activation="relu")(x, torch.zeros(32, 1).long(), torch.ones(32, 1))
     assert configs == set(all_kernels(arch))
 
 

@@ -155,6 +155,20 @@ def test_gradients(format, activations, device):
         assert_same_bits(layer(*call), ours[0])
 
 
+@pytest.mark.parametrize(("format", "activations"), [("mxfp4", "mxfp8"), ("mxfp4", "mxfp4")])
+def test_quantizing_in_the_first_product_changes_no_bit(format, activations, device):
+    layer, call = make(format, device, activations=activations, inner=64), routed(device)
+    with torch.no_grad():
+        fused = layer(*call)
+    assert_close(fused, reference(layer, *call))
+    assert_same_bits(layer.requires_grad_()(*call).detach(), fused)
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_same_bits(
+            torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(*call), fused
+        )
+
+
 def test_the_gradient_dequantizes_a_few_experts_at_a_time(device, monkeypatch):
     sizes, dequantize = [], quantizers.dequantize
     monkeypatch.setattr(batching, "BATCH_BYTES", 4 * 4 * 2 * INNER * 96)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from api_base import checks, gate, torch_compat
-from gemm_amax._api import batched_product, grouped_product, groupwise, product, quantizers
+from gemm_amax._api import batched_product, grouped_product, groupwise, product, quantizers, routing
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -123,6 +123,16 @@ grouped_gradient = _define(
     "-> Tensor",
     batched_product.input_gradient,
     _fake_grouped_gradient,
+)
+scatter = _define(
+    "scatter(Tensor x, Tensor index, SymInt experts) -> (Tensor, Tensor, Tensor)",
+    routing.scatter,
+    routing.empty_scattered,
+)
+combine = _define(
+    "combine(Tensor rows, Tensor positions, Tensor weights, ScalarType dtype) -> Tensor",
+    routing.combine,
+    routing.empty_combined,
 )
 linear = _define(
     "linear(Tensor input, Tensor weight, Tensor scales, Tensor? global_scale, Tensor? bias, str format, "

@@ -7,15 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemm_amax._api import ops
 from gemm_amax._api.activation import Gated, activate
 from gemm_amax._api.gemm import gemm, grouped_gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._core.problem import (
+    CombineProblem,
     DequantizeProblem,
     GroupedProblem,
     GroupwiseProblem,
     Problem,
     QuantizeProblem,
+    ScatterProblem,
 )
 from gemm_amax.fp8_gemm import matmul_fp8
 
@@ -87,6 +90,22 @@ def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.
     )
 
 
+def _routing(device: torch.device, size: int) -> Trial:
+    """There and back, so each token is only weighted. One choice in eight is of an absent expert."""
+    tokens, experts = size // 4 + 1, 7
+    x, weights = (
+        _normal(tokens, size).float().to(device),
+        _normal(tokens, 32)[:, :5].abs().contiguous().to(device),
+    )
+    index = torch.randint(experts + 1, weights.shape, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def call() -> Tensor:
+        rows, _, positions = ops.scatter(x, index, experts)
+        return ops.combine(rows, positions, weights, torch.float32)
+
+    return Trial(call, x.double() * (weights.double() * (index < experts)).sum(1, keepdim=True), EXACT)
+
+
 def _groupwise(device: torch.device, size: int) -> Trial:
     weight, x = _normal(size, size).to(torch.float8_e4m3fn).to(device), _normal(5, size).to(device)
     scales = (torch.arange(size * size // 128, device=device) % 3).float().exp2()
@@ -126,6 +145,7 @@ CASES = [
         ("mxfp8", "mxfp8", 520, "fast"),
     ),
     *_products(GroupedProblem, _experts, ("bfloat16", "nvfp4", 12, "exact"), ("mxfp8", "mxfp4", 500, "fast")),
+    *(Case("5 of 7 experts", problem_type, _routing) for problem_type in (ScatterProblem, CombineProblem)),
     Case("matmul_fp8, 5 rows", GroupwiseProblem, _groupwise),
     *(Case(format, QuantizeProblem, functools.partial(_quantizing, format)) for format in ("mxfp8", "nvfp4")),
     *(

@@ -179,4 +179,29 @@ class DequantizeProblem(NamedTuple):
     per_row: bool = False  # whether the global scale has one value for each row
 
 
-AnyProblem = Problem | GroupedProblem | GroupwiseProblem | QuantizeProblem | DequantizeProblem
+class ScatterProblem(NamedTuple):
+    """Tokens to rows, sorted by expert. It runs on (x, index, rows, ends, positions), all contiguous."""
+
+    sizes: tuple[int, int, int, int]  # tokens, the choices of each, the bytes of a row, and experts
+    strides: None
+    index_bytes: int
+
+
+class CombineProblem(NamedTuple):
+    """The way back, for float32 rows. It runs on (rows, positions, weights, sums), all contiguous."""
+
+    sizes: tuple[int, int, int]  # tokens, the choices of each, and the bytes of a row
+    strides: None
+    weight: Number
+    output: Number
+
+
+AnyProblem = (
+    Problem
+    | GroupedProblem
+    | GroupwiseProblem
+    | QuantizeProblem
+    | DequantizeProblem
+    | ScatterProblem
+    | CombineProblem
+)

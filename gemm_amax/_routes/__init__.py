@@ -17,6 +17,8 @@ from gemm_amax._routes.ragged import RaggedFast, RaggedNarrow, RaggedWide
 from gemm_amax._routes.reference.groupwise import ReferenceGroupwise
 from gemm_amax._routes.reference.product import ReferenceProduct
 from gemm_amax._routes.reference.quantize import ReferenceDequantize, ReferenceQuantize
+from gemm_amax._routes.reference.routing import ReferenceCombine, ReferenceScatter
+from gemm_amax._routes.routing import Combine, Scatter
 from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
@@ -37,7 +39,10 @@ _REFERENCE: list[Route[Any]] = [
     ReferenceGroupwise(),
     ReferenceQuantize(),
     ReferenceDequantize(),
+    ReferenceScatter(),
+    ReferenceCombine(),
 ]
+_ROUTING: list[Route[Any]] = [Scatter(), Combine(), ReferenceScatter(), ReferenceCombine()]
 _HOPPER: list[Route[Any]] = [
     Dense(),
     Folding(),
@@ -52,6 +57,7 @@ _HOPPER: list[Route[Any]] = [
     ReferenceGroupwise(),
     Quantize(native_fp4=False),
     Dequantize(),
+    *_ROUTING,
 ]
 _BLACKWELL: list[Route[Any]] = [
     Swapped(),
@@ -63,6 +69,7 @@ _BLACKWELL: list[Route[Any]] = [
     ReferenceGroupwise(),
     Quantize(native_fp4=True),
     Dequantize(),
+    *_ROUTING,
 ]
 # RTX 50, RTX PRO 6000 and DGX Spark, which have neither wgmma nor tensor memory.
 _SMALL_BLACKWELL: list[Route[Any]] = [
@@ -73,6 +80,7 @@ _SMALL_BLACKWELL: list[Route[Any]] = [
     ReferenceGroupwise(),
     Quantize(native_fp4=True),
     Dequantize(),
+    *_ROUTING,
 ]
 TABLE = {
     CPU: Backend("reference", _REFERENCE),

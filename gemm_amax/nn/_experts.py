@@ -13,12 +13,10 @@ from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart, as_weight, check_options, in_autocast_dtype
+from gemm_amax.nn._routing import combine, needs_gradient, scatter
+from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE
 
 _SWIGLU = Gated()
-
-
-def _needs_gradient(x: Tensor, bias: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
 
 
 def _operand_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -34,7 +32,7 @@ class _WithGradient(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(offs, *layer._held(stem))
         ctx.kind, ctx.dtype = layer._kinds[stem], dtype
-        return layer._multiply(x, bias, offs, stem, dtype)
+        return layer._multiply(x, bias, offs, stem, dtype, out_dtype=torch.float32)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -104,59 +102,47 @@ class BlockScaledExperts(FrozenWeights):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """(T, H), (T, k) and (T, k) give (T, H). An index outside [0, E) adds nothing."""
         self._check_call(hidden_states, top_k_index, top_k_weights)
-        x, (tokens, k) = in_autocast_dtype("hidden_states", hidden_states), top_k_index.shape
-        is_absent = (top_k_index < 0) | (top_k_index >= self.num_experts)
-        experts, order = top_k_index.masked_fill(is_absent, self.num_experts).flatten().sort(stable=True)
-        each = torch.arange(self.num_experts, device=x.device, dtype=experts.dtype)
-        offs = torch.searchsorted(experts, each, right=True, out_int32=True)
-
-        # No two rows come from one place, so the gradient adds a token's k parts in a fixed order.
-        rows = x[:, None].expand(-1, k, -1)[order // max(k, 1), order % max(k, 1)]
+        x = in_autocast_dtype("hidden_states", hidden_states)
+        rows, offs, positions = scatter(x, top_k_index, self.num_experts)
         outer = self._product(self._inner(rows, offs, x.dtype), self.down_bias, offs, "down", x.dtype)
-        outer = self._after_down(outer, experts, x.dtype)
+        return combine(self._after_down(outer, offs, x.dtype), positions, top_k_weights, x.dtype)
 
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(tokens * k, device=x.device))
-        weights = top_k_weights.float().masked_fill(is_absent, 0)
-        return (outer[places.view(tokens, k)] * weights[..., None]).sum(1).to(x.dtype)
+    def _inner(self, rows: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor | BlockScaledTensor:
+        """A gradient needs the values before the activation. Otherwise the product applies it, and rounds.
 
-    def _inner(self, rows: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
-        """A gradient needs the values before the activation. Otherwise the product applies it, and rounds."""
-        bias = self.gate_up_bias
-        if self.activation is None or _needs_gradient(rows, bias):
+        It also quantizes, unless that takes a whole row's amax or a last block is short.
+        """
+        bias, format = self.gate_up_bias, FORMATS.get(self.activations or "")
+        if self.activation is None or needs_gradient(rows, bias, self.down_bias):
             return self._activate(self._product(rows, bias, offs, "gate_up", dtype), dtype)
-        rounded = torch.float32 if self.activations else _operand_dtype(dtype)
-        return self._multiply(rows, bias, offs, "gate_up", dtype, self.activation, rounded)
+        output: dict[str, Any] = {"out_dtype": torch.float32 if format else _operand_dtype(dtype)}
+        if format and not format.has_global_scale and self.intermediate_size % K_GRANULE == 0:
+            output = {"out_format": format.name}
+        return self._multiply(rows, bias, offs, "gate_up", dtype, activation=self.activation, **output)
 
     def _activate(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return activate(values, self.activation)
 
-    def _after_down(self, values: Tensor, experts: Tensor, dtype: torch.dtype) -> Tensor:
+    def _after_down(self, values: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
         return values
 
-    def _product(self, x: Tensor, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype) -> Tensor:
-        if _needs_gradient(x, bias):
+    def _product(self, x: Any, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype) -> Tensor:
+        if isinstance(x, Tensor) and needs_gradient(x, bias):
             return _WithGradient.apply(x, bias, offs, self, stem, dtype)
-        return self._multiply(x, bias, offs, stem, dtype)
+        return self._multiply(x, bias, offs, stem, dtype, out_dtype=torch.float32)
 
     def _multiply(
-        self,
-        x: Tensor,
-        bias: Tensor | None,
-        offs: Tensor,
-        stem: str,
-        dtype: torch.dtype,
-        activation: Activation = None,
-        out_dtype: torch.dtype = torch.float32,
-    ) -> Tensor:
+        self, x: Any, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype, **output: Any
+    ) -> Any:
         """`dtype` is that of the layer's input."""
-        a = quantize(x, self.activations, per_row=True) if self.activations else x.to(_operand_dtype(dtype))
+        if isinstance(x, Tensor):
+            x = (
+                quantize(x, self.activations, per_row=True)
+                if self.activations
+                else x.to(_operand_dtype(dtype))
+            )
         weight = as_weight(self._held(stem), self._kinds[stem], dtype)
-        options: dict[str, Any] = {
-            "activation": activation,
-            "out_dtype": out_dtype,
-            "precision": self.precision,
-        }
-        return grouped_gemm(a, weight, offs, bias=bias, **options)[0]
+        return grouped_gemm(x, weight, offs, bias=bias, precision=self.precision, **output)[0]
 
     def _check_call(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
         if not torch.compiler.is_compiling():

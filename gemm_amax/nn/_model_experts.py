@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemm_amax._api import batching
 from gemm_amax._api.activation import FUNCTIONS, Activation, Gated, activate
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.nn._experts import BlockScaledExperts
@@ -47,13 +48,12 @@ class ModelExperts(BlockScaledExperts):
             return _models_activation(self._origin.module)(values.to(dtype)).float()
         return activate(values, self.activation)
 
-    def _after_down(self, values: Tensor, experts: Tensor, dtype: torch.dtype) -> Tensor:
+    def _after_down(self, values: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
         dense: Any = self._origin.module
         if not getattr(dense, "has_post_expert_norm", False):
             return values
-        return dense._apply_post_expert_norm(
-            values.to(dtype), experts.clamp(max=self.num_experts - 1)
-        ).float()
+        experts = batching.expert_of_each_row(offs, len(values)).clamp(max=self.num_experts - 1)
+        return dense._apply_post_expert_norm(values.to(dtype), experts).float()
 
     def extra_repr(self) -> str:
         own = f"activation={type(self._origin.module).__name__}'s"

@@ -173,8 +173,12 @@ def test_other_sizes_go_to_the_portable_kernel(blackwell, pair, n, k):
 def test_a_layer(blackwell, format, activations):
     layer = layers.make(format, experts=3, activations=activations, hidden=128, inner=192)
     call = layers.routed("cpu", 3, experts=3, hidden=128)
+    blackwell.configs.clear()
     with torch.no_grad():
         layers.assert_close(layer(*call), layers.reference(layer, *call))
+    names = [config.name.split("_")[0] for config in blackwell.configs]
+    inner = [*["ragged"] * 3, *["quantize"] * (activations == "nvfp4"), *["ragged"] * 3]
+    assert names == ["routing", "routing", "quantize", *inner, "routing"]
     assert sum(isinstance(config, NativeConfig) for config in blackwell.configs) == 2
 
 

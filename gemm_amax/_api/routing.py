@@ -1,0 +1,61 @@
+"""From a router's choices to rows in the order of their experts, and back.
+
+A choice's position is its row, or -1 for an expert outside [0, E). Rows past the last end may hold anything.
+"""
+
+import torch
+from torch import Tensor
+
+from api_base import checks
+from api_base.gate import Passed, Signature
+from api_base.tensors import aligned, describe
+from gemm_amax import _routes
+from gemm_amax._core import formats
+from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.problem import CombineProblem, ScatterProblem
+
+_WHO = "BlockScaledExperts"
+
+
+def empty_scattered(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows, the groups' ends, and the positions."""
+    rows = x.new_empty((index.shape[0] * index.shape[1], x.shape[1]))
+    return rows, x.new_empty(experts, dtype=torch.int32), x.new_empty(index.shape, dtype=torch.int32)
+
+
+def empty_combined(rows: Tensor, positions: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    return rows.new_empty((positions.shape[0], rows.shape[1]), dtype=dtype)
+
+
+def _plan_scatter(signature: Signature, experts: int) -> Plan:
+    x, index = map(describe, signature)
+    checks.shape("x", x, (index.shape[0], x.shape[-1]))
+    checks.dtype("index", index, (torch.int32, torch.int64))
+    (tokens, k), row_bytes = index.shape, x.shape[1] * x.dtype.itemsize
+    problem = ScatterProblem((tokens, k, row_bytes, experts), None, index.dtype.itemsize)
+    return _routes.plan(problem, _routes.supported_device(x.device, _WHO))
+
+
+def scatter(passed: Passed, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    (x, index), signature, _ = passed
+    plan, results = remember(_plan_scatter, signature, experts), empty_scattered(x, index, experts)
+    plan.run((aligned(x), index.contiguous(), *results))
+    return results
+
+
+def _plan_combine(signature: Signature, dtype: torch.dtype) -> Plan:
+    rows, positions, weights = map(describe, signature)
+    checks.dtype("rows", rows, (torch.float32,))
+    checks.dtype("positions", positions, (torch.int32,))
+    checks.shape("rows", rows, (positions.numel, rows.shape[-1]))
+    checks.shape("weights", weights, positions.shape)
+    (tokens, k), numbers = positions.shape, map(formats.number_of, (weights.dtype, dtype))
+    problem = CombineProblem((tokens, k, 4 * rows.shape[1]), None, *numbers)
+    return _routes.plan(problem, _routes.supported_device(rows.device, _WHO))
+
+
+def combine(passed: Passed, dtype: torch.dtype) -> Tensor:
+    (rows, positions, weights), signature, _ = passed
+    plan, sums = remember(_plan_combine, signature, dtype), empty_combined(rows, positions, weights, dtype)
+    plan.run((aligned(rows), positions.contiguous(), weights.contiguous(), sums))
+    return sums

@@ -1,0 +1,61 @@
+"""Around a layer's two products, on any supported GPU: two launches before them, and one after."""
+
+from api_base import launches
+from api_base.device import Device
+from api_base.kernel import KernelConfig
+from api_base.launches import Launches
+from api_base.tensors import ALIGNMENT
+from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import CombineProblem, ScatterProblem
+from gemm_amax._core.route import NEVER, Route
+from gemm_amax_kernels.common.formats import WIDE, ceil_div
+from gemm_amax_kernels.routing.config import THREADS, Choices, RoutingConfig, Rows
+
+_SORT, _SCATTER, _COMBINE = map(RoutingConfig, ("sort", "scatter", "combine"))
+_LARGEST_COUNT = 2**30  # of choices, of chunks in a row, and of CTAs. The kernels add to them in 31 bits.
+
+
+def _rows(problem: ScatterProblem | CombineProblem) -> Rows:
+    tokens, k, row_bytes = problem.sizes[:3]
+    return Rows(tokens, k, row_bytes // ALIGNMENT)
+
+
+def _estimate(problem: ScatterProblem | CombineProblem) -> float:
+    tokens, k, chunks = _rows(problem)
+    fits = max(tokens * k, chunks, tokens * ceil_div(chunks, THREADS)) <= _LARGEST_COUNT
+    return 0.0 if fits and problem.sizes[2] % ALIGNMENT == 0 else NEVER
+
+
+class Scatter(Route[ScatterProblem]):
+    problem_type = ScatterProblem
+
+    def kernels(self, problem: ScatterProblem) -> list[KernelConfig]:
+        return self.all_kernels()
+
+    def all_kernels(self) -> list[KernelConfig]:
+        return [_SORT, _SCATTER]
+
+    def estimate(self, problem: ScatterProblem, device: Device) -> float:
+        return _estimate(problem)
+
+    def plan(self, problem: ScatterProblem, device: Device) -> Plan:
+        (x, index, rows, ends, positions), (tokens, k, _, experts) = launches.addresses(5), problem.sizes
+        sort = (_SORT, index, ends, positions, Choices(tokens * k, experts, problem.index_bytes))
+        return Launches(device, [sort, (_SCATTER, x, positions, rows, _rows(problem))])
+
+
+class Combine(Route[CombineProblem]):
+    problem_type = CombineProblem
+
+    def kernels(self, problem: CombineProblem) -> list[KernelConfig]:
+        return self.all_kernels()
+
+    def all_kernels(self) -> list[KernelConfig]:
+        return [_COMBINE]
+
+    def estimate(self, problem: CombineProblem, device: Device) -> float:
+        return _estimate(problem)
+
+    def plan(self, problem: CombineProblem, device: Device) -> Plan:
+        types = WIDE.index(problem.weight), WIDE.index(problem.output)
+        return Launches(device, [(_COMBINE, *launches.addresses(4), _rows(problem), *types)])

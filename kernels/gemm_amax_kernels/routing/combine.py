@@ -1,0 +1,81 @@
+"""Sum each token's float32 rows under its routing weights, in the order of its choices, and round once."""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, Int32, Int64
+
+from gemm_amax_kernels.common import affine, convert, memory
+from gemm_amax_kernels.common.formats import F32, WIDE, Number
+from gemm_amax_kernels.common.memory import CHUNK_BYTES
+from gemm_amax_kernels.routing.config import RoutingConfig, Rows
+from gemm_amax_kernels.routing.rows import AT_ONCE, Copy, find_chunk, find_copies, launch_options
+
+COLUMNS = CHUNK_BYTES // 4
+
+
+@cute.jit
+def launch(
+    config: Constexpr[RoutingConfig],
+    sorted_rows: cute.Pointer,
+    positions: cute.Pointer,
+    weights: cute.Pointer,
+    y: cute.Pointer,
+    rows: Rows,
+    weight_type: Int32,
+    output: Int32,
+    stream: CUstream,
+) -> None:
+    """The types are indices into `formats.WIDE`."""
+    addresses = (sorted_rows.toint(), positions.toint(), weights.toint(), y.toint())
+    kernel(*addresses, rows, weight_type, output).launch(**launch_options(rows), stream=stream)
+
+
+@cute.kernel
+def kernel(
+    sorted_rows: Int64,
+    positions: Int64,
+    weights: Int64,
+    y: Int64,
+    rows: Rows,
+    weight_type: Int32,
+    output: Int32,
+) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+    token, chunk = find_chunk(rows)
+    if chunk < rows.chunks:
+        sums = [Float32(0)] * COLUMNS
+        for first in cutlass.range(0, rows.k, AT_ONCE, unroll=1):
+            sums = add(
+                sums, find_copies(positions, sorted_rows, rows, token, chunk, first), weights, weight_type
+            )
+        for index in cutlass.range_constexpr(len(WIDE)):
+            if output == index:
+                store(WIDE[index], y, Int64(token) * Int64(rows.chunks) + Int64(chunk), sums)
+
+
+def add(sums: list[Float32], copies: list[Copy], weights: Int64, weight_type: Int32) -> list[Float32]:
+    """An absent choice loads zeros for both, so its weight may be a NaN."""
+    loaded = [memory.load("global", copy.address, CHUNK_BYTES, when=copy.is_here) for copy in copies]
+    factors = [weight_of(copy, weights, weight_type) for copy in copies]
+    for words, factor in zip(loaded, factors, strict=True):
+        sums = [
+            affine.apply(value, (factor, total))
+            for value, total in zip(convert.widen(words, F32), sums, strict=True)
+        ]
+    return sums
+
+
+def weight_of(copy: Copy, weights: Int64, weight_type: Int32) -> Float32:
+    weight = Float32(0)
+    for index, number in enumerate(WIDE):
+        size, is_chosen = number.bits // 8, copy.is_here & (weight_type == index)
+        words = memory.load("global", weights + copy.choice * size, size, when=is_chosen)
+        weight = cutlass.select_(is_chosen, convert.widen(words, number)[0], weight)
+    return weight
+
+
+def store(output: Number, y: Int64, chunk: Int64, sums: list[Float32]) -> None:
+    size = COLUMNS * output.bits // 8
+    memory.store("global", y + chunk * size, convert.narrow(sums, output), size)

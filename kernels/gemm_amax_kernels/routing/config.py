@@ -1,0 +1,31 @@
+"""The routing kernels learn all at run time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+THREADS = 128  # of `scatter` and `combine`
+
+
+class Choices(NamedTuple):
+    total: int
+    experts: int
+    index_bytes: int  # 4 or 8
+
+
+class Rows(NamedTuple):
+    tokens: int
+    k: int
+    chunks: int  # of 16 bytes, in a sorted row
+
+
+@dataclass(frozen=True)
+class RoutingConfig:
+    job: str  # "sort", "scatter" or "combine"
+
+    @property
+    def module(self) -> str:
+        return f"gemm_amax_kernels.routing.{self.job}"
+
+    @property
+    def name(self) -> str:
+        return f"routing_{self.job}"
