@@ -9,8 +9,11 @@ from benchmarks import graphs, humming_layers, ours, peers
 from benchmarks.harness import Absent, Contender
 from benchmarks.operands import Operand
 from benchmarks.oracle import Product
+from gemm_amax import _routes
+from gemm_amax._routes.streaming import PortableStreaming
 
 HUMMING = "humming-kernels"
+PORTABLE = "gemm on mma.sync alone"
 
 
 class Weights:
@@ -28,6 +31,15 @@ class Weights:
         left = ours.as_tensor(a) if isinstance(a, Operand) else a
         run = self._replay(lambda b: gemm_amax.gemm(left, b), self._tensors)
         return Contender(ours.GEMM, run, product.check_c_and_amax)
+
+    def portable(self, a: torch.Tensor, product: Product) -> Contender:
+        """No public call asks Hopper for this kernel."""
+
+        def call(b: gemm_amax.BlockScaledTensor) -> object:
+            with _routes.only("sm_90a", PortableStreaming(same_widths=True)):
+                return gemm_amax.gemm(a, b)
+
+        return Contender(PORTABLE, self._replay(call, self._tensors), product.check_c_and_amax)
 
     def cublas_bf16(self, a: torch.Tensor, product: Product) -> Contender:
         """The same values, decoded beforehand. No amax."""

@@ -101,14 +101,9 @@ def on_the_wide_kernel(tile_tokens, clusters, way):
 @contextlib.contextmanager
 def only_route(route):
     """On any GPU, send every problem of its type through this route."""
-    table = {
-        arch: backend._replace(
-            routes=[route, *(r for r in backend.routes if r.problem_type is not route.problem_type)]
-        )
-        for arch, backend in _routes.TABLE.items()
-        if arch != "cpu"
-    }
-    with mock.patch.dict(_routes.TABLE, table), _with_new_plans():
+    with contextlib.ExitStack() as stack:
+        for arch in _routes.TABLE.keys() - {"cpu"}:
+            stack.enter_context(_routes.only(arch, route))
         yield
 
 

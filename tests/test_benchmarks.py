@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import gemm_amax
-from benchmarks import graphs, ours, peers, report, timing
+from benchmarks import graphs, ours, peers, report, rotating, timing
 from benchmarks.__main__ import main
 from benchmarks.harness import Absent, Case, Contender, Suite, run_case
 from benchmarks.oracle import Product
-from benchmarks.suites import SUITES, decode, fp8, gemm, llama, quantize
+from benchmarks.suites import SUITES, decode, fp8, gemm, llama, portable, quantize
 from gemm_amax.fp8_gemm import matmul_fp8
 
 CPU = torch.device("cpu")
@@ -99,6 +99,7 @@ def run_small(monkeypatch):
     for module, rows in ((decode, "N"), (fp8, "N"), (quantize, "ROWS")):
         monkeypatch.setattr(module, rows, 128)
         monkeypatch.setattr(module, "K", 192)
+    monkeypatch.setattr(portable, "SHAPES", [(96, 192)])
     monkeypatch.setattr(fp8, "MS", (1, 16))
     monkeypatch.setattr(llama, "MS", (1, 2, 130))
     monkeypatch.setattr(quantize, "WITH_TORCHAO", ())
@@ -119,6 +120,7 @@ TIMED_AND_ABSENT = {
         set(),
     ),
     "decode": ({"gemm", peers.CUBLAS_BF16, "memory floor"}, {"humming-kernels"}),
+    "portable": ({"gemm", rotating.PORTABLE}, set()),
     "llama": ({"gemm", peers.CUBLAS_BF16, peers.COMPOSED}, set()),
     "fp8": ({"matmul_fp8", peers.CUBLAS_BF16}, {"DeepSpeed"}),
     "host": (

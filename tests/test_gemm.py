@@ -370,7 +370,7 @@ def test_two_layers(format, device):
 def test_plain_a_the_way_blackwell_takes_it(dtype, format, batch):
     a, b = exact_operands(37, 133, 210, (dtype, format), "cuda", batch)
     a, bias = a * (1 + 2**-9), normal(133, device="cuda").float()
-    with only_route(Dequantizing()):
+    with only_route(Dequantizing(same_widths=False)):
         result = gemm(a, as_argument(b), bias=bias, alpha=0.3, out_dtype=torch.float32)
     check_within(5e-5, result, product(a, b, bias, 0.3))
 
@@ -381,14 +381,20 @@ def test_plain_a_the_way_blackwell_takes_it(dtype, format, batch):
 @pytest.mark.parametrize("pair", MIXED_WIDTHS, ids=label)
 def test_mixed_widths_the_way_blackwell_takes_them(pair, sides, batch):
     a, b = with_rows_scaled(sides, *exact_operands(37, 133, 210, pair, "cuda", batch))
-    with only_route(Dequantizing()):
+    with only_route(Dequantizing(same_widths=False)):
         check(a, b, **per_column(133, "cuda"))
+
+
+def check_the_portable_kernel(pair, m, n, k, device):
+    a, b = exact_operands(m, n, k, pair, device)
+    with only_route(PortableStreaming(same_widths=True)):
+        check_result(gemm(as_argument(a), as_argument(b)), product(a, b))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 9, 33, 128])
 @pytest.mark.parametrize("pair", FEW_PAIRS, ids=label)
 def test_blackwells_kernel_for_few_rows_runs_on_any_gpu(pair, m):
-    a, b = exact_operands(m, 1029, 2090, pair, "cuda")
-    with only_route(PortableStreaming(same_widths=True)):
-        check_result(gemm(as_argument(a), as_argument(b)), product(a, b))
+    """The interpreter runs the same PTX on the smaller of these, and must give the same bits."""
+    for n, k in ((136, 416), (1029, 2090)):
+        check_the_portable_kernel(pair, m, n, k, "cuda")

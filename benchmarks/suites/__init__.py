@@ -14,13 +14,14 @@ from benchmarks.suites import (
     mlp,
     model,
     new_m,
+    portable,
     quantize,
     serve,
     stack_host,
     train,
 )
 
-_PRODUCTS = (gemm, decode, llama, fp8, quantize)
+_PRODUCTS = (gemm, decode, portable, llama, fp8, quantize)
 _HOST_TIME = (host, layer_host, new_m, stack_host)
 _EXPERTS = (experts, expert_layer)
 _MODELS = (layers, mlp, model, generate, serve, train)

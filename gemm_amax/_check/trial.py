@@ -1,8 +1,7 @@
 """One case through one route. This changes the table of routes, so it is for a process of its own."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from api_base.device import Device
 from gemm_amax import _routes
 from gemm_amax._check.cases import Case, Trial
-from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.plan import Plan
 from gemm_amax._core.route import Route
 
 GPU_SIZE, CPU_SIZE = 2048, 256  # of N and K
@@ -34,25 +33,12 @@ class _Alone(Route[Any]):
         return self._route.plan(problem, device)
 
 
-@contextlib.contextmanager
-def _only(arch: str, route: Route[Any]) -> Iterator[None]:
-    backend = _routes.TABLE[arch]
-    others = [each for each in backend.routes if each.problem_type is not route.problem_type]
-    _routes.TABLE[arch] = backend._replace(routes=[route, *others])
-    remember.cache_clear()
-    try:
-        yield
-    finally:
-        _routes.TABLE[arch] = backend
-        remember.cache_clear()
-
-
 def run(device: torch.device, index: int, case: Case) -> Outcome:
     """`index` is that of a route in the device's table."""
     arch = _routes.supported_device(device, "check").arch
     trial = case.build(device, GPU_SIZE if device.type == "cuda" else CPU_SIZE)
     route = _Alone(_routes.TABLE[arch].routes[index])
-    with _only(arch, route):
+    with _routes.only(arch, route):
         try:
             result = trial.call()
         except NotImplementedError:

@@ -1,6 +1,7 @@
 """The table of routes for each architecture, and the choice among them."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +102,20 @@ def supported_device(where: torch.device, who: str) -> Device:
 
 def all_kernels(arch: str) -> list[KernelConfig]:
     return list(dict.fromkeys(config for route in TABLE[arch].routes for config in route.all_kernels()))
+
+
+@contextlib.contextmanager
+def only(arch: str, route: Route[Any]) -> Iterator[None]:
+    """For checks and benchmarks: the whole process sends every problem of its type through this route."""
+    backend = TABLE[arch]
+    others = [each for each in backend.routes if each.problem_type is not route.problem_type]
+    TABLE[arch] = backend._replace(routes=[route, *others])
+    remember.cache_clear()
+    try:
+        yield
+    finally:
+        TABLE[arch] = backend
+        remember.cache_clear()
 
 
 def serving(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:

@@ -9,6 +9,7 @@ from gemm_amax import gemm
 from gemm_amax._routes.sm90 import costs
 from gemm_amax._routes.streaming import PortableStreaming, Streaming
 from gemm_amax.nn import BlockScaledLinear
+from tests import test_gemm
 from tests.calls import only_route
 from tests.quantized import as_argument, check_result, exact_operands, label, normal, product
 from tools.ptx_interpreter import Relaxed
@@ -55,6 +56,15 @@ def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, m, pair, tile, s
     blackwell.arch, blackwell.relaxed = arch, Relaxed.NOTHING
     check(m, 136, 416, pair, tile, splits, PortableStreaming(same_widths=True), batch)
     assert blackwell.traces[-1].count("mma.sync")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("m", [1, 9, 33])
+@pytest.mark.parametrize("pair", test_gemm.FEW_PAIRS, ids=label)
+def test_the_ptx_and_the_operands_that_hopper_gets_in_the_gpu_tests(hopper, pair, m):
+    hopper.sm_count, hopper.relaxed = 132, Relaxed.NOTHING
+    test_gemm.check_the_portable_kernel(pair, m, 136, 416, "cpu")
+    assert hopper.configs[-1].portable
 
 
 @pytest.mark.parametrize("activations", [None, "mxfp8"])
