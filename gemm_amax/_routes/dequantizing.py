@@ -1,4 +1,4 @@
-"""Where no kernel takes the operands: decode them, B a slab at a time, and call cuBLAS."""
+"""Where no kernel takes the operands: decode them, B a slab at a time, call cuBLAS, and finish its sums."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -8,17 +8,22 @@ import torch
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
+from api_base.launches import Launches
 from api_base.tensors import aligned
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
-from gemm_amax._core.problem import Buffers, DequantizeProblem, Operand, Problem
+from gemm_amax._core.problem import Amax, Buffers, DequantizeProblem, Operand, Problem
 from gemm_amax._core.route import LAST_RESORT, Route
+from gemm_amax._routes import slots
 from gemm_amax._routes.quantize import Dequantize
 from gemm_amax._routes.reference import product
+from gemm_amax._routes.slots import AT
 from gemm_amax_kernels.common.arguments import Sizes, Strides
-from gemm_amax_kernels.common.formats import ATOM_ROWS, BF16, FORMATS, K_GRANULE, ceil_div
+from gemm_amax_kernels.common.formats import ATOM_ROWS, BF16, FORMATS, K_GRANULE, OUTPUTS, ceil_div
+from gemm_amax_kernels.finishing.config import FinishConfig, Span, Window
 
 SLAB_BYTES = 64 * 2**20  # of decoded rows of B
+SUMS_BYTES = 64 * 2**20
 _FORMATS = {(format.element, format.blocking): format for format in FORMATS.values()}
 
 
@@ -65,7 +70,30 @@ def _slabs(sizes: Sizes) -> Iterator[tuple[slice, slice]]:
     matrices = max(1, rows // n)
     for batch in range(0, l, matrices):
         for row in range(0, n, rows):
-            yield slice(batch, batch + matrices), slice(row, min(row + rows, n))
+            yield slice(batch, min(batch + matrices, l)), slice(row, min(row + rows, n))
+
+
+def _windows(batches: slice, columns: slice, m: int) -> Iterator[Window]:
+    """Of C, for one slab."""
+    spans = [Span(each.start, each.stop - each.start) for each in (batches, columns)]
+    rows = max(1, SUMS_BYTES // (4 * spans[0].size * spans[1].size))
+    for row in range(0, m, rows):
+        yield Window(spans[0], Span(row, min(rows, m - row)), spans[1])
+
+
+def _finishing(problem: Problem, window: Window, device: Device) -> Launches:
+    """It takes the sums in A's place. The first of all clears a fresh amax."""
+    epilogue, is_first = problem.epilogue, not any(span.first for span in window)
+    buffers = (AT.a, AT.c, slots.amax(epilogue), slots.terms(epilogue))
+    launch = (
+        FinishConfig(),
+        *buffers,
+        problem.sizes,
+        problem.strides.c,
+        OUTPUTS.index(epilogue.output),
+        window,
+    )
+    return Launches(device, [launch], cleared=AT.amax if is_first and epilogue.amax == Amax.FRESH else 0)
 
 
 def _sums(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -91,7 +119,13 @@ class Dequantizing(Route[Problem]):
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
         scaled = [each for each in (problem.a, problem.b) if each.blocking]
-        return [config for each in scaled for config in Dequantize().kernels(_decoding(each))]
+        return [
+            FinishConfig(),
+            *(config for each in scaled for config in Dequantize().kernels(_decoding(each))),
+        ]
+
+    def all_kernels(self) -> list[KernelConfig]:
+        return [FinishConfig()]
 
     def estimate(self, problem: Problem, device: Device) -> float:
         return LAST_RESORT
@@ -99,16 +133,19 @@ class Dequantizing(Route[Problem]):
     def plan(self, problem: Problem, device: Device) -> Plan:
         m, n, _, l = sizes = problem.sizes
         decode_a = _Decoder(problem.a, problem.strides.a, m, sizes, device)
-        decode_b, slabs = _Decoder(problem.b, problem.strides.b, n, sizes, device), list(_slabs(sizes))
+        decode_b = _Decoder(problem.b, problem.strides.b, n, sizes, device)
+        slabs = [
+            (slab, [(window.rows, _finishing(problem, window, device)) for window in _windows(*slab, m)])
+            for slab in _slabs(sizes)
+        ]
 
         def multiply(tensors: Sequence[Any], factor: float) -> None:
             given = Buffers(*tensors)
             tokens = decode_a(given.a, given.sfa, slice(0, l), slice(0, m))
-            sums = tokens.new_empty((l, m, n), dtype=torch.float32)
-            for batches, rows in slabs:
-                sums[batches, :, rows] = _sums(
-                    tokens[batches], decode_b(given.b, given.sfb, batches, rows).mT
-                )
-            product.finish(problem, sums, given, factor)
+            for (batches, columns), windows in slabs:
+                weights = decode_b(given.b, given.sfb, batches, columns).mT
+                for rows, finishing in windows:
+                    sums = _sums(tokens[batches].narrow(1, *rows), weights).contiguous()
+                    finishing.run(given._replace(a=sums), factor)
 
         return InPyTorch(multiply)

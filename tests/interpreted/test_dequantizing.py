@@ -1,5 +1,6 @@
 """Decoding for cuBLAS, which Blackwell does for many rows, and what else SM120 runs."""
 
+import math
 import random
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from gemm_amax import GemmAmaxSm100, capabilities, gemm
 from gemm_amax._routes import dequantizing
+from tests import test_numbers
 from tests.calls import only_route, run
 from tests.cases import Case, random_case
 from tests.quantized import (
@@ -36,7 +38,7 @@ def test_many_rows_of_another_width(blackwell, kind, batch):
     b = with_global_scales(b, (*batch, 21, 1), seed=1)
     terms = {"bias": normal(21, seed=1), "alpha": 0.3}
     check_result(gemm(as_argument(a), b.tensor(), **terms), product(a, b, **terms))
-    assert [config.format.name for config in blackwell.configs] == [kind] * is_scaled + ["mxfp4"]
+    assert [config.format.name for config in blackwell.configs[:-1]] == [kind] * is_scaled + ["mxfp4"]
 
 
 @pytest.mark.parametrize(("n", "batch", "slabs"), [(300, (), 3), (130, (2,), 4), (40, (7,), 3)], ids=str)
@@ -45,10 +47,30 @@ def test_b_is_decoded_a_slab_at_a_time(sm120, monkeypatch, n, batch, slabs):
     a, b = exact_operands(3, n, 64, (torch.bfloat16, "nvfp4"), "cpu", batch)
     with only_route(ROUTE):
         check_result(gemm(a, b.tensor()), product(a, b))
-    assert names(sm120) == ["dequantize"] * slabs
+    assert names(sm120) == ["dequantize", "finish"] * slabs
 
 
-@pytest.mark.parametrize(("m", "kernels"), [(5, ["tokens", "stream"]), (130, ["dequantize"] * 2)])
+@pytest.mark.parametrize(("batch", "dtype"), [((), torch.float8_e4m3fn), ((3,), torch.float32)], ids=str)
+def test_the_sums_are_finished_a_window_at_a_time(sm120, monkeypatch, batch, dtype):
+    monkeypatch.setattr(dequantizing, "SLAB_BYTES", 640 * 32 * 2)
+    monkeypatch.setattr(dequantizing, "SUMS_BYTES", 640 * 17 * 4)
+    a, b = exact_operands(37, 643, 32, ("nvfp4", "nvfp4"), "cpu", batch)
+    a, b = with_global_scales(a, (*batch, 37, 1)), with_global_scales(b, (*batch, 643, 1), seed=1)
+    terms = {"bias": normal(643, seed=1), "alpha": normal(643, seed=2)}
+    with only_route(ROUTE):
+        check_result(gemm(a.tensor(), b.tensor(), out_dtype=dtype, **terms), product(a, b, **terms), dtype)
+    assert names(sm120).count("finish") == (3 + 1) * math.prod(batch)
+
+
+def test_the_operator_keeps_an_old_nan_in_amax(sm120):
+    with only_route(ROUTE):
+        test_numbers.test_an_old_nan_stays(-0x400000, Case(), "cpu")
+    assert names(sm120)[-1] == "finish"
+
+
+@pytest.mark.parametrize(
+    ("m", "kernels"), [(5, ["tokens", "stream"]), (130, ["dequantize", "dequantize", "finish"])]
+)
 def test_sm120_takes_operands_of_one_width(sm120, m, kernels):
     a, b = exact_operands(m, 21, 160, ("mxfp8", "mxfp4"), "cpu")
     check_result(gemm(a.tensor(), b.tensor()), product(a, b))

@@ -49,7 +49,11 @@ def test_tiles_types_and_a_short_last_stage(blackwell, k, tile, kind, dtype, bat
 def test_a_k_that_tma_cannot_pad_goes_to_another_route(blackwell, k):
     a, b = exact_operands(130, 8, k, ("mxfp8", "mxfp4"), "cpu")
     check_result(gemm(a.tensor(), b.tensor()), product(a, b))
-    assert [config.name.split("_")[0] for config in blackwell.configs] == ["dequantize"] * 2
+    assert [config.name.split("_")[0] for config in blackwell.configs] == [
+        "dequantize",
+        "dequantize",
+        "finish",
+    ]
 
 
 def test_weights_that_are_aligned_to_only_16_bytes(blackwell):

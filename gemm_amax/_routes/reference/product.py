@@ -65,7 +65,7 @@ def _with_terms(sums: torch.Tensor, epilogue: Epilogue, given: Buffers, factor: 
     return (sums.double() * scale + (0.0 if given.bias is None else given.bias)).float()
 
 
-def finish(problem: Problem, sums: torch.Tensor, given: Buffers, factor: float) -> None:
+def _finish(problem: Problem, sums: torch.Tensor, given: Buffers, factor: float) -> None:
     """The epilogue: from (L, M, N) sums in float32, to C and amax."""
     epilogue = problem.epilogue
     result = _with_terms(sums, epilogue, given, factor) if epilogue.has_terms else sums
@@ -90,6 +90,6 @@ class ReferenceProduct(Route[Problem]):
     def plan(self, problem: Problem, device: Device) -> Plan:
         def multiply(tensors: Sequence[Any], factor: float) -> None:
             given = Buffers(*tensors)
-            finish(problem, _sums(problem, given), given, factor)
+            _finish(problem, _sums(problem, given), given, factor)
 
         return InPyTorch(multiply)
