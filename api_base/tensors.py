@@ -1,6 +1,7 @@
 """Descriptions of tensors that hold no data."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +42,13 @@ class TensorDesc(NamedTuple):
 def describe(fields: Any) -> Any:
     """The `TensorDesc` for one entry of the gate's signature, or None for no tensor."""
     return fields and TensorDesc(tuple(fields[0]), *fields[1:])
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * (size or 1))
+    return tuple(strides[::-1])
 
 
 def padded_line(size: int) -> int:

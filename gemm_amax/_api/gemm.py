@@ -10,7 +10,14 @@ from api_base import checks, gate
 from api_base.tensors import is_aligned
 from gemm_amax._api import ops, output, product
 from gemm_amax._api.activation import Activation, as_numbers
-from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor, is_symbolic
+from gemm_amax._api.arguments import (
+    PRECISIONS,
+    WIDE_DTYPES,
+    as_scalar,
+    check_device,
+    check_tensor,
+    is_symbolic,
+)
 from gemm_amax._api.tensor import BlockScaledTensor
 
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16)
@@ -55,7 +62,7 @@ def gemm(
             return _finished(a, b, None, bias if bias is None else bias[None], alpha, precision, wanted)
         c, _ = gemm(a, b, bias=bias, alpha=alpha, out_dtype=torch.float32, precision=precision)
         return output.by_passes(c, wanted)
-    checks.one_of("precision", precision, ("exact", "fast"))
+    checks.one_of("precision", precision, PRECISIONS)
     checks.one_of("out_dtype", out_dtype, output.DTYPES)
     if out is not None:
         output.check_out(out, (*a.shape[:-1], n), device)
@@ -109,7 +116,7 @@ def _finished(
     a: Any, b: BlockScaledTensor, offs: Any, bias: Any, alpha: Any, precision: str, wanted: output.Output
 ) -> tuple[Any, torch.Tensor]:
     """By the op whose kernels have the whole epilogue. With no `offs`, `b` is one matrix."""
-    checks.one_of("precision", precision, ("exact", "fast"))
+    checks.one_of("precision", precision, PRECISIONS)
     n, right = b._elements.shape[-2], b._elements[None] if offs is None else b._elements
     factor, alpha = _split_alpha(alpha, n, b.device)
     left, sfa, a_format, a_global = _parts(a)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Size, Tensor
 
 from api_base import checks
+from api_base.tensors import contiguous_strides
 from api_base.torch_compat import is_dtensor
 from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax_kernels.common.formats import ceil_div
@@ -73,12 +74,5 @@ def linear(
         if sharding.dim == 1 and mesh.get_local_rank():
             bias = bias - bias.detach()  # The sum over the ranks takes it once, and each gets its gradient.
     shape = (*input.shape[:-1], out_features)  # Shards may be uneven, so it does not follow from this one.
-    strides = _contiguous_strides(shape)
+    strides = contiguous_strides(shape)
     return DTensor.from_local(local(x, bias), mesh, of_output, shape=Size(shape), stride=strides)
-
-
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * size)
-    return tuple(strides[::-1])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from api_base import torch_compat
 from api_base.gate import Passed, Signature
-from api_base.tensors import TensorDesc, describe, padded_line
+from api_base.tensors import TensorDesc, contiguous_strides, describe, padded_line
 from gemm_amax import _routes
 from gemm_amax._api import fitting
 from gemm_amax._api.quantizers import Quantizer
@@ -113,7 +113,7 @@ class Multiplier:
             self._fit = functools.partial(fitting.fit, problem, quantizer)
         padded_n = family.c_line // options.out_dtype.itemsize
         shape = (*a.shape[:-1], padded_n)
-        self._c = (shape, _contiguous_strides(shape), options.out_dtype, a.device, family.device.ordinal)
+        self._c = (shape, contiguous_strides(shape), options.out_dtype, a.device, family.device.ordinal)
         self._columns = None if family.n == padded_n else slice(family.n)
 
     def run(
@@ -136,13 +136,6 @@ class Multiplier:
         addresses = (c.data_ptr(), 0, at[0], at[1], 0, at[2], 0, at[3], 0, at[4])
         self.plan.run((c, None, a, b, None, sfb, None, b_global, None, bias), 1.0, addresses)
         return c
-
-
-def _contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.append(strides[-1] * (size or 1))
-    return tuple(strides[::-1])
 
 
 def gemm(

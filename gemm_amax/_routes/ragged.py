@@ -3,19 +3,18 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from api_base.launches import WORKSPACE, Launch, Launches
+from api_base.launches import WORKSPACE, Launches
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import Amax, GroupedProblem, Operand, Problem
+from gemm_amax._core.problem import Amax, GroupedProblem, Problem
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import groups as grouping
-from gemm_amax._routes import slots, streaming
+from gemm_amax._routes import streaming
 from gemm_amax._routes.slots import AT
-from gemm_amax._routes.sm90 import costs, rows, wide_costs
-from gemm_amax_kernels.common.arguments import Affine, Strides
+from gemm_amax._routes.sm90 import costs, rows, wide, wide_costs
 from gemm_amax_kernels.common.formats import (
     BF16,
     E4M3,
@@ -35,23 +34,9 @@ from gemm_amax_kernels.ragged.config import (
     TableConfig,
     Work,
 )
-from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
 from gemm_amax_kernels.streaming.config import TILE_TOKENS, TILE_WEIGHTS
 
 _EPILOGUE = 0.012  # µs for each line of a tile: a guess, from the wide kernel's direct stores
-_IN_PLACE = Operand(BF16)
-
-
-class _Tokens(NamedTuple):
-    launches: list[Launch]
-    address: int
-    strides: Strides
-    terms: Affine
-    workspace_bytes: int
-
-    @classmethod
-    def of(cls, rewritten: rows.Rewritten) -> "_Tokens":
-        return cls([rewritten.launch], WORKSPACE, *rewritten[1:])
 
 
 def _all_rows(problem: GroupedProblem) -> Problem:
@@ -79,7 +64,7 @@ class _Ragged(Route[GroupedProblem]):
     def _pass(self, problem: Problem) -> list[KernelConfig]: ...
 
     @abstractmethod
-    def _tokens(self, problem: Problem, device: Device) -> _Tokens: ...
+    def _tokens(self, problem: Problem, device: Device) -> rows.Tokens: ...
 
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
         dense = _all_rows(problem)
@@ -142,8 +127,8 @@ class RaggedNarrow(_Ragged):
     def _pass(self, problem: Problem) -> list[KernelConfig]:
         return [streaming.tokens(problem)]
 
-    def _tokens(self, problem: Problem, device: Device) -> _Tokens:
-        return _Tokens.of(streaming.rewrite(problem))
+    def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
+        return rows.Tokens.of(streaming.rewrite(problem))
 
     def estimate(self, problem: GroupedProblem, device: Device) -> float:
         has_large_groups = problem.sizes.m > streaming.MOST_PORTABLE_ROWS * problem.sizes.l
@@ -156,7 +141,7 @@ class RaggedWide(_Ragged):
     def serves(self, problem: GroupedProblem) -> bool:
         stored = rows.stored(tuple(self.formats))
         return problem.b in stored and (
-            problem.a in stored or (problem.a == _IN_PLACE and self.operand == BF16)
+            problem.a in stored or (problem.a == wide.IN_PLACE and self.operand == BF16)
         )
 
     def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
@@ -167,13 +152,10 @@ class RaggedWide(_Ragged):
         }
 
     def _pass(self, problem: Problem) -> list[KernelConfig]:
-        return [] if problem.a == _IN_PLACE else [rows.config(problem.a, self.operand)]
+        return wide.passes(problem, self.operand)
 
-    def _tokens(self, problem: Problem, device: Device) -> _Tokens:
-        if problem.a == _IN_PLACE:
-            return _Tokens([], AT.a, problem.strides.a, slots.terms(problem.epilogue), 0)
-        order = NATURAL_ORDER if self.operand == BF16 else problem.blocking.bits
-        return _Tokens.of(rows.rewrite(problem, order, self.operand, device.sm_count))
+    def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
+        return wide.tokens(problem, self.operand, device)
 
 
 class RaggedFast(RaggedWide):

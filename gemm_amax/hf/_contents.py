@@ -13,6 +13,7 @@ from gemm_amax.hf import _mapping, _options, _rows
 from gemm_amax.hf._mapping import Bundle
 from gemm_amax.nn import _dense
 from gemm_amax.nn._checkpoint import Checkpoint
+from gemm_amax.nn._conventions import have_inputs_first
 from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._model_experts import halved
 from gemm_amax.nn._sources import Source, find_sources
@@ -158,8 +159,5 @@ def _is_in_our_order(bundle: Bundle) -> bool:
 
 
 def _has_transposed_experts(module: Any) -> bool:
-    """Outside the experts interface, as in Llama 4, only the shapes (E, H, 2I) and (E, I, H) tell."""
-    up, down = (
-        tuple(getattr(getattr(module, name, None), "shape", ())) for name in ("gate_up_proj", "down_proj")
-    )
-    return len(down) == 3 and up[1:] == (down[2], 2 * down[1])
+    """Outside the experts interface, as in Llama 4, only the shapes tell."""
+    return have_inputs_first(lambda name: tuple(getattr(getattr(module, name, None), "shape", ())))

@@ -12,7 +12,7 @@ from gemm_amax.hf import _options
 from gemm_amax.hf._config import AsStored, BlockScaledConfig
 from gemm_amax.hf._contents import Contents
 from gemm_amax.nn import _dense
-from gemm_amax.nn._choose import Filter, choose, reason_to_keep
+from gemm_amax.nn._choose import Choice, Filter, choose, reason_to_keep
 from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._origin import Origin
 
@@ -52,10 +52,11 @@ def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
         )
     if contents.sources:
         _check_complete(model, contents)
-    wanted = choose(model, _filter(model, request.dense)).chosen if request.dense else {}
+    filter_fn = _filter(model, request.dense) if request.dense else None
+    choice = choose(model, filter_fn) if filter_fn else Choice({}, set(), {})
     layers = []
     for name, module in model.named_modules():
-        format = request.dense.format if request.dense and module in wanted else None
+        format = request.dense.format if request.dense and module in choice.chosen else None
         if weights := _weights(model, contents, name, format):
             layers.append(Layer(name, Origin(module), weights))
     taken = set(_parameters(layers))
@@ -68,7 +69,7 @@ def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
     formats = {layer.name: {weight.format for weight in layer.weights} for layer in layers}
     manifest = Manifest(layers, _options.for_layers(model, formats, contents.options, request), dense)
     if request.dense:
-        _warn_of_leftovers(model, manifest, _filter(model, request.dense))
+        _warn_of_leftovers(model, manifest, choice, filter_fn)
     return manifest
 
 
@@ -142,8 +143,8 @@ def warn_of_expansion(contents: Contents, dense: list[str]) -> None:
         )
 
 
-def _warn_of_leftovers(model: Any, manifest: Manifest, filter_fn: Filter) -> None:
-    _, settled, reasons = choose(model, filter_fn)
+def _warn_of_leftovers(model: Any, manifest: Manifest, choice: Choice, filter_fn: Filter | None) -> None:
+    _, settled, reasons = choice
     ours = {model.get_submodule(name.rpartition(".")[0]) for name in manifest.parameters}
     reasons = {module: reason for module, reason in reasons.items() if module not in ours}
     warn_of_leftovers(model, "BlockScaledConfig", settled | ours, filter_fn=filter_fn, reasons=reasons)

@@ -8,7 +8,9 @@ from typing import Any
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from api_base import checks
+from gemm_amax._api.arguments import PRECISIONS
 from gemm_amax.hf._config import AsStored, BlockScaledConfig
+from gemm_amax.nn._settings import SECTIONS
 from gemm_amax_kernels.common.formats import FORMATS
 
 # Where to find files and code. The configuration and the model both need them.
@@ -18,7 +20,6 @@ _HUB_ARGUMENTS = (
 )
 # AutoConfig would take these for its own.
 _MODEL_ARGUMENTS = ("dtype", "torch_dtype")
-_SECTIONS = ("quantization_config", "compression_config")
 _AS_SAVED: Any = ...
 
 
@@ -39,7 +40,7 @@ def from_pretrained(
     given = {"activations": activations, "precision": precision}
     overrides = {name: value for name, value in given.items() if value is not _AS_SAVED}
     checks.one_of("activations", overrides.get("activations"), (None, *FORMATS))
-    checks.one_of("precision", overrides.get("precision", "exact"), ("exact", "fast"))
+    checks.one_of("precision", overrides.get("precision", "exact"), PRECISIONS)
     is_path = isinstance(name_or_path, str | os.PathLike)
     checks.require(is_path, "name_or_path", "a model's name or folder", type(name_or_path).__name__)
     dense = kwargs.pop("quantization_config", None)
@@ -48,7 +49,7 @@ def from_pretrained(
 
     config, kwargs = _load_config(name_or_path, kwargs)
     # With these, transformers would hand the checkpoint to another quantizer.
-    theirs = [vars(each).pop(name, None) for each in _nested(config) for name in _SECTIONS]
+    theirs = [vars(each).pop(name, None) for each in _nested(config) for name in SECTIONS]
     request = AsStored(overrides, dense, any(theirs))
     return auto_class.from_pretrained(name_or_path, config=config, quantization_config=request, **kwargs)
 

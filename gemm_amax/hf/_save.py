@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.hf import _compressed_config, _mapping, _options, _rows, _saved_names
 from gemm_amax.nn import _compressed, _dense, _stored
-from gemm_amax.nn._compressed import INVERSE_GLOBAL, Compressed
+from gemm_amax.nn._compressed import Compressed
+from gemm_amax.nn._conventions import INVERSE_GLOBAL
 from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._settings import GLOBAL_SCALES
 

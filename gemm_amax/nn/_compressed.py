@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax.nn._conventions import INVERSE_GLOBAL
+from gemm_amax.nn._readers import E8M0_ONE
 from gemm_amax_kernels.common.formats import FORMATS
 
-INVERSE_GLOBAL = "weight_global_scale"
 _NAMES = {
     "nvfp4": ("weight_packed", "weight_scale", INVERSE_GLOBAL),
     "mxfp4": ("weight_packed", "weight_scale"),
     "mxfp8": ("weight", "weight_scale"),
 }
-_E8M0_ONE = 127
 
 
 class Compressed(NamedTuple):
@@ -28,7 +28,7 @@ def write(weight: BlockScaledTensor) -> Compressed | None:
     format, whole, codes = weight.format, weight.global_scale, weight.scales.view(torch.uint8)
     if whole is not None and len(whole.unique()) == 1:
         whole = whole.flatten()[:1]
-    if format == "mxfp8" and whole is not None and bool((codes == _E8M0_ONE).all()):
+    if format == "mxfp8" and whole is not None and bool((codes == E8M0_ONE).all()):
         scheme = "fp8_tensor" if whole.dim() == 1 else "fp8_channel"
         return Compressed(scheme, {"weight": weight.data, "weight_scale": whole.clone()})
     if format not in _NAMES or weight.shape[1] % FORMATS[format].blocking.size:

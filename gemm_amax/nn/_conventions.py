@@ -75,14 +75,20 @@ def transformers_experts(checkpoint: Checkpoint, settings: Settings, names: Name
     return _by_dtypes(elements, scales, names.parts[2], settings)
 
 
-def _has_inputs_first(checkpoint: Checkpoint, key: str) -> bool:
-    """Most models have (E, 2I, H) and (E, H, I). No such pair also passes for (E, H, 2I) and (E, I, H)."""
-    experts = "".join(key.rpartition(".")[:2])
-    up, down = (
-        checkpoint.shape(experts + name) if experts + name in checkpoint else ()
-        for name in ("gate_up_proj", "down_proj")
-    )
+def have_inputs_first(shape_of: Callable[[str], tuple[int, ...]]) -> bool:
+    """Of fused experts, whose tensors' shapes are asked for by name, and are () if there is none.
+
+    Most models have (E, 2I, H) and (E, H, I). No such pair also passes for (E, H, 2I) and (E, I, H).
+    """
+    up, down = map(shape_of, ("gate_up_proj", "down_proj"))
     return len(down) == 3 and up[1:] == (down[2], 2 * down[1])
+
+
+def _has_inputs_first(checkpoint: Checkpoint, key: str) -> bool:
+    experts = "".join(key.rpartition(".")[:2])
+    return have_inputs_first(
+        lambda name: checkpoint.shape(experts + name) if experts + name in checkpoint else ()
+    )
 
 
 def _parts(checkpoint: Checkpoint, *names: str) -> list[Part]:

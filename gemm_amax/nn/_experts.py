@@ -147,13 +147,14 @@ class BlockScaledExperts(FrozenWeights):
     def _check_call(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
         if not torch.compiler.is_compiling():
             self._settle()
+        device = self._held("down")[0].device
         for name, tensor, dtypes in (
             ("hidden_states", hidden_states, WIDE_DTYPES),
             ("top_k_index", top_k_index, (torch.int32, torch.int64)),
             ("top_k_weights", top_k_weights, WIDE_DTYPES),
         ):
             check_tensor(name, tensor, dtypes)
-            check_device(name, tensor, self._held("down")[0].device)
+            check_device(name, tensor, device)
         if hidden_states.dim() != 2 or hidden_states.shape[1] != self.hidden_size:
             got = tuple(hidden_states.shape)
             raise ValueError(f"hidden_states: expected shape (T, {self.hidden_size}), got {got}")

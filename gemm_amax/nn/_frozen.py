@@ -15,7 +15,7 @@ from torch import Tensor
 from api_base import checks, gate
 from api_base.tensors import ALIGNMENT
 from gemm_amax._api import saved
-from gemm_amax._api.arguments import WIDE_DTYPES, as_global_scale, check_format, check_tensor
+from gemm_amax._api.arguments import PRECISIONS, WIDE_DTYPES, as_global_scale, check_format, check_tensor
 from gemm_amax._api.gemm import PARTNERS
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core import formats, layouts
@@ -36,7 +36,7 @@ def check_options(format: str, activations: str | None, precision: str) -> None:
     check_format(format)
     if activations is not None:
         checks.one_of(f"activations, for {format} weights", activations, (None, *PARTNERS[format]))
-    checks.one_of("precision", precision, ("exact", "fast"))
+    checks.one_of("precision", precision, PRECISIONS)
 
 
 def in_autocast_dtype(name: str, input: Tensor) -> Tensor:

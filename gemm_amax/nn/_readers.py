@@ -19,7 +19,7 @@ E8M0 = ("U8", "F8_E8M0")
 FP4 = ("U8", "F4")
 FP8 = {"F8_E4M3": "mxfp8", "F8_E5M2": "mxfp8_e5m2"}
 
-_E8M0_ONE = 127
+E8M0_ONE = 127
 _E8M0_LARGEST = 254
 _GPT_OSS_BLOCK_BYTES = MXFP4.size // 2
 _USUAL_FP8_BLOCK = (128, 128)
@@ -155,7 +155,7 @@ def _fp8_by_row(elements: Part, whole: torch.Tensor) -> Reader:
 
     def read() -> BlockScaledTensor:
         data = elements.read()
-        ones = data.new_full((*rows, ceil_div(k, MXFP8.size)), _E8M0_ONE)
+        ones = data.new_full((*rows, ceil_div(k, MXFP8.size)), E8M0_ONE)
         return BlockScaledTensor.from_plain(data, ones, format, whole)
 
     return Reader(format, elements.shape, read)
@@ -189,7 +189,7 @@ def _fp8_by_block(elements: Part, scales: Part, grid: tuple[int, ...], block: tu
 def _codes(scales: Part) -> torch.Tensor | None:
     """Floating-point scales as E8M0 bytes, if that holds every one of them."""
     fractions, exponents = check_scales(scales.name, scales.read()).double().frexp()
-    codes = exponents - 1 + _E8M0_ONE
+    codes = exponents - 1 + E8M0_ONE
     is_exact = (fractions == 0.5) & (codes >= 0) & (codes <= _E8M0_LARGEST)
     return codes.to(torch.uint8) if is_exact.all() else None
 

@@ -12,7 +12,7 @@ from gemm_amax.nn._checkpoint import Checkpoint, read_json
 # Metadata: JSON from the name of a `weight_global_scale` to the factor of which it is the rounded inverse.
 GLOBAL_SCALES = "gemm_amax.global_scales"
 
-_SECTIONS = ("quantization_config", "compression_config")
+SECTIONS = ("quantization_config", "compression_config")
 _ON_ACTIVATIONS = ("input", "output")
 # The first two are folded into the weights. The others turn queries and keys alike, and cancel in attention.
 _SAFE_LOCATIONS = ("weight_input", "weight_output", "q_attn", "k_cache")
@@ -58,7 +58,7 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
 def _find_sections(config: Path) -> list[dict[str, Any]]:
     """At any depth, since a composite model may keep them with its text model, under a name of its own."""
     holders = _objects(read_json(config)) if config.is_file() else ()
-    return [holder[key] for holder in holders for key in _SECTIONS if isinstance(holder.get(key), dict)]
+    return [holder[key] for holder in holders for key in SECTIONS if isinstance(holder.get(key), dict)]
 
 
 def _check_transforms(config: Path, transforms: Any) -> None:

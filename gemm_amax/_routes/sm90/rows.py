@@ -34,6 +34,20 @@ class Rewritten(NamedTuple):
     workspace_bytes: int
 
 
+class Tokens(NamedTuple):
+    """Where a main loop finds them, after the `launches` that put them there."""
+
+    launches: list[Launch]
+    address: int
+    strides: Strides
+    terms: Affine
+    workspace_bytes: int
+
+    @classmethod
+    def of(cls, rewritten: Rewritten) -> "Tokens":
+        return cls([rewritten.launch], WORKSPACE, *rewritten[1:])
+
+
 def stored(formats: tuple[Format, ...]) -> list[Operand]:
     """These are K-major, like all that the pass reads."""
     return [Operand.of(format) for format in formats]

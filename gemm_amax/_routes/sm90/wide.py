@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from api_base.launches import WORKSPACE, Launch, Launches
+from api_base.launches import WORKSPACE, Launches
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, Operand, Problem, Tiling
 from gemm_amax._core.route import NEVER, Route
@@ -17,13 +17,25 @@ from gemm_amax_kernels.common.weights import ScaledWeights
 from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
 from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_TOKENS, WideConfig, Work, partial_bytes
 
-_IN_PLACE = Operand(BF16)
+IN_PLACE = Operand(BF16)
 
 
 @functools.cache
 def _gemm(b: Operand, tile_tokens: int, operand: Number) -> WideConfig:
     assert b.blocking
     return WideConfig(ScaledWeights(b.blocking, b.number), tile_tokens, operand)
+
+
+def passes(problem: Problem, operand: Number) -> list[KernelConfig]:
+    return [] if problem.a == IN_PLACE else [rows.config(problem.a, operand)]
+
+
+def tokens(problem: Problem, operand: Number, device: Device) -> rows.Tokens:
+    """A plain A is contiguous, so either way a line of the result holds nothing but its token."""
+    if problem.a == IN_PLACE:
+        return rows.Tokens([], AT.a, problem.strides.a, slots.terms(problem.epilogue), 0)
+    order = NATURAL_ORDER if operand == BF16 else problem.blocking.bits
+    return rows.Tokens.of(rows.rewrite(problem, order, operand, device.sm_count))
 
 
 class _Wide(Route[Problem]):
@@ -33,13 +45,15 @@ class _Wide(Route[Problem]):
 
     def serves(self, problem: Problem) -> bool:
         """Asking for a tile or a cluster shape is asking for the dense kernel."""
-        takes_a = problem.a in rows.sources(self.formats) or (problem.a == _IN_PLACE and self.operand == BF16)
+        takes_a = problem.a in rows.sources(self.formats) or (problem.a == IN_PLACE and self.operand == BF16)
         takes_b = problem.b in rows.stored(self.formats)
         return takes_a and takes_b and problem.epilogue.output != E2M1 and problem.tiling == Tiling()
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
-        gemms: list[KernelConfig] = [_gemm(problem.b, tile, self.operand) for tile in TILE_TOKENS]
-        return gemms if problem.a == _IN_PLACE else [rows.config(problem.a, self.operand), *gemms]
+        return [
+            *passes(problem, self.operand),
+            *(_gemm(problem.b, tile, self.operand) for tile in TILE_TOKENS),
+        ]
 
     def all_kernels(self) -> list[KernelConfig]:
         gemms = [_gemm(b, tile, self.operand) for b in rows.stored(self.formats) for tile in TILE_TOKENS]
@@ -54,7 +68,7 @@ class _Wide(Route[Problem]):
         m, _, k, l = problem.sizes
         if l * m > rows.LARGEST_COUNT:
             return NEVER
-        if problem.a == _IN_PLACE:
+        if problem.a == IN_PLACE:
             before = wide_costs.CLEARING if problem.epilogue.amax == Amax.FRESH else 0.0
         else:
             before = costs.rewriting(l * m * k * (problem.a.number.bits + self.operand.bits))
@@ -62,18 +76,17 @@ class _Wide(Route[Problem]):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         sizes, strides, epilogue = problem.sizes, problem.strides, problem.epilogue
-        launches: list[Launch] = []
-        if problem.a == _IN_PLACE:
-            tokens, token_strides, line, terms, used = AT.a, strides.a, 2 * sizes.k, slots.terms(epilogue), 0
-        else:
-            order = NATURAL_ORDER if self.operand == BF16 else problem.blocking.bits
-            first, token_strides, terms, used = rows.rewrite(problem, order, self.operand, device.sm_count)
-            tokens, line, launches = WORKSPACE, token_strides.line, [first]
+        launches, address, token_strides, terms, used = tokens(problem, self.operand, device)
         _, tile, shares = self._choose(problem, device)
         work = Work(
-            OUTPUTS.index(epilogue.output), line, WORKSPACE + used, token_strides, strides.b, strides.c
+            OUTPUTS.index(epilogue.output),
+            token_strides.line,
+            WORKSPACE + used,
+            token_strides,
+            strides.b,
+            strides.c,
         )
-        buffers = (tokens, AT.b, AT.sfb, AT.c, slots.amax(epilogue), terms)
+        buffers = (address, AT.b, AT.sfb, AT.c, slots.amax(epilogue), terms)
         cleared = AT.amax if epilogue.amax == Amax.FRESH and not launches else 0
         launches.append((_gemm(problem.b, tile, self.operand), *buffers, sizes, work, shares))
         return Launches(device, launches, used + shares.sharers * PAIR * partial_bytes(tile), cleared)

@@ -51,6 +51,12 @@ def sync_cluster() -> None:
     cute.arch.cluster_wait()
 
 
+def meet_cluster() -> None:
+    """`sync_cluster`, where no access to memory has to be ordered."""
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
+
+
 class Ring(NamedTuple):
     """`stages` buffers, each with a "full" and an "empty" barrier.
 

@@ -31,6 +31,11 @@ def multiply(left: Float32, right: Float32) -> Float32:
     return ptx.compute(Float32, "mul.rn.f32 $0, $1, $2;", left, right)
 
 
+def at_least(value: Float32, floor: Float32 | float) -> Float32:
+    """A NaN stays."""
+    return ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", value, Float32(floor))
+
+
 def _pack_e2m1(values: list[Float32]) -> Uint32:
     """Up to eight values as Blackwell's `cvt.rn.satfinite.e2m1x2` gives them, for GPUs that lack it.
 

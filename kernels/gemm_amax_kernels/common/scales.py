@@ -24,10 +24,6 @@ def _divide(value: Float32, divisor: Float32 | float) -> Float32:
     return ptx.compute(Float32, "div.rn.f32 $0, $1, $2;", Float32(value), Float32(divisor))
 
 
-def _at_least(value: Float32, floor: float) -> Float32:
-    return ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", value, Float32(floor))
-
-
 def power_of_two(largest: Float32, rule: ScaleRule) -> tuple[Uint32, Float32]:
     byte = cutlass.max((largest.bitcast(Int32) + rule.offset) >> _MANTISSA_BITS, 0)
     byte = cutlass.select_(largest <= rule.largest_for_byte_zero, Int32(0), byte)
@@ -40,11 +36,11 @@ def power_of_two(largest: Float32, rule: ScaleRule) -> tuple[Uint32, Float32]:
 
 
 def global_scale(amax: Float32) -> Float32:
-    return _at_least(_divide(amax, E4M3.largest * E2M1.largest), SMALLEST_GLOBAL_SCALE)
+    return convert.at_least(_divide(amax, E4M3.largest * E2M1.largest), SMALLEST_GLOBAL_SCALE)
 
 
 def two_level(largest: Float32, whole: Float32) -> tuple[Uint32, Float32]:
     """NVFP4's block scale, under the global scale `whole`."""
-    wanted = _at_least(_divide(_divide(largest, E2M1.largest), whole), SMALLEST_E4M3_SCALE)
+    wanted = convert.at_least(_divide(_divide(largest, E2M1.largest), whole), SMALLEST_E4M3_SCALE)
     (pair,) = convert.narrow([wanted, wanted], E4M3)
     return pair & 0xFF, _divide(_divide(Float32(1), whole), convert.widen([pair], E4M3)[0])

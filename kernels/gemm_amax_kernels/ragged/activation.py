@@ -6,18 +6,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Float32
 
-from gemm_amax_kernels.common import ptx
+from gemm_amax_kernels.common import convert, ptx
 from gemm_amax_kernels.common.arguments import FUNCTIONS, Activation
 
 _LOG2_E = math.log2(math.e)
 
 
-def _least(a: Float32, b: Float32 | float) -> Float32:
+def _at_most(a: Float32, b: Float32 | float) -> Float32:
     return ptx.compute(Float32, "min.NaN.f32 $0, $1, $2;", a, Float32(b))
-
-
-def _greatest(a: Float32, b: Float32 | float) -> Float32:
-    return ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", a, Float32(b))
 
 
 def _sigmoid(x: Float32) -> Float32:
@@ -28,7 +24,7 @@ def _sigmoid(x: Float32) -> Float32:
 
 def _function(name: str, x: Float32, alpha: Float32) -> Float32:
     if name in ("relu", "relu2"):
-        positive = _greatest(x, 0.0)
+        positive = convert.at_least(x, 0.0)
         return positive if name == "relu" else positive * positive
     if name == "gelu":
         return x * 0.5 * (1.0 + cute.math.erf(x * math.sqrt(0.5)))
@@ -50,7 +46,7 @@ def apply(values: list[Float32], activation: Activation) -> list[Float32]:
     is_gated, limit = activation.is_gated != 0, activation.limit
     pairs = zip(values[0::2], values, strict=False)
     results = _apply(
-        [cutlass.select_(is_gated, _least(gate, limit), value) for gate, value in pairs], activation
+        [cutlass.select_(is_gated, _at_most(gate, limit), value) for gate, value in pairs], activation
     )
-    ups = [_greatest(_least(up, limit), -limit) + activation.up_offset for up in values[1::2]]
+    ups = [convert.at_least(_at_most(up, limit), -limit) + activation.up_offset for up in values[1::2]]
     return [cutlass.select_(is_gated, result * up, result) for result, up in zip(results, ups, strict=True)]

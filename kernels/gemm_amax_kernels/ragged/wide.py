@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32, Int64
 
-from gemm_amax_kernels.common import barriers, tma
+from gemm_amax_kernels.common import barriers
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import epilogue, schedule
@@ -19,7 +19,7 @@ from gemm_amax_kernels.ragged.config import RaggedWideConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import gemm, layout
-from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, PAIR
+from gemm_amax_kernels.sm90.wide.config import MATH_WARPS
 from gemm_amax_kernels.sm90.wide.gemm import Maps
 from gemm_amax_kernels.sm90.wide.schedule import Piece
 
@@ -41,13 +41,7 @@ def launch(
     addresses = tokens.toint(), weights.toint(), scales.toint()
     maps = gemm.describe(config, *addresses, schedule.as_one_matrix(sizes), work)
     kernel(config, *maps, table.toint(), Finish(terms, activation, target), sizes, work).launch(
-        grid=(work.clusters * PAIR, 1, 1),
-        cluster=(PAIR, 1, 1),
-        block=(32 * MATH_WARPS + 128, 1, 1),
-        smem=config.shared_bytes,
-        min_blocks_per_mp=1,
-        stream=stream,
-        use_pdl=True,
+        **gemm.launch_options(config, work.clusters), stream=stream
     )
 
 
@@ -63,14 +57,7 @@ def kernel(
     work: Work,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    if cute.arch.thread_idx()[0] == 0:
-        tma.prefetch(weight_map, scale_map, token_map)
-        layout.ring(config).init(1, MATH_WARPS * PAIR)
-        cute.arch.mbarrier_init_fence()
-    if warp == 1:
-        gemm.main_loop(config).set_up(config)
-    barriers.sync_cluster()
-    cute.arch.griddepcontrol_launch_dependents()
+    gemm.set_up(config, (weight_map, scale_map, token_map), warp)
     cute.arch.griddepcontrol_wait()
 
     if warp < MATH_WARPS:
@@ -83,8 +70,7 @@ def kernel(
                 load_tiles(config, Maps(token_map, weight_map, scale_map), table, sizes, work)
         cute.arch.sync_warp()
     # A CTA's barriers must exist for as long as its neighbour may arrive on them.
-    cute.arch.cluster_arrive_relaxed()
-    cute.arch.cluster_wait()
+    barriers.meet_cluster()
 
 
 @cute.jit

@@ -1,5 +1,7 @@
 """The life of a CTA in any tcgen05 kernel. Its first four warps are left to the kernel's own epilogue."""
 
+from typing import Any
+
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
@@ -11,7 +13,12 @@ from gemm_amax_kernels.sm100.load import Maps
 from gemm_amax_kernels.sm100.walk import Walk
 
 ISSUER_WARP, LOADER_WARP = EPILOGUE_WARPS, EPILOGUE_WARPS + 1
-THREADS = 32 * (LOADER_WARP + 1)
+
+
+def launch_options(config: MainLoop) -> dict[str, Any]:
+    """All but the grid, the cluster and the stream."""
+    block = (32 * (LOADER_WARP + 1), 1, 1)
+    return {"block": block, "smem": config.shared_bytes, "min_blocks_per_mp": 1, "use_pdl": True}
 
 
 @cute.jit
@@ -24,8 +31,7 @@ def set_up(config: Constexpr[MainLoop], maps: Maps, schedule: Schedule, warp: In
         cute.arch.mbarrier_init_fence()
     # That fence is all the release that the barriers need. This also shows that the other CTA of a pair
     # is running, which a joint allocation needs.
-    cute.arch.cluster_arrive_relaxed()
-    cute.arch.cluster_wait()
+    barriers.meet_cluster()
     if warp == ISSUER_WARP:
         tcgen05.allocate(shared.tensor_memory_slot(config), config.ctas_per_mma)
     tcgen05.fence_before_sync()

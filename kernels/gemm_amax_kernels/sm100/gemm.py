@@ -51,11 +51,8 @@ def launch(
         terms,
     ).launch(
         **scheduler.launch_shape(schedule),
-        block=(cta.THREADS, 1, 1),
-        smem=config.shared_bytes,
-        min_blocks_per_mp=1,
+        **cta.launch_options(config),
         stream=stream,
-        use_pdl=True,
     )
 
 

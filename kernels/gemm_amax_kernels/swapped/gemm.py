@@ -78,11 +78,8 @@ def launch(
     kernel(config, *maps, c.toint(), amax_word.toint(), instruction, terms, sizes, work).launch(
         grid=(ceil_div(sizes.n, CTA_ROWS) * sizes.l * work.splits, 1, 1),
         cluster=(work.splits, 1, 1),
-        block=(cta.THREADS, 1, 1),
-        smem=config.shared_bytes,
-        min_blocks_per_mp=1,
+        **cta.launch_options(config),
         stream=stream,
-        use_pdl=True,
     )
 
 

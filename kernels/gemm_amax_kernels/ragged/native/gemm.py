@@ -47,11 +47,8 @@ def launch(
     finish = Finish(terms, activation, target)
     kernel(config, *maps, table.toint(), instruction, finish, pitches, sizes, schedule).launch(
         **scheduler.launch_shape(schedule),
-        block=(cta.THREADS, 1, 1),
-        smem=config.shared_bytes,
-        min_blocks_per_mp=1,
+        **cta.launch_options(config),
         stream=stream,
-        use_pdl=True,
     )
 
 

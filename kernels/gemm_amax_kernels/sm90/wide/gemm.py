@@ -62,6 +62,17 @@ def describe(
     )
 
 
+def launch_options(config: WideConfig, clusters: Int32) -> dict[str, Any]:
+    return {
+        "grid": (clusters * PAIR, 1, 1),
+        "cluster": (PAIR, 1, 1),
+        "block": (32 * MATH_WARPS + 128, 1, 1),
+        "smem": config.shared_bytes,
+        "min_blocks_per_mp": 1,
+        "use_pdl": True,
+    }
+
+
 @cute.jit
 def launch(
     config: Constexpr[WideConfig],
@@ -86,15 +97,7 @@ def launch(
         sizes,
         work,
         shares,
-    ).launch(
-        grid=(shares.clusters * PAIR, 1, 1),
-        cluster=(PAIR, 1, 1),
-        block=(32 * MATH_WARPS + 128, 1, 1),
-        smem=config.shared_bytes,
-        min_blocks_per_mp=1,
-        stream=stream,
-        use_pdl=True,
-    )
+    ).launch(**launch_options(config, shares.clusters), stream=stream)
 
 
 @cute.kernel
@@ -112,14 +115,7 @@ def kernel(
     shares: Shares,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    if cute.arch.thread_idx()[0] == 0:
-        tma.prefetch(weight_map, scale_map, token_map, c_map)
-        layout.ring(config).init(1, MATH_WARPS * PAIR)
-        cute.arch.mbarrier_init_fence()
-    if warp == 1:
-        main_loop(config).set_up(config)
-    barriers.sync_cluster()
-    cute.arch.griddepcontrol_launch_dependents()
+    set_up(config, (weight_map, scale_map, token_map, c_map), warp)
 
     if warp < MATH_WARPS:
         cute.arch.setmaxregister_increase(config.math_registers)
@@ -133,8 +129,19 @@ def kernel(
                 load_pieces(config, Maps(token_map, weight_map, scale_map), sizes, shares)
         cute.arch.sync_warp()
     # A CTA's barriers must exist for as long as its neighbour may arrive on them.
-    cute.arch.cluster_arrive_relaxed()
-    cute.arch.cluster_wait()
+    barriers.meet_cluster()
+
+
+@cute.jit
+def set_up(config: Constexpr[WideConfig], maps: tuple, warp: Int32) -> None:
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(*maps)
+        layout.ring(config).init(1, MATH_WARPS * PAIR)
+        cute.arch.mbarrier_init_fence()
+    if warp == 1:
+        main_loop(config).set_up(config)
+    barriers.sync_cluster()
+    cute.arch.griddepcontrol_launch_dependents()
 
 
 @cute.jit
