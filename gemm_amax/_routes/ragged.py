@@ -128,7 +128,7 @@ class RaggedNarrow(_Ragged):
         return [streaming.tokens(problem)]
 
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
-        return rows.Tokens.of(streaming.rewrite(problem))
+        return streaming.rewrite(problem)
 
     def estimate(self, problem: GroupedProblem, device: Device) -> float:
         has_large_groups = problem.sizes.m > streaming.MOST_PORTABLE_ROWS * problem.sizes.l

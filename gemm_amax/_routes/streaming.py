@@ -64,7 +64,7 @@ def _token_line(problem: Problem) -> Bytes:
     return Bytes(2 * ceil_div(problem.sizes.k, STEP_K) * STEP_K)
 
 
-def rewrite(problem: Problem) -> rows.Rewritten:
+def rewrite(problem: Problem) -> rows.Tokens:
     """`tokens` spreads even one row over many SMs, but it cannot quantize."""
     if problem.a.rounded_to:
         return rows.rewrite(problem, order=problem.blocking.bits)
@@ -72,7 +72,7 @@ def rewrite(problem: Problem) -> rows.Rewritten:
     buffers = (AT.a, AT.sfa, WORKSPACE, *slots.amax_to_prepare(epilogue))
     launch = (tokens(problem), *buffers, sizes, problem.a.layout(problem.strides.a))
     strides = Strides(line, Bytes(sizes.m * parts(problem) * line))
-    return rows.Rewritten(launch, strides, slots.terms(epilogue), sizes.l * strides.batch)
+    return rows.Tokens([launch], WORKSPACE, strides, slots.terms(epilogue), sizes.l * strides.batch)
 
 
 def fits(problem: Problem) -> bool:
@@ -111,13 +111,13 @@ class Streaming(Route[Problem]):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         sizes, strides, epilogue = problem.sizes, problem.strides, problem.epilogue
-        first, token_strides, terms, workspace_bytes = rewrite(problem)
+        launches, address, token_strides, terms, workspace_bytes = rewrite(problem)
         _, tile, splits = self._choose(problem, device)
         output = OUTPUTS.index(epilogue.output)
         work = Work(splits, parts(problem), 0, output, token_strides, strides.b, strides.c)
-        buffers = (WORKSPACE, AT.b, AT.sfb, AT.c, slots.amax(epilogue))
+        buffers = (address, AT.b, AT.sfb, AT.c, slots.amax(epilogue))
         gemm = (_stream(problem.b, tile, self.portable), *buffers, terms, sizes, work)
-        return Launches(device, [first, gemm], workspace_bytes)
+        return Launches(device, [*launches, gemm], workspace_bytes)
 
 
 class PortableStreaming(Streaming):

@@ -68,12 +68,12 @@ class Folding(Route[Problem]):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         m, n, k, l = problem.sizes
-        launch, a_strides, terms, used = rows.rewrite(problem, NATURAL_ORDER, E4M3, device.sm_count)
-        launches, line, slab, epilogue = [launch], a_strides.line, _slab_rows(problem), problem.epilogue
+        launches, tokens, a_strides, terms, used = rows.rewrite(problem, NATURAL_ORDER, E4M3, device.sm_count)
+        line, slab, epilogue = a_strides.line, _slab_rows(problem), problem.epilogue
         target = Target(WORKSPACE + used, WORKSPACE + used + l * slab * line, NATURAL_ORDER)
         for first in range(0, n, slab):
             count, c = min(slab, n - first), AT.c + first * epilogue.output.bits // 8
-            buffers = (WORKSPACE, *target[:2], c, slots.amax(epilogue), slots.from_column(terms, first))
+            buffers = (tokens, *target[:2], c, slots.amax(epilogue), slots.from_column(terms, first))
             strides = ProductStrides(a_strides, Strides(line, Bytes(count * line)), problem.strides.c)
             sizes = Sizes(m, count, k, l)
             launches += [

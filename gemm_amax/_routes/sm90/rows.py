@@ -22,30 +22,18 @@ _LINE_BYTES = 128  # of L2
 FOLDABLE = (FORMATS["mxfp8"], FORMATS["mxfp4"])
 
 
-class Rewritten(NamedTuple):
-    """The tokens are at the start of the workspace, and what follows `workspace_bytes` starts a line of L2.
-
-    `terms` are the epilogue's, with any scales of the tokens.
-    """
-
-    launch: Launch
-    strides: Strides
-    terms: Affine
-    workspace_bytes: int
-
-
 class Tokens(NamedTuple):
-    """Where a main loop finds them, after the `launches` that put them there."""
+    """Where a main loop finds them, after the `launches` that put them there.
+
+    `terms` are the epilogue's, with any scales of the tokens. Rewritten tokens are at the start of the
+    workspace, and what follows `workspace_bytes` starts a line of L2.
+    """
 
     launches: list[Launch]
     address: int
     strides: Strides
     terms: Affine
     workspace_bytes: int
-
-    @classmethod
-    def of(cls, rewritten: Rewritten) -> "Tokens":
-        return cls([rewritten.launch], WORKSPACE, *rewritten[1:])
 
 
 def stored(formats: tuple[Format, ...]) -> list[Operand]:
@@ -62,7 +50,7 @@ def config(source: Operand, operand: Number = BF16) -> RowsConfig:
     return RowsConfig(source.blocking or source.number, source.rounded_to, operand)
 
 
-def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int | None = None) -> Rewritten:
+def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int | None = None) -> Tokens:
     """The pass over A. With no `sm_count` it leaves room on its SMs for the next kernel to start."""
     m, _, k, l = sizes = problem.sizes
     kernel, terms = config(problem.a, operand), slots.terms(problem.epilogue)
@@ -81,4 +69,4 @@ def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int 
         ),
         share_of_an_sm(l * m, sm_count) if sm_count else LEAST_SHARED_BYTES,
     )
-    return Rewritten(launch, Strides(Bytes(line), Bytes(m * line)), terms, size)
+    return Tokens([launch], WORKSPACE, Strides(Bytes(line), Bytes(m * line)), terms, size)

@@ -35,7 +35,7 @@ def tokens(problem: Problem, operand: Number, device: Device) -> rows.Tokens:
     if problem.a == IN_PLACE:
         return rows.Tokens([], AT.a, problem.strides.a, slots.terms(problem.epilogue), 0)
     order = NATURAL_ORDER if operand == BF16 else problem.blocking.bits
-    return rows.Tokens.of(rows.rewrite(problem, order, operand, device.sm_count))
+    return rows.rewrite(problem, order, operand, device.sm_count)
 
 
 class _Wide(Route[Problem]):

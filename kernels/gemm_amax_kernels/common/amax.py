@@ -29,7 +29,7 @@ def of(values: list[Float32]) -> Float32:
     """A plain `max` would drop a NaN. The tree keeps the instructions independent of each other."""
     level = [ptx.compute(Float32, "abs.f32 $0, $1;", value) for value in values]
     while len(level) > 1:
-        level = [*level[2:], ptx.compute(Float32, "max.NaN.f32 $0, $1, $2;", *level[:2])]
+        level = [*level[2:], convert.at_least(*level[:2])]
     return level[0]
 
 
