@@ -117,6 +117,19 @@ def test_a_layers_workspace_does_not_grow_with_its_weight(configs, monkeypatch, 
         assert plan.workspace_bytes <= x.nbytes + (65 if fast and m > 1024 else 17) * 2**20
 
 
+def test_row_counts_with_as_many_tiles_share_a_plan(configs, monkeypatch):
+    monkeypatch.setattr(device, "inspect", lambda where: device.Device("sm_90a", "a stand-in", 132))
+    x = torch.empty(4096, 1024, dtype=torch.bfloat16, device="meta")
+    parts = empty_parts(x, part_shapes((1024, 1024), FORMATS["mxfp4"]))[:2]
+    plans = set()
+    for m in range(1, len(x) + 1):
+        bound = heuristics.bound_of_rows(m)
+        assert all(m <= bound and -m // tile == -bound // tile for tile in (128, 160, 208, 256))
+        signature = (*map(gate.describe_sample, (x[:m], *parts)), None, None)
+        plans.add(layer_multiplier(signature, "mxfp4", None, False).plan)
+    assert len(plans) < 100
+
+
 def test_a_schedule_covers_c_and_has_no_spare_patch():
     rng = random.Random(0)
     for _ in range(500):

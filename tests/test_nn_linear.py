@@ -81,6 +81,22 @@ def test_a_padding_row_does_not_change_the_real_ones(padding, m, device):
     assert_same_bits(layer(x)[:, :-1], expected[:, :-1])
 
 
+@pytest.mark.every_route
+@pytest.mark.parametrize(
+    ("activations", "precision"), [(None, "exact"), ("mxfp8", "exact"), ("mxfp8", "fast")]
+)
+def test_row_counts_that_share_a_plan(activations, precision, device):
+    x, weight = quantized.exact_operands(416, 264, 384, (torch.bfloat16, "mxfp4"), device)
+    layer = BlockScaledLinear(weight.tensor(), activations=activations, precision=precision)
+    expected = quantized.product(x, weight)  # MXFP8 holds these inputs
+    for m in (8, 3, 1, 65, 79, 129, 159, 385, 416, 400):
+        y = layer(x[:m])
+        if precision == "exact":
+            assert torch.equal(y.double(), expected[:m].bfloat16().double())
+        else:
+            assert (y - expected[:m]).norm() <= (quantized.FAST_BOUND + 2**-8) * expected[:m].norm()
+
+
 @pytest.mark.parametrize(("format", "nbytes"), [("mxfp8", 33792), ("mxfp4", 17408), ("nvfp4", 18436)])
 def test_it_holds_only_the_quantized_weight(format, nbytes):
     layer = BlockScaledLinear.from_linear(nn.Linear(256, 128, bias=False), format)

@@ -17,8 +17,8 @@ from api_base.tensors import TensorDesc, contiguous_strides, describe, padded_li
 from gemm_amax import _routes
 from gemm_amax._api import fitting
 from gemm_amax._api.quantizers import Quantizer
-from gemm_amax._core import formats, validation
-from gemm_amax._core.plan import remember
+from gemm_amax._core import formats, heuristics, validation
+from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import Amax, Epilogue, Extent, Operand, Problem, ProductStrides
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, F32, FORMATS
@@ -68,6 +68,7 @@ class _Family:
         self.is_fit &= bool(options.a_format) or (
             not self.a.blocking and formats.dtype_of(self.a.number) == a_dtype
         )
+        self.takes_a_bound = self.l == 1 and all(route.takes_a_bound for route in self.routes)
 
     def _describe_a(self, options: Options, dtype: torch.dtype) -> Operand:
         if options.a_format:
@@ -92,6 +93,9 @@ class _Family:
         )
         return Problem(Sizes(m, self.n, self.k, self.l), strides, self.a, self.b, self.epilogue, *self.wishes)
 
+    def plan_up_to(self, bound: int) -> Plan:
+        return _routes.plan(self.problem(bound)._replace(m_is_a_bound=True), self.device, self.routes)
+
 
 class Multiplier:
     """A plan for tensors of one signature, and what it takes to run it."""
@@ -104,17 +108,21 @@ class Multiplier:
             validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
         family = remember(_Family, (b, sfb, b_global, alpha, bias), options, a.dtype, _extent(a_global))
         m = math.prod(a.shape[family.batch_rank : -1])
-        problem = family.problem(m)
-        validation.check_limits(problem.sizes)
-        self.plan, self._fit = _routes.plan(problem, family.device, family.routes), None
+        validation.check_limits(Sizes(m, family.n, family.k, family.l))
+        self._m, self._fit = m, None
         has_k = options.a_format or a.shape[-1] == family.k
         if not (family.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, family.l)):
             quantizer = Quantizer(a, family.quantize_first, "UP", True) if family.quantize_first else None
-            self._fit = functools.partial(fitting.fit, problem, quantizer)
+            self._fit = functools.partial(fitting.fit, family.problem(m), quantizer)
         padded_n = family.c_line // options.out_dtype.itemsize
         shape = (*a.shape[:-1], padded_n)
         self._c = (shape, contiguous_strides(shape), options.out_dtype, a.device, family.device.ordinal)
         self._columns = None if family.n == padded_n else slice(family.n)
+        # A layer meets a new M with each prompt. `run_layer` gives its plan the true one.
+        if options.frugal and m and family.takes_a_bound and not (self._fit or self._columns):
+            self.plan = remember(_Family.plan_up_to, family, heuristics.bound_of_rows(m))
+        else:
+            self.plan = _routes.plan(family.problem(m), family.device, family.routes)
 
     def run(
         self, tensors: Sequence[Any], amax: Tensor | None = None, factor: float = 1.0, c: Tensor | None = None
@@ -133,7 +141,7 @@ class Multiplier:
         if self._fit or self._columns:
             return self.run((a, b, None, sfb, None, b_global, None, bias))
         c = torch_compat.empty(*self._c)
-        addresses = (c.data_ptr(), 0, at[0], at[1], 0, at[2], 0, at[3], 0, at[4])
+        addresses = (c.data_ptr(), 0, at[0], at[1], 0, at[2], 0, at[3], 0, at[4], self._m)
         self.plan.run((c, None, a, b, None, sfb, None, b_global, None, bias), 1.0, addresses)
         return c
 

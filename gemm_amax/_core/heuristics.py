@@ -6,6 +6,8 @@ import itertools
 from gemm_amax._core.problem import Tiling
 from gemm_amax_kernels.common.arguments import Schedule, Sizes
 from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS as WIDE_TILES
+from gemm_amax_kernels.streaming.config import TILE_TOKENS as STREAMING_TILES
 
 Shape = tuple[int, int]
 
@@ -14,6 +16,15 @@ SM90_TILES = ((128, 256), (128, 128))
 # The time of a 128×128 tile as a part of a 128×256 one. It is over a half because the narrow tile reads
 # a third more from shared memory for each product.
 _SM90_NARROW_TILE_TIME = 0.58
+
+
+def bound_of_rows(m: int) -> int:
+    """The most rows that take as many tiles as `m` do, so that one plan serves them all.
+
+    The streaming kernel counts its tiles as it is launched. They matter to the choice alone, and only if few.
+    """
+    tiles = (*WIDE_TILES, next((tile for tile in STREAMING_TILES if 8 * tile >= m), STREAMING_TILES[-1]))
+    return m + min([-m % tile for tile in tiles])
 
 
 def _count_tiles(sizes: Sizes, tile: Shape) -> Shape:

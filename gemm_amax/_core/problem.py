@@ -87,6 +87,7 @@ class Problem(NamedTuple):
     fast: bool = False
     frugal: bool = False  # whether the workspace must stay bounded, however large B is
     tiling: Tiling = Tiling()
+    m_is_a_bound: bool = False  # M then follows the `Buffers` in each call: see `heuristics.bound_of_rows`
 
     @property
     def blocking(self) -> Blocking:

@@ -18,6 +18,7 @@ class Route(ABC, Generic[P]):
 
     problem_type: ClassVar[type]
     is_native: ClassVar[bool] = False  # its tensor cores take block-scaled operands as they are
+    takes_a_bound: ClassVar[bool] = False  # it can plan a `Problem` whose M is one
 
     def serves(self, problem: P) -> bool:
         return True

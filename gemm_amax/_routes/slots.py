@@ -3,13 +3,18 @@
 import functools
 
 from api_base import launches
-from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent
-from gemm_amax_kernels.common.arguments import Affine, Bytes
+from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, Problem
+from gemm_amax_kernels.common.arguments import Affine, Bytes, Sizes
 from gemm_amax_kernels.common.formats import OUTPUTS
 
-AT = Buffers(*launches.addresses(len(Buffers._fields)))
+*_BUFFERS, _ROWS = launches.addresses(len(Buffers._fields) + 1)
+AT = Buffers(*_BUFFERS)
 NULL = Bytes(0)
 NO_TERMS = Affine()
+
+
+def sizes(problem: Problem) -> Sizes:
+    return problem.sizes._replace(m=_ROWS) if problem.m_is_a_bound else problem.sizes
 
 
 def amax(epilogue: Epilogue) -> int:

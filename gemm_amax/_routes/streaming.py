@@ -70,7 +70,7 @@ def rewrite(problem: Problem) -> rows.Tokens:
         return rows.rewrite(problem, order=problem.blocking.bits)
     sizes, epilogue, line = problem.sizes, problem.epilogue, _token_line(problem)
     buffers = (AT.a, AT.sfa, WORKSPACE, *slots.amax_to_prepare(epilogue))
-    launch = (tokens(problem), *buffers, sizes, problem.a.layout(problem.strides.a))
+    launch = (tokens(problem), *buffers, slots.sizes(problem), problem.a.layout(problem.strides.a))
     strides = Strides(line, Bytes(sizes.m * parts(problem) * line))
     return rows.Tokens([launch], WORKSPACE, strides, slots.terms(epilogue), sizes.l * strides.batch)
 
@@ -81,6 +81,7 @@ def fits(problem: Problem) -> bool:
 
 class Streaming(Route[Problem]):
     problem_type = Problem
+    takes_a_bound = True
     portable = False
     tiles: tuple[int, ...] = TILE_TOKENS
 
@@ -110,7 +111,7 @@ class Streaming(Route[Problem]):
         return NEVER if is_wasteful or not fits(problem) else self._choose(problem, device).time
 
     def plan(self, problem: Problem, device: Device) -> Plan:
-        sizes, strides, epilogue = problem.sizes, problem.strides, problem.epilogue
+        sizes, strides, epilogue = slots.sizes(problem), problem.strides, problem.epilogue
         launches, address, token_strides, terms, workspace_bytes = rewrite(problem)
         _, tile, splits = self._choose(problem, device)
         output = OUTPUTS.index(epilogue.output)

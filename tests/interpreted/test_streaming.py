@@ -67,6 +67,13 @@ def test_the_ptx_and_the_operands_that_hopper_gets_in_the_gpu_tests(hopper, pair
     assert hopper.configs[-1].portable
 
 
+def test_a_layers_plan_takes_its_row_count_from_each_call(hopper):
+    x, weight = exact_operands(7, 40, 160, (torch.bfloat16, "nvfp4"), "cpu")
+    layer = BlockScaledLinear(weight.tensor())
+    for m in (2, 7):
+        assert torch.equal(layer(x[:m]), product(x[:m], weight).bfloat16())
+
+
 @pytest.mark.parametrize("activations", [None, "mxfp8"])
 def test_a_layer_on_blackwell_reads_its_weight_as_it_is_stored(blackwell, activations):
     x, weight = exact_operands(2, 40, 160, (torch.bfloat16, "mxfp4"), "cpu")

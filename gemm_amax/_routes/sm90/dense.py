@@ -30,11 +30,18 @@ def gemm_launch(
     strides: ProductStrides,
     tiling: Tiling,
     device: Device,
+    m: int | None = None,
 ) -> Launch:
-    """`numbers` are the types of the operands and of C."""
+    """`numbers` are the types of the operands and of C. The kernel gets `m` in place of a bound."""
     tile, cluster = heuristics.choose_sm90(sizes, tiling, device.sm_count)
     schedule = heuristics.schedule(sizes, tile, cluster, resident_clusters(device, cluster))
-    return GemmConfig(numbers[1], tile[1], numbers[0]), *buffers, sizes, *strides, schedule
+    return (
+        GemmConfig(numbers[1], tile[1], numbers[0]),
+        *buffers,
+        Sizes(m or sizes.m, *sizes[1:]),
+        *strides,
+        schedule,
+    )
 
 
 def _decoded_m(problem: Problem) -> int:

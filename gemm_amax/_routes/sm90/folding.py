@@ -40,6 +40,7 @@ def _fold_weights(problem: Problem, first: int, count: int, target: Target) -> L
 
 class Folding(Route[Problem]):
     problem_type = Problem
+    takes_a_bound = True
 
     def serves(self, problem: Problem) -> bool:
         return (
@@ -75,9 +76,9 @@ class Folding(Route[Problem]):
             count, c = min(slab, n - first), AT.c + first * epilogue.output.bits // 8
             buffers = (tokens, *target[:2], c, slots.amax(epilogue), slots.from_column(terms, first))
             strides = ProductStrides(a_strides, Strides(line, Bytes(count * line)), problem.strides.c)
-            sizes = Sizes(m, count, k, l)
+            shape = (Sizes(m, count, k, l), strides, Tiling(_TILE))
             launches += [
                 _fold_weights(problem, first, count, target),
-                dense.gemm_launch((E4M3, epilogue.output), buffers, sizes, strides, Tiling(_TILE), device),
+                dense.gemm_launch((E4M3, epilogue.output), buffers, *shape, device, slots.sizes(problem).m),
             ]
         return Launches(device, launches, used + l * slab * (line + 4))

@@ -52,7 +52,7 @@ def config(source: Operand, operand: Number = BF16) -> RowsConfig:
 
 def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int | None = None) -> Tokens:
     """The pass over A. With no `sm_count` it leaves room on its SMs for the next kernel to start."""
-    m, _, k, l = sizes = problem.sizes
+    m, _, k, l = problem.sizes
     kernel, terms = config(problem.a, operand), slots.terms(problem.epilogue)
     line, a_rows = kernel.line_bytes(k), terms.a_rows
     size, scales = l * m * line, NULL
@@ -62,7 +62,7 @@ def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int 
     launch = (
         *(kernel, AT.a, AT.sfa, a_rows, *slots.amax_to_prepare(problem.epilogue)),
         *(
-            sizes,
+            slots.sizes(problem),
             problem.a.layout(problem.strides.a),
             Target(WORKSPACE, scales, order),
             kernel.count_threads(k),

@@ -40,6 +40,7 @@ def tokens(problem: Problem, operand: Number, device: Device) -> rows.Tokens:
 
 class _Wide(Route[Problem]):
     problem_type = Problem
+    takes_a_bound = True
     operand: ClassVar[Number]
     formats: ClassVar[tuple[Format, ...]]
 
@@ -75,7 +76,7 @@ class _Wide(Route[Problem]):
         return before + self._choose(problem, device).time
 
     def plan(self, problem: Problem, device: Device) -> Plan:
-        sizes, strides, epilogue = problem.sizes, problem.strides, problem.epilogue
+        sizes, strides, epilogue = slots.sizes(problem), problem.strides, problem.epilogue
         launches, address, token_strides, terms, used = tokens(problem, self.operand, device)
         _, tile, shares = self._choose(problem, device)
         work = Work(
