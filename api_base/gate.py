@@ -5,6 +5,7 @@ DTensor, lazily negated views, freed storage, the inputs of vmap. A plan is foun
 and only this module gives one, so no such tensor reaches a kernel.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,10 +73,20 @@ def admit(names: Sequence[str], tensors: Sequence[Any]) -> Passed:
 
 
 class Lookalikes:
-    """Recognises tensors with the signature of some that have passed, in a third of the time."""
+    """Recognises tensors with the signature of some that have passed, in a third of the time.
 
-    def __init__(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> None:
-        self._are_alike = torch_compat.tensor_guards(*tensors).check
+    The thread's dispatch keys must be as they were too, so none is alike under autocast, a trace or a
+    transform that has begun since. torch's guard overlooks some dispatch modes, and those are counted.
+    """
+
+    def __init__(self, tensors: Sequence[Any], addresses: list[int]) -> None:
+        """At least two of them are not None."""
+        self._absent = [index for index, tensor in enumerate(tensors) if tensor is None]
+        self._present = operator.itemgetter(
+            *(index for index in range(len(tensors)) if index not in self._absent)
+        )
+        self._are_alike = torch_compat.tensor_guards(*self._present(tensors)).check
+        self._latest: list[int] = []  # of those that need no second look
         self._misalignments = [address % ALIGNMENT for address in addresses]
 
     def __deepcopy__(self, memo: Any) -> "Lookalikes":
@@ -83,11 +94,20 @@ class Lookalikes:
 
     def addresses(self, tensors: Sequence[Any]) -> list[int] | None:
         """None leaves the matter to `admit`."""
-        if not self._are_alike(*tensors) or torch_compat.in_forward_mode():
+        if not self._are_alike(*self._present(tensors)) or torch_compat.in_forward_mode():
             return None
-        found = list(map(Tensor.data_ptr, tensors))
-        is_same = [address % ALIGNMENT for address in found] == self._misalignments
-        return found if is_same and min(found) >= _BEYOND_ANY_OFFSET else None
+        if torch_compat.count_dispatch_modes():
+            return None
+        for index in self._absent:
+            if tensors[index] is not None:
+                return None
+        found = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if found != self._latest:
+            is_same = [address % ALIGNMENT for address in found] == self._misalignments
+            if not is_same or min(self._present(found)) < _BEYOND_ANY_OFFSET:
+                return None
+            self._latest = found
+        return found
 
 
 def describe_sample(tensor: Tensor) -> TensorDesc:

@@ -11,6 +11,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gemm_amax import (
     BlockScaledTensor,
@@ -288,10 +289,47 @@ def test_a_trace_of_experts_follows_other_routing(pre_dispatch, device):
     assert_same_bits(traced(other), function(**other))
 
 
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen.append(op)
+        return op(*args, **kwargs or {})
+
+
+def warm_up(layer, x):
+    """Until the layer knows this call without asking what watches it."""
+    for _ in range(2):
+        layer(x)
+    assert layer._repeat
+
+
+def test_a_layer_that_knows_its_call_still_notices_autocast_gradients_and_modes(device):
+    layer = BlockScaledLinear(quantize(normal(N, K).to(device), "mxfp4"), normal(N).to(device))
+    x = normal(M, K).to(device)
+    layer.requires_grad_(False)
+    warm_up(layer, x)
+    with torch.autocast(device, torch.float16):
+        assert [layer(x).dtype for _ in range(3)] == [torch.float16] * 3
+    warm_up(layer, x)
+    assert layer(x.clone().requires_grad_()).requires_grad
+    warm_up(layer, x)
+    assert layer.requires_grad_()(x).requires_grad
+    with torch.no_grad():
+        warm_up(layer, x)
+    assert layer(x).requires_grad
+    with torch.no_grad():
+        with Recorder() as recorder:
+            layer(x)
+        assert torch.ops.gemm_amax.linear.default in recorder.seen
+
+
 def test_a_jit_trace_does_not_lose_the_product(device):
     layer = BlockScaledLinear(quantize(normal(N, K).to(device), "mxfp4"))
     first, second = (normal(M, K, seed=seed).to(device).bfloat16() for seed in (1, 2))
-    layer(first)
+    warm_up(layer, first)
     with pytest.warns((torch.jit.TracerWarning, DeprecationWarning)):
         traced = torch.jit.trace(layer, first)
     assert_same_bits(traced(second), layer(second))
@@ -362,6 +400,7 @@ def test_an_operator_takes_a_subclass_as_a_sample(device):
 def test_a_trace_of_real_tensors_records_the_product(pre_dispatch, device):
     layer = BlockScaledLinear(quantize(normal(N, K).to(device), "nvfp4"))
     x, other = (normal(M, K, seed=seed).to(device).bfloat16() for seed in (1, 2))
+    warm_up(layer, x)
     traced = make_fx(layer, pre_dispatch=pre_dispatch)(x)
     assert torch.ops.gemm_amax.linear.default in [node.target for node in traced.graph.nodes]
     assert_same_bits(traced(other), layer(other))

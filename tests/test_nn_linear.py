@@ -181,15 +181,32 @@ def test_the_plan_that_a_layer_keeps_never_outlives_a_change(device):
         lambda: setattr(layer.bias, "data", torch.stack([layer.bias] * 2, 1)[:, 0]),
         lambda: layer.load_state_dict(make(device=device, seed=3).state_dict(), assign=True),
         lambda: setattr(layer, "bias", None),
+        lambda: setattr(layer, "bias", nn.Parameter(normal(N).to(device), requires_grad=False)),
     ]
     for change in changes:
-        layer(x)
+        for _ in range(3):  # a call that repeats is known in a quicker way
+            layer(x)
         change()
         fresh = BlockScaledLinear(layer.weight, layer.bias, activations=layer.activations)
         assert_same_bits(layer(x), fresh(x))
     layer.weight_block_scales = layer.weight._blocked_scales[:-1]
     with pytest.raises(ValueError, match="bytes of scales"):
         layer(x)
+
+
+def test_a_layer_that_knows_its_call_still_sees_what_differs(device):
+    layer, x = make(device=device), tokens(device)
+    shifted, freed = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x), x.clone()
+    freed.untyped_storage().resize_(0)
+    expected = layer(x)
+    for same_values in (shifted, x.T.contiguous().T, torch._neg_view(-x)):
+        for _ in range(3):
+            assert_same_bits(layer(x), expected)
+        assert_same_bits(layer(same_values), expected)
+    for _ in range(3):
+        layer(x)
+    with pytest.raises(ValueError, match="no storage"):
+        layer(freed)
 
 
 def pickled(layer):

@@ -135,9 +135,9 @@ class Multiplier:
         self.plan.run((c, amax, *tensors), factor)
         return c[..., self._columns].clone(memory_format=torch.contiguous_format) if self._columns else c
 
-    def run_layer(self, passed: Passed) -> Tensor:
-        """For a layer's (input, elements, scales, global scale, bias)."""
-        (a, b, sfb, b_global, bias), _, at = passed
+    def run_layer(self, tensors: Sequence[Any], at: list[int]) -> Tensor:
+        """For a layer's (input, elements, scales, global scale, bias), and their addresses."""
+        a, b, sfb, b_global, bias = tensors
         if self._fit or self._columns:
             return self.run((a, b, None, sfb, None, b_global, None, bias))
         c = torch_compat.empty(*self._c)
@@ -174,4 +174,4 @@ def differ_only_in_rows(old: Any, new: Any) -> bool:
 
 
 def linear(passed: Passed, *options: Any) -> Tensor:
-    return remember(layer_multiplier, passed[1], *options).run_layer(passed)
+    return remember(layer_multiplier, passed[1], *options).run_layer(passed[0], passed[2])

@@ -16,8 +16,14 @@ from gemm_amax.nn._frozen import FrozenWeights, Kind, StoredPart, as_weight, che
 from gemm_amax.nn._weight import LayerWeight
 from gemm_amax_kernels.common.formats import FORMATS
 
+_ELSEWHERE = object()  # for a bias that is no parameter now, as under FSDP or a parametrization
 _NAMES = ("input", "weight_elements", "weight_block_scales", "weight_tensor_scale", "bias")
 _RELEASED_BUFFERS = ("_elements", "_scales", "_global_scale_bits")
+
+
+def _held_parts(buffers: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """A module's attributes are slow to read."""
+    return buffers["weight_elements"], buffers["weight_block_scales"], buffers["weight_tensor_scale"]
 
 
 class _WithGradient(torch.autograd.Function):
@@ -55,6 +61,9 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
     weight_format, weight_elements = StoredPart(), StoredPart()
     weight_block_scales, weight_tensor_scale = StoredPart(), StoredPart()
     _kept: tuple[Any, Any, Any] = (None, None, None)  # the latest call's signature and options, and its plan
+    # Once a call has come twice, what `forward` needs to know it again. In a model, where the CPU's caches
+    # are cold, each call into torch that this spares is worth a microsecond.
+    _repeat: tuple[gate.Lookalikes, Any, bool, product.Multiplier] | None = None
     _sharding: parallel.Sharding | None = None
 
     def __init__(
@@ -99,6 +108,15 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if self._sharding is None:
+            if not torch.compiler.is_dynamo_compiling() and self._repeat:
+                lookalikes, options, has_gradient, multiplier = self._repeat
+                tensors = (input, *_held_parts(self._buffers), self._parameters.get("bias", _ELSEWHERE))
+                if (
+                    options == (self.format, self.activations, self.precision)
+                    and not (has_gradient and torch.is_grad_enabled())
+                    and (addresses := lookalikes.addresses(tensors))
+                ):
+                    return multiplier.run_layer(tensors, addresses)
             return self._forward(input, self.bias)
         parallel.check_input(input, self._sharding.mesh, self.in_features)
         return parallel.linear(self._forward, input, self.bias, self._sharding, self.out_features)
@@ -114,14 +132,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
 
     def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """A call like the one before it needs no checks but the gate's, and has its plan."""
-        held = self._buffers  # a module's attributes are slow to read
-        tensors = (
-            input,
-            held["weight_elements"],
-            held["weight_block_scales"],
-            held["weight_tensor_scale"],
-            bias,
-        )
+        tensors = (input, *_held_parts(self._buffers), bias)
         options = (self.format, self.activations, self.precision == "fast")
         if gate.is_watched() or not (passed := gate.inspect(tensors)):
             self._check_call(input, bias)
@@ -133,8 +144,14 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
                 self._check_call(input, bias)
                 passed = gate.admit(_NAMES, (input, *self._held("weight"), bias))
             multiplier = remember(product.layer_multiplier, passed[1], *options)
-            vars(self)["_kept"] = passed[1], options, multiplier
-        return multiplier.run_layer(passed)
+            vars(self).update(_kept=(passed[1], options, multiplier), _repeat=None)
+        elif not (input.requires_grad or self._sharding or torch.is_autocast_enabled(input.device.type)):
+            settings, has_gradient = (
+                (self.format, self.activations, self.precision),
+                bias is not None and bias.requires_grad,
+            )
+            vars(self)["_repeat"] = gate.Lookalikes(tensors, passed[2]), settings, has_gradient, multiplier
+        return multiplier.run_layer(passed[0], passed[2])
 
     def _check_call(self, input: Tensor, bias: Tensor | None) -> None:
         check_tensor("input", input, WIDE_DTYPES)
@@ -183,7 +200,9 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         self._sharding, self._shard = sharding, _stored.describe_shard(mesh.get_local_rank(), mesh.size())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_kept"}
+        return {
+            name: value for name, value in super().__getstate__().items() if name not in ("_kept", "_repeat")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
