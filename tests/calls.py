@@ -110,23 +110,29 @@ def only_route(route):
 @contextlib.contextmanager
 def on_the_ragged_kernel(tile_tokens, route=None):
     route = route or RaggedNarrow()
-    steps = route._steps
+    gemms = route._gemms
 
-    def one_step(weights):
-        return {config: time for config, time in steps(weights).items() if config.tile_tokens == tile_tokens}
+    def first_with_that_tile(weights):
+        return [config for config in gemms(weights) if config.tile_tokens == tile_tokens][:1]
 
-    with mock.patch.object(route, "_steps", one_step), only_route(route):
+    with mock.patch.object(route, "_gemms", first_with_that_tile), only_route(route):
         yield
+
+
+class TwoCrews(RaggedNarrow):
+    def _gemms(self, weights):
+        return [config for config in super()._gemms(weights) if config.two_crews]
 
 
 def hoppers_ragged_kernels():
     """A route, a tile, and the kinds of a and b. The portable ones run there too."""
     narrow = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
     for route, tiles, pairs in (
-        (RaggedNarrow(), (8, 16, 32, 64, 128), narrow),
+        (RaggedNarrow(), (8, 16, 24, 48, 64), narrow),
+        (TwoCrews(), (8, 8), narrow),
         (RaggedNarrow(portable=True), (8, 16, 32), narrow),
-        (RaggedWide(), (160, 256), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
-        (RaggedFast(), (160, 256), [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]),
+        (RaggedWide(), (288, 288), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
+        (RaggedFast(), (64, 64, 288, 288), [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]),
     ):
         yield from ((route, tile, pair) for tile, pair in zip(tiles, itertools.cycle(pairs)))
 

@@ -9,11 +9,12 @@ import itertools
 import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm90, gemm, gemm_amax_wrapper, grouped_gemm, quantize
+from gemm_amax._routes.sm90.fused import FusedFolding
 from gemm_amax._routes.streaming import PortableStreaming
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
-from tests import quantized, test_grouped, test_nn_experts
+from tests import quantized, test_fused, test_grouped, test_nn_experts
 from tests.activations import GPT_OSS, activated
 from tests.calls import (
     hoppers_ragged_kernels,
@@ -205,6 +206,14 @@ def run_ragged_kernels():
         quantized.quantize(wide, "nvfp4").check(c.to("cpu"))
 
 
+def run_fused_kernels():
+    for (route, pair), tile in zip(test_fused.WIDE[::3], (160, 256), strict=True):
+        print("fused", type(route).__name__, tile, pair, flush=True)
+        with on_the_wide_kernel(tile, clusters=3, way=-1):
+            test_fused.check(route, pair, tile + 5, 320, 330, "cuda", test_fused.OUTPUTS[1:2])
+    test_fused.check(FusedFolding(), ("mxfp8", "mxfp4"), 133, 320, 330, "cuda", test_fused.OUTPUTS[1:3])
+
+
 def run_experts():
     for tokens, k, format, activations in EXPERTS_CASES:
         print("experts", tokens, k, format, activations, flush=True)
@@ -243,6 +252,7 @@ def main():
         run_gemms(GEMM_CASES[:4], "exact", quantized.check_result)
     if native_class() is GemmAmaxSm90:
         run_ragged_kernels()
+        run_fused_kernels()
     run_layers()
     run_outputs()
     run_groups()

@@ -1,5 +1,6 @@
 """`grouped_gemm`, on operands whose sums are exact. The CPU also runs the tiles that a GPU uses."""
 
+import functools
 import itertools
 import random
 
@@ -9,7 +10,7 @@ import torch
 from gemm_amax import Gated, GemmAmaxSm90, grouped_gemm, quantize
 from gemm_amax._api import batching
 from gemm_amax._routes.ragged import RaggedFast
-from tests import quantized
+from tests import quantized, test_fused
 from tests.activations import GPT_OSS, activated
 from tests.calls import hoppers_ragged_kernels, native_class, on_the_ragged_kernel
 from tests.quantized import (
@@ -125,10 +126,18 @@ def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair):
     if native_class() is not GemmAmaxSm90:
         pytest.skip("needs Hopper")
     sizes = [random.Random(e).choice([0, 1, tile - 1, tile, 3 * tile + 1]) for e in range(40)]
+    sizes[:9] = [tile + tile * ninths // 9 for ninths in range(9)]  # a last tile of every width
     a, b, ends = operands(sizes, "cuda", pair, n=1344, k=1190, unused=5)
     bias = normal(40, 1344, device="cuda")
     with on_the_ragged_kernel(tile, route):
         first, second = (run(a, b, ends, bias=bias, precision="fast") for _ in range(2))
+        offs = torch.tensor(ends, dtype=torch.int32, device="cuda")
+        multiply = functools.partial(
+            grouped_gemm, as_argument(a), b.tensor(), offs, bias=bias, precision="fast"
+        )
+        for outputs in test_fused.OUTPUTS[:2]:
+            bound = 2 * quantized.FAST_BOUND if isinstance(route, RaggedFast) else 1e-6
+            test_fused.check_outputs(multiply, reference(a, b, ends, bias), bound, *outputs)
     assert_same_bits(first, second)
     if isinstance(route, RaggedFast):
         check_within(quantized.FAST_BOUND, first, reference(a, b, ends, bias))

@@ -10,7 +10,7 @@ from api_base import cache, device, gate
 from api_base.kernel import Kernel
 from api_base.launches import Launches
 from api_base.occupancy import resident_clusters
-from gemm_amax import GemmAmax, _routes, capabilities, gemm, quantize
+from gemm_amax import GemmAmax, _routes, capabilities, gemm, grouped_gemm, quantize, stack
 from gemm_amax._api.gemm import PARTNERS
 from gemm_amax._api.product import layer_multiplier
 from gemm_amax._api.quantizers import empty_parts, part_shapes
@@ -72,6 +72,7 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
             gemm(quantize(x, activations), q)
             tokens, weights = (quantize(torch.ones(64, 128), each) for each in (activations, format))
             gemm(tokens, weights, activation="relu", precision=precision)
+            grouped_gemm(tokens, stack([weights]), torch.tensor([64]).int(), precision=precision)
         for out_dtype, activations in itertools.product(UNPACKED_OUTPUTS, PARTNERS[format]):
             gemm(quantize(x, activations), q, out_dtype=out_dtype, precision="fast")
         if dtype != torch.float32:

@@ -90,7 +90,7 @@ def _extent(factor: TensorDesc | None) -> Extent:
 
 def _describe(signature: Signature, options: _Options) -> GroupedProblem:
     """As it is once the tensors are fitted to it."""
-    a, b, _, sfa, sfb, a_global, b_global, alpha, bias, _ = map(describe, signature)
+    a, b, offs, sfa, sfb, a_global, b_global, alpha, bias, _ = map(describe, signature)
     weights, format = FORMATS[options.b_format], FORMATS.get(options.out_format or "")
     (experts, n, _), (_, k) = b.shape, validation.check_parts("b", weights, b, sfb, b_global)
     if options.a_format:
@@ -106,7 +106,7 @@ def _describe(signature: Signature, options: _Options) -> GroupedProblem:
     )
     factors = (_extent(a_global), _extent(b_global), options.has_factor, _extent(alpha))
     epilogue = Epilogue(output, Amax.FRESH, *factors, bias and formats.number_of(bias.dtype))
-    kind = (tokens, Operand.of(weights), epilogue, options.activation, format, options.fast)
+    kind = (tokens, Operand.of(weights), epilogue, options.activation, format, options.fast, bool(offs))
     return GroupedProblem(Sizes(rows, n, k, experts), strides, *kind)
 
 

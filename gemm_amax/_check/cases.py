@@ -90,6 +90,19 @@ def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.
     )
 
 
+def _gated(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
+    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, size, size))
+    a, x, b, w = (each.to(device) for each in operands)
+    options: Any = {"activation": Gated("relu"), "out_dtype": torch.float32, "precision": precision}
+    return Trial(
+        functools.partial(gemm, a, b, **options),
+        activate(x.double() @ w.double().T, Gated("relu")),
+        2 * (FAST if precision == "fast" else EXACT),
+        functools.partial(torch.mm, x.bfloat16(), w.bfloat16().T),
+        _with_amax,
+    )
+
+
 def _routing(device: torch.device, size: int) -> Trial:
     """There and back, so each token is only weighted. One choice in eight is of an absent expert."""
     tokens, experts = size // 4 + 1, 7
@@ -145,6 +158,11 @@ CASES = [
         ("mxfp8", "mxfp8", 520, "fast"),
     ),
     *_products(GroupedProblem, _experts, ("bfloat16", "nvfp4", 12, "exact"), ("mxfp8", "mxfp4", 500, "fast")),
+    Case(
+        "520 rows, with a gate, fast",
+        GroupedProblem,
+        functools.partial(_gated, "mxfp8", "mxfp4", 520, "fast"),
+    ),
     *(Case("5 of 7 experts", problem_type, _routing) for problem_type in (ScatterProblem, CombineProblem)),
     Case("matmul_fp8, 5 rows", GroupwiseProblem, _groupwise),
     *(Case(format, QuantizeProblem, functools.partial(_quantizing, format)) for format in ("mxfp8", "nvfp4")),

@@ -134,10 +134,11 @@ class GroupedProblem(NamedTuple):
     activation: Activation
     out_format: Format | None
     fast: bool
+    has_ends: bool  # or else it is a `gemm`, with one expert
 
 
 class GroupedBuffers(NamedTuple):
-    """With no `ends`, the one expert has all rows. The others are for a block-scaled C."""
+    """All but `ends` are for a block-scaled C."""
 
     ends: Any
     sfc: Any

@@ -22,6 +22,7 @@ from gemm_amax._routes.reference.routing import ReferenceCombine, ReferenceScatt
 from gemm_amax._routes.routing import Combine, Scatter
 from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
+from gemm_amax._routes.sm90.fused import FusedFast, FusedFolding, FusedWide
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
 from gemm_amax._routes.sm90.wide import Wide, WideFast
 from gemm_amax._routes.sm100.dense import Tcgen05
@@ -53,6 +54,9 @@ _HOPPER: list[Route[Any]] = [
     RaggedNarrow(),
     RaggedWide(),
     RaggedFast(),
+    FusedWide(),
+    FusedFast(),
+    FusedFolding(),
     GroupwiseDense(),
     GroupwiseStreaming(),
     ReferenceGroupwise(),

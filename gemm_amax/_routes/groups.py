@@ -7,8 +7,8 @@ from api_base.launches import Launch
 from gemm_amax._core.problem import Buffers, Extent, GroupedBuffers, GroupedProblem
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.common.arguments import Bytes, ScaleRule
-from gemm_amax_kernels.common.formats import ATOM_ROWS, OUTPUTS, Rounding, ceil_div
-from gemm_amax_kernels.ragged.config import Groups, Pitches, TableConfig, Target
+from gemm_amax_kernels.common.formats import ATOM_ROWS, K_GRANULE, OUTPUTS, Rounding, ceil_div
+from gemm_amax_kernels.ragged.config import LANE_COLUMNS, Groups, Pitches, TableConfig, Target
 
 _MORE = GroupedBuffers(
     *launches.addresses(len(Buffers._fields + GroupedBuffers._fields))[len(Buffers._fields) :]
@@ -30,6 +30,12 @@ def likely_tiles(groups: Groups) -> float:
         min(groups.rows, max(1, mean + each * spread)) for each in (-1.3, -0.5, 0, 0.5, 1.3)
     ]  # quintiles
     return used * sum(math.ceil(size * groups.parts / groups.tile_lines) for size in sizes) / len(sizes)
+
+
+def has_whole_runs(problem: GroupedProblem) -> bool:
+    """Whether a row of C is made of what the epilogue stores at once: a lane's columns, or a block."""
+    granule = K_GRANULE if problem.out_format else LANE_COLUMNS
+    return problem.sizes.n % (granule << problem.activation.is_gated) == 0
 
 
 def target(problem: GroupedProblem) -> Target:

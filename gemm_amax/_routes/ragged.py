@@ -1,6 +1,5 @@
 """Ragged groups, in three launches: a pass over A unless it can stay, a table of tiles, and the product."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -12,21 +11,19 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, GroupedProblem, Problem
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import groups as grouping
-from gemm_amax._routes import streaming
+from gemm_amax._routes import ragged_costs, streaming
 from gemm_amax._routes.slots import AT
-from gemm_amax._routes.sm90 import costs, rows, wide, wide_costs
+from gemm_amax._routes.sm90 import costs, rows, wide
 from gemm_amax_kernels.common.formats import (
     BF16,
     E4M3,
     FORMATS,
-    K_GRANULE,
     Format,
     Number,
     ceil_div,
 )
 from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
 from gemm_amax_kernels.ragged.config import (
-    LANE_COLUMNS,
     Groups,
     NarrowConfig,
     RaggedConfig,
@@ -34,9 +31,7 @@ from gemm_amax_kernels.ragged.config import (
     TableConfig,
     Work,
 )
-from gemm_amax_kernels.streaming.config import TILE_TOKENS, TILE_WEIGHTS
-
-_EPILOGUE = 0.012  # µs for each line of a tile: a guess, from the wide kernel's direct stores
+from gemm_amax_kernels.streaming.config import TILE_WEIGHTS
 
 
 def _all_rows(problem: GroupedProblem) -> Problem:
@@ -57,8 +52,7 @@ class _Ragged(Route[GroupedProblem]):
     formats: Sequence[Format] = tuple(FORMATS.values())
 
     @abstractmethod
-    def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
-        """The kernels, each with the µs that the dense kernel with its main loop takes for a step."""
+    def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]: ...
 
     @abstractmethod
     def _pass(self, problem: Problem) -> list[KernelConfig]: ...
@@ -68,30 +62,33 @@ class _Ragged(Route[GroupedProblem]):
 
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
         dense = _all_rows(problem)
-        return [*self._pass(dense), TableConfig(), *self._steps(streaming.weights(dense))]
+        return [*self._pass(dense), TableConfig(), *self._gemms(streaming.weights(dense))]
 
     def all_kernels(self) -> list[KernelConfig]:
         kinds = [ScaledWeights(format.blocking, format.element) for format in self.formats]
-        return [TableConfig(), *(config for kind in kinds for config in self._steps(kind))]
+        return [TableConfig(), *(config for kind in kinds for config in self._gemms(kind))]
 
     def _choose(self, problem: GroupedProblem, device: Device) -> tuple[float, Any, Groups]:
         (m, n, k, experts), dense, options = problem.sizes, _all_rows(problem), []
-        for config, step in self._steps(streaming.weights(dense)).items():
+        for config in self._gemms(streaming.weights(dense)):
             groups = Groups(experts, m, streaming.parts(dense), config.tile_tokens)
-            waves = math.ceil(
-                grouping.likely_tiles(groups) * _patches(n, config.cluster) * config.cluster / device.sm_count
+            shape = (
+                _patches(n, config.cluster) * config.cluster,
+                ceil_div(k, STEP_K),
+                problem.strides.b.line,
             )
-            options.append(
-                (waves * (ceil_div(k, STEP_K) * step + config.tile_tokens * _EPILOGUE), config, groups)
-            )
+            options.append((ragged_costs.time(config, groups, *shape, device.sm_count), config, groups))
         return min(options, key=lambda option: option[0])
 
     def estimate(self, problem: GroupedProblem, device: Device) -> float:
         (m, n, k, experts), dense = problem.sizes, _all_rows(problem)
         time, _, groups = self._choose(problem, device)
         counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * _patches(n, 1))
-        granule = (K_GRANULE if problem.out_format else LANE_COLUMNS) << problem.activation.is_gated
-        if n % granule or max(counts) > grouping.LARGEST_COUNT or not streaming.fits(dense):
+        if (
+            not grouping.has_whole_runs(problem)
+            or max(counts) > grouping.LARGEST_COUNT
+            or not streaming.fits(dense)
+        ):
             return NEVER
         return time + (costs.rewriting(m * k * (problem.a.number.bits + 16)) if self._pass(dense) else 0)
 
@@ -118,11 +115,13 @@ class RaggedNarrow(_Ragged):
     def __init__(self, portable: bool = False) -> None:
         self._portable = portable
 
-    def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
-        tiles = [tile for tile in TILE_TOKENS if tile <= 32 or not self._portable]
-        return {
-            NarrowConfig(weights, tile, portable=self._portable): costs.STREAMING[tile][1] for tile in tiles
-        }
+    def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]:
+        if self._portable:
+            return [NarrowConfig(weights, tile, portable=True) for tile in (8, 16, 32)]
+        return [
+            *(NarrowConfig(weights, tile) for tile in (8, 16, 24, 48, 64)),
+            NarrowConfig(weights, 8, two_crews=True),
+        ]
 
     def _pass(self, problem: Problem) -> list[KernelConfig]:
         return [streaming.tokens(problem)]
@@ -137,19 +136,15 @@ class RaggedNarrow(_Ragged):
 
 class RaggedWide(_Ragged):
     operand: Number = BF16
+    tiles: tuple[int, ...] = (288,)
 
     def serves(self, problem: GroupedProblem) -> bool:
         stored = rows.stored(tuple(self.formats))
-        return problem.b in stored and (
-            problem.a in stored or (problem.a == wide.IN_PLACE and self.operand == BF16)
-        )
+        takes_a = problem.a in stored or (problem.a == wide.IN_PLACE and self.operand == BF16)
+        return problem.has_ends and takes_a and problem.b in stored
 
-    def _steps(self, weights: ScaledWeights) -> dict[RaggedConfig, float]:
-        bits = self.operand.bits, weights.element.bits
-        return {
-            RaggedWideConfig(weights, tile, self.operand): wide_costs.step_time(bits, tile)
-            for tile in (160, 256)
-        }
+    def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]:
+        return [RaggedWideConfig(weights, tile, self.operand) for tile in self.tiles]
 
     def _pass(self, problem: Problem) -> list[KernelConfig]:
         return wide.passes(problem, self.operand)
@@ -160,6 +155,7 @@ class RaggedWide(_Ragged):
 
 class RaggedFast(RaggedWide):
     operand = E4M3
+    tiles = (64, 288)
     formats = rows.FOLDABLE
 
     def serves(self, problem: GroupedProblem) -> bool:

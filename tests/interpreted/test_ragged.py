@@ -14,7 +14,7 @@ from gemm_amax_kernels.ragged.config import RaggedConfig
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
-from tests.calls import on_the_ragged_kernel
+from tests.calls import TwoCrews, on_the_ragged_kernel
 from tests.cases import assert_identical
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
 from tests.test_grouped import SENSELESS, operands, reference, run
@@ -47,10 +47,10 @@ def check_terms(gpu, sizes, pair, tile, dtype, route=None, n=72, k=160):
     [
         ((BF16, "nvfp4"), 8, BF16),
         ((F16, "mxfp8"), 16, F16),
-        pytest.param(("mxfp8", "mxfp4"), 32, F32, marks=SLOW),
+        pytest.param(("mxfp8", "mxfp4"), 24, F32, marks=SLOW),
         pytest.param(("nvfp4", "nvfp4"), 64, torch.float8_e4m3fn, marks=SLOW),
-        pytest.param(("mxfp8_e5m2", "mxfp8_e5m2"), 128, torch.float8_e5m2, marks=SLOW),
-        pytest.param((F16, "mxfp4"), 128, BF16, marks=SLOW),
+        pytest.param(("mxfp8_e5m2", "mxfp8_e5m2"), 48, torch.float8_e5m2, marks=SLOW),
+        pytest.param((F16, "mxfp4"), 48, BF16, marks=SLOW),
     ],
     ids=label,
 )
@@ -61,18 +61,23 @@ def test_on_hopper(hopper, pair, tile, dtype):
 @pytest.mark.parametrize(
     ("pair", "tile", "dtype", "route"),
     [
-        ((BF16, "nvfp4"), 160, BF16, ragged.RaggedWide()),
-        pytest.param(("mxfp8", "mxfp4"), 160, F32, ragged.RaggedFast(), marks=SLOW),
-        pytest.param(("nvfp4", "nvfp4"), 256, F16, ragged.RaggedWide(), marks=SLOW),
-        pytest.param((BF16, "mxfp8"), 256, F32, ragged.RaggedWide(), marks=SLOW),
-        pytest.param(("mxfp8", "mxfp8"), 256, BF16, ragged.RaggedFast(), marks=SLOW),
+        (("mxfp8", "mxfp4"), 64, F32, ragged.RaggedFast()),
+        pytest.param((BF16, "nvfp4"), 288, BF16, ragged.RaggedWide(), marks=SLOW),
+        pytest.param(("nvfp4", "nvfp4"), 288, F16, ragged.RaggedWide(), marks=SLOW),
+        pytest.param((BF16, "mxfp8"), 288, F32, ragged.RaggedWide(), marks=SLOW),
+        pytest.param(("mxfp8", "mxfp8"), 288, BF16, ragged.RaggedFast(), marks=SLOW),
     ],
     ids=lambda value: type(value).__name__ if isinstance(value, ragged.RaggedWide) else label(value),
 )
 def test_the_wide_main_loops(hopper, pair, tile, dtype, route):
     """These scales are so close that folding loses nothing, and the interpreter's FP8 sums keep all bits."""
     with mock.patch.object(route, "serves", return_value=True):
-        check_terms(hopper, [3, 0, tile + 1], pair, tile, dtype, route, n=136)
+        check_terms(hopper, [3, 0, tile + 3 * tile // 5], pair, tile, dtype, route, n=136)
+
+
+def test_two_crews_share_the_steps_of_each_tile(hopper):
+    """With three steps, they take turns at starting a tile."""
+    check_terms(hopper, [3, 0, 9], (BF16, "mxfp4"), 8, BF16, TwoCrews(), k=352)
 
 
 GROUPS = {
@@ -165,16 +170,14 @@ def test_a_block_scaled_output_is_the_float32_one_quantized(hopper, format, acti
 
 
 @pytest.mark.parametrize(
-    ("kind", "tile", "route"),
-    [(F16, 8, None), ("nvfp4", 16, None), pytest.param(BF16, 160, ragged.RaggedWide(), marks=SLOW)],
-    ids=["float16", "nvfp4", "wide"],
+    ("kind", "tile"), [(F16, 8), ("nvfp4", 16), pytest.param(BF16, 24, marks=SLOW)], ids=label
 )
-def test_gemm_with_a_gate_is_one_group(hopper, kind, tile, route):
+def test_gemm_with_a_gate_is_one_group(hopper, kind, tile):
     a = quantized.exact_operand((3, tile // 2 - 1, 32), kind, "cpu")
     a = with_global_scales(a, (3, 1, 1)) if kind == "nvfp4" else a
     b, bias = quantized.exact_operand((64, 32), "nvfp4", "cpu", seed=1), normal(64)
     arguments, options = (quantized.as_argument(a), b.tensor()), {"bias": bias, "activation": GPT_OSS}
-    with on_the_ragged_kernel(tile, route):
+    with on_the_ragged_kernel(tile):
         wide = gemm(*arguments, **options, out_dtype=F32)
         quantized.quantize(wide[0], "mxfp8").check(gemm(*arguments, **options, out_format="mxfp8")[0])
     check_within(1e-6, wide, activated(quantized.product(a, b, bias), GPT_OSS))

@@ -14,13 +14,18 @@ from gemm_amax._core.route import Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.common.arguments import Bytes, Schedule, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, OUTPUTS, Number
 from gemm_amax_kernels.sm90.dense.config import BF16_BYTES, DecodeConfig, GemmConfig
 
 
 def gemm_kernels(output: Number, operand: Number = BF16) -> list[KernelConfig]:
     return [GemmConfig(output, tile_n, operand) for _, tile_n in heuristics.SM90_TILES]
+
+
+def schedule(sizes: Sizes, tiling: Tiling, device: Device) -> tuple[heuristics.Shape, Schedule]:
+    tile, cluster = heuristics.choose_sm90(sizes, tiling, device.sm_count)
+    return tile, heuristics.schedule(sizes, tile, cluster, resident_clusters(device, cluster))
 
 
 def gemm_launch(
@@ -33,15 +38,9 @@ def gemm_launch(
     m: int | None = None,
 ) -> Launch:
     """`numbers` are the types of the operands and of C. The kernel gets `m` in place of a bound."""
-    tile, cluster = heuristics.choose_sm90(sizes, tiling, device.sm_count)
-    schedule = heuristics.schedule(sizes, tile, cluster, resident_clusters(device, cluster))
-    return (
-        GemmConfig(numbers[1], tile[1], numbers[0]),
-        *buffers,
-        Sizes(m or sizes.m, *sizes[1:]),
-        *strides,
-        schedule,
-    )
+    (_, tile_n), patches = schedule(sizes, tiling, device)
+    given = Sizes(m or sizes.m, *sizes[1:])
+    return GemmConfig(numbers[1], tile_n, numbers[0]), *buffers, given, *strides, patches
 
 
 def _decoded_m(problem: Problem) -> int:

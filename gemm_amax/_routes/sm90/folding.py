@@ -16,6 +16,7 @@ from gemm_amax_kernels.sm90.dense.config import GemmConfig
 from gemm_amax_kernels.sm90.rows.config import LEAST_SHARED_BYTES, NATURAL_ORDER, Target
 
 _TILE = (128, 256)
+TILING = Tiling(_TILE)
 SLAB_BYTES = 64 * 2**20  # of folded weights at a time, if the problem is frugal
 
 
@@ -28,7 +29,7 @@ def _slab_rows(problem: Problem) -> int:
     return min(ceil_div(tiles, ceil_div(tiles, fitting)) * _TILE[1], n)
 
 
-def _fold_weights(problem: Problem, first: int, count: int, target: Target) -> Launch:
+def fold_weights(problem: Problem, first: int, count: int, target: Target) -> Launch:
     _, n, k, l = problem.sizes
     kernel = rows.config(problem.b, E4M3)
     scales = AT.sfb + layouts.blocked_bytes(1, first, k // problem.blocking.size)
@@ -62,9 +63,7 @@ class Folding(Route[Problem]):
         if l * max(m, n) > rows.LARGEST_COUNT:
             return NEVER
         slab = _slab_rows(problem)
-        each = costs.dense(
-            Sizes(m, slab, k, l), slab, problem.blocking.bits, 1, Tiling(_TILE), device.sm_count
-        )
+        each = costs.dense(Sizes(m, slab, k, l), slab, problem.blocking.bits, 1, TILING, device.sm_count)
         return costs.rewriting(l * m * k * (problem.a.number.bits + 8)) + each * n / slab
 
     def plan(self, problem: Problem, device: Device) -> Plan:
@@ -76,9 +75,9 @@ class Folding(Route[Problem]):
             count, c = min(slab, n - first), AT.c + first * epilogue.output.bits // 8
             buffers = (tokens, *target[:2], c, slots.amax(epilogue), slots.from_column(terms, first))
             strides = ProductStrides(a_strides, Strides(line, Bytes(count * line)), problem.strides.c)
-            shape = (Sizes(m, count, k, l), strides, Tiling(_TILE))
+            shape = (Sizes(m, count, k, l), strides, TILING)
             launches += [
-                _fold_weights(problem, first, count, target),
+                fold_weights(problem, first, count, target),
                 dense.gemm_launch((E4M3, epilogue.output), buffers, *shape, device, slots.sizes(problem).m),
             ]
         return Launches(device, launches, used + l * slab * (line + 4))

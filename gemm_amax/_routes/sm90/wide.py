@@ -1,11 +1,11 @@
 """The routes for many rows of A: B is read as it is stored, and decoded or folded in registers."""
 
 import functools
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from api_base.launches import WORKSPACE, Launches
+from api_base.launches import WORKSPACE, Launch, Launches
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, Operand, Problem, Tiling
 from gemm_amax._core.route import NEVER, Route
@@ -15,7 +15,7 @@ from gemm_amax._routes.sm90 import costs, rows, wide_costs
 from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, FORMATS, OUTPUTS, Format, Number
 from gemm_amax_kernels.common.weights import ScaledWeights
 from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
-from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_TOKENS, WideConfig, Work, partial_bytes
+from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_TOKENS, Shares, WideConfig, Work, partial_bytes
 
 IN_PLACE = Operand(BF16)
 
@@ -36,6 +36,20 @@ def tokens(problem: Problem, operand: Number, device: Device) -> rows.Tokens:
         return rows.Tokens([], AT.a, problem.strides.a, slots.terms(problem.epilogue), 0)
     order = NATURAL_ORDER if operand == BF16 else problem.blocking.bits
     return rows.rewrite(problem, order, operand, device.sm_count)
+
+
+class Prepared(NamedTuple):
+    """All of a plan but the kernel, whose epilogue may differ."""
+
+    tokens: rows.Tokens
+    tile: int
+    work: Work
+    shares: Shares
+
+    def plan(self, problem: Problem, device: Device, gemm: Launch) -> Plan:
+        before, partials = self.tokens.launches, self.shares.sharers * PAIR * partial_bytes(self.tile)
+        cleared = AT.amax if problem.epilogue.amax == Amax.FRESH and not before else 0
+        return Launches(device, [*before, gemm], self.tokens.workspace_bytes + partials, cleared)
 
 
 class _Wide(Route[Problem]):
@@ -75,22 +89,18 @@ class _Wide(Route[Problem]):
             before = costs.rewriting(l * m * k * (problem.a.number.bits + self.operand.bits))
         return before + self._choose(problem, device).time
 
-    def plan(self, problem: Problem, device: Device) -> Plan:
-        sizes, strides, epilogue = slots.sizes(problem), problem.strides, problem.epilogue
-        launches, address, token_strides, terms, used = tokens(problem, self.operand, device)
+    def prepare(self, problem: Problem, device: Device) -> Prepared:
+        strides, source = problem.strides, tokens(problem, self.operand, device)
         _, tile, shares = self._choose(problem, device)
-        work = Work(
-            OUTPUTS.index(epilogue.output),
-            token_strides.line,
-            WORKSPACE + used,
-            token_strides,
-            strides.b,
-            strides.c,
-        )
-        buffers = (address, AT.b, AT.sfb, AT.c, slots.amax(epilogue), terms)
-        cleared = AT.amax if epilogue.amax == Amax.FRESH and not launches else 0
-        launches.append((_gemm(problem.b, tile, self.operand), *buffers, sizes, work, shares))
-        return Launches(device, launches, used + shares.sharers * PAIR * partial_bytes(tile), cleared)
+        output, partials = OUTPUTS.index(problem.epilogue.output), WORKSPACE + source.workspace_bytes
+        work = Work(output, source.strides.line, partials, source.strides, strides.b, strides.c)
+        return Prepared(source, tile, work, shares)
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        source, tile, work, shares = ready = self.prepare(problem, device)
+        buffers = (source.address, AT.b, AT.sfb, AT.c, slots.amax(problem.epilogue), source.terms)
+        gemm = (_gemm(problem.b, tile, self.operand), *buffers, slots.sizes(problem), work, shares)
+        return ready.plan(problem, device, gemm)
 
 
 class Wide(_Wide):

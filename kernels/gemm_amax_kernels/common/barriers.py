@@ -32,9 +32,11 @@ def arrive(barrier: Int32, when: Any = None) -> None:
     ptx.emit("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
 
 
-def arrive_expecting(barrier: Int32, copied_bytes: int, when: Any = None) -> None:
+def arrive_expecting(barrier: Int32, copied_bytes: int | Int32, when: Any = None) -> None:
     """Arrive, and hold the phase open until TMA has delivered that many bytes."""
-    ptx.emit(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {copied_bytes};", barrier, when=when)
+    ptx.emit(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int32(copied_bytes), when=when
+    )
 
 
 def in_cta(address: Int32, rank: Int32) -> Int32:

@@ -34,19 +34,30 @@ def _function(name: str, x: Float32, alpha: Float32) -> Float32:
 
 
 @cute.jit
-def _apply(values: list[Float32], activation: Activation) -> list[Float32]:
+def function(values: list[Float32], activation: Activation) -> list[Float32]:
     for index in cutlass.range_constexpr(1, len(FUNCTIONS)):
         if activation.function == index:
             values = [_function(FUNCTIONS[index], value, activation.alpha) for value in values]
     return values
 
 
+def _ups(values: list[Float32], activation: Activation) -> list[Float32]:
+    limit = activation.limit
+    return [convert.at_least(_at_most(up, limit), -limit) + activation.up_offset for up in values[1::2]]
+
+
+def gate(values: list[Float32], activation: Activation) -> list[Float32]:
+    """A result for each pair."""
+    results = function([_at_most(each, activation.limit) for each in values[0::2]], activation)
+    return [result * up for result, up in zip(results, _ups(values, activation), strict=True)]
+
+
 def apply(values: list[Float32], activation: Activation) -> list[Float32]:
-    """Half as many results: those of all the pairs under a gate, and otherwise of the first values."""
+    """Either, with no branch. It gives half as many results: with no gate, those of the first values."""
     is_gated, limit = activation.is_gated != 0, activation.limit
     pairs = zip(values[0::2], values, strict=False)
-    results = _apply(
-        [cutlass.select_(is_gated, _at_most(gate, limit), value) for gate, value in pairs], activation
+    results = function(
+        [cutlass.select_(is_gated, _at_most(first, limit), value) for first, value in pairs], activation
     )
-    ups = [convert.at_least(_at_most(up, limit), -limit) + activation.up_offset for up in values[1::2]]
+    ups = _ups(values, activation)
     return [cutlass.select_(is_gated, result * up, result) for result, up in zip(results, ups, strict=True)]

@@ -16,7 +16,10 @@ from gemm_amax_kernels.streaming.config import (
 
 ENTRY_BYTES = 16  # in the table of tiles
 LANE_COLUMNS = 4  # of C, which a lane stores at once
-_BATCH_LINES = 64  # of sums, which pass through shared memory at a time
+BATCH_LINES = 64  # of sums, which pass through shared memory at a time
+# A full tile is a little over 256 tokens, so that groups of about a power of two do not end in a sliver.
+_WIDTHS = {64: (32, 48, 64), 288: (96, 144, 192, 224, 256, 288)}
+_SWIZZLE_BYTES = 1024
 
 
 class Groups(NamedTuple):
@@ -78,14 +81,20 @@ class TableConfig:
 
 @dataclass(frozen=True)
 class NarrowConfig(StreamConfig):
-    """The stages stay in use from tile to tile, so the sums have a place of their own, after the barriers."""
+    """The stages stay in use from tile to tile, so the sums have a place of their own, after the barriers.
+
+    A second CTA on the SM does what a second crew would, and also hides the first one's epilogue. Only if
+    the tiles are so few that each CTA has an SM to itself, `two_crews` are quicker.
+    """
+
+    two_crews: bool = False
 
     module: ClassVar[str] = "gemm_amax_kernels.ragged.narrow"
     cluster: ClassVar[int] = 1
 
     @property
     def name(self) -> str:
-        return f"ragged_{super().name}"
+        return f"ragged_{super().name}" + "_two_crews" * self.two_crews
 
     @property
     def gain(self) -> int:
@@ -93,21 +102,25 @@ class NarrowConfig(StreamConfig):
 
     @property
     def crews(self) -> int:
-        """A second CTA does what a second crew would, and also hides the first one's epilogue."""
-        return 1
+        return 1 + self.two_crews
 
     @property
     def ctas_per_sm(self) -> int:
-        return 2 if self.tile_tokens <= 32 else 1
+        """Wider tiles lack the registers."""
+        return 2 if self.tile_tokens <= 48 and not self.two_crews else 1
 
     @property
-    def sum_lines(self) -> int:
-        return min(self.tile_tokens, _BATCH_LINES)
+    def batch_lines(self) -> int:
+        return 16 if self.tile_tokens == 48 else self.tile_tokens  # what the registers have room for
+
+    @property
+    def sums_bytes(self) -> int:
+        return self.batch_lines * SUMS_PITCH
 
     @property
     def room_for_stages(self) -> int:
-        whole = SMALL_SHARED_BYTES if self.ctas_per_sm == 2 else SHARED_BYTES
-        return whole - BARRIER_BYTES - self.sum_lines * SUMS_PITCH
+        whole = SMALL_SHARED_BYTES if self.portable else SHARED_BYTES // self.ctas_per_sm
+        return whole - BARRIER_BYTES - self.sums_bytes
 
     @property
     def sums_offset(self) -> int:
@@ -115,7 +128,7 @@ class NarrowConfig(StreamConfig):
 
     @property
     def shared_bytes(self) -> int:
-        return self.sums_offset + self.sum_lines * SUMS_PITCH
+        return self.sums_offset + self.sums_bytes
 
 
 @dataclass(frozen=True)
@@ -123,9 +136,8 @@ class RaggedWideConfig(WideConfig):
     """The sums take the place of C's staging."""
 
     module: ClassVar[str] = "gemm_amax_kernels.ragged.wide"
+    decodes_ahead: ClassVar[bool] = True
     cluster: ClassVar[int] = PAIR
-    ctas_per_sm: ClassVar[int] = 1
-    sum_lines: ClassVar[int] = _BATCH_LINES
     sums_offset: ClassVar[int] = 0
 
     @property
@@ -133,8 +145,20 @@ class RaggedWideConfig(WideConfig):
         return f"ragged_{super().name}"
 
     @property
+    def widths(self) -> tuple[int, ...]:
+        return _WIDTHS[self.tile_tokens]
+
+    @property
+    def box_tokens(self) -> int:
+        return self.widths[0] // PAIR if self.ctas_per_sm == 1 else self.tile_tokens // PAIR
+
+    @property
+    def batch_lines(self) -> int:
+        return BATCH_LINES // self.ctas_per_sm
+
+    @property
     def staging_bytes(self) -> int:
-        return self.sum_lines * SUMS_PITCH
+        return ceil_div(self.batch_lines * SUMS_PITCH, _SWIZZLE_BYTES) * _SWIZZLE_BYTES
 
 
 RaggedConfig = NarrowConfig | RaggedWideConfig

@@ -1,36 +1,33 @@
-"""From the sums of Cᵀ to C: factors, bias, activation or gate, amax, and a plain or a block-scaled output.
+"""From the sums of Cᵀ to `lines`. The terms are applied in registers, and shared memory then transposes."""
 
-The terms are applied in registers. The values then pass through shared memory, a line for each token, and
-come back with four neighbouring columns of C in each lane. Under a gate those are made of eight values, so a
-warp takes two tokens at a time.
-"""
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Uint32
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import affine, amax, convert, memory, scales
+from gemm_amax_kernels.common import affine, amax, memory
 from gemm_amax_kernels.common.arguments import Affine, Sizes
-from gemm_amax_kernels.common.formats import F32, MXFP8, NVFP4
-from gemm_amax_kernels.ragged import activation as activations
-from gemm_amax_kernels.ragged import output
-from gemm_amax_kernels.ragged.config import LANE_COLUMNS, RaggedConfig, Target, Work
-from gemm_amax_kernels.ragged.output import Finish, Spot
+from gemm_amax_kernels.common.formats import E4M3, ceil_div
+from gemm_amax_kernels.ragged import cases, lines, output
+from gemm_amax_kernels.ragged.config import Pitches
+from gemm_amax_kernels.ragged.lines import Lines
+from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide.epilogue import Fetched, apply_terms
 from gemm_amax_kernels.streaming.config import CREW_WARPS, SUMS_PITCH
 
 _MATH_BARRIER = 1
-_LANE_BYTES = 4 * LANE_COLUMNS
+_PAST_ALL_TOKENS = 2**30
 Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
 
 
-def fetch(config: RaggedConfig, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, work: Work) -> Fetched:
+def fetch(acc: cute.Tensor, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches) -> Fetched:
     """Where there is no such expert, column or token, the terms are those of the nearest."""
-    own = output.of_expert(terms, tile.expert, sizes.l, work.pitches)
+    own = output.of_expert(terms, tile.expert, sizes.l, pitches)
     columns = [cutlass.max(tile.first_column + row, 0) for row in rows]
-    tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, config.tile_tokens, 32)]
+    tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, 2 * cute.size(acc), 32)]
     return Fetched(
         [affine.fetch_terms(own, column, sizes.n, Int32(0)) for column in columns],
         [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens],
@@ -39,102 +36,74 @@ def fetch(config: RaggedConfig, terms: Affine, tile: Tile, rows: Rows, sizes: Si
 
 @cute.jit
 def finish_tile(
-    config: Constexpr[RaggedConfig],
+    config: Constexpr[Any],
     acc: cute.Tensor,
     rows: Rows,
     fetched: Fetched,
     finish: Finish,
     tile: Tile,
     sizes: Sizes,
-    work: Work,
-) -> None:
-    apply_terms(config, acc, finish.terms, fetched)
-    lines, largest = cutlass.min(config.tile_tokens, tile.end_line - tile.first_line), Float32(0)
-    for first in cutlass.range(0, lines, config.sum_lines, unroll=1):
-        _sync_math_warps()  # with the readers of the lines before
-        for candidate in cutlass.range_constexpr(0, config.tile_tokens, config.sum_lines):
-            if first == candidate:
-                _leave_lines(config, acc, rows, candidate)
-        _sync_math_warps()
-        count = cutlass.min(config.sum_lines, lines - first)
-        largest = amax.of([largest, _store_lines(config, finish, tile, first, count, sizes, work)])
-    amax.publish_prepared(largest, finish.target.amax)
+    parts: Int32,
+) -> Float32:
+    """Returns the largest magnitude that the thread stored. A tile with no steps keeps its zeros."""
+    terms = finish.terms
+    if cutlass.const_expr(
+        config.operand == E4M3
+    ):  # folded tokens always have scales, which spares two branches
+        terms = terms._replace(a_rows=Int64(1), active=Int32(1))
+    if tile.steps > 0:
+        apply_terms(config, acc, terms, fetched)
+    count, case = cutlass.min(2 * cute.size(acc), tile.end_line - tile.first_line), cases.find(finish)
+    count, largest = cute.arch.make_warp_uniform(count), Float32(0)
+    for number in cutlass.range_constexpr(cases.ANY + 1):
+        if case == number:
+            largest = _store_batches(
+                config, number, acc, rows, cases.fix(finish, number), tile, count, sizes, parts
+            )
+    return largest
+
+
+@cute.jit
+def _store_batches(
+    config: Constexpr[Any],
+    case: Constexpr[int],
+    acc: cute.Tensor,
+    rows: Rows,
+    finish: Finish,
+    tile: Tile,
+    count: Int32,
+    sizes: Sizes,
+    parts: Int32,
+) -> Float32:
+    whole, largest = output.global_scale(finish.target), Float32(0)
+    batches, share = ceil_div(2 * cute.size(acc), config.batch_lines), config.batch_lines // CREW_WARPS
+    for index in cutlass.range(batches, unroll=1 if case == cases.ANY else batches):
+        if index * config.batch_lines < count:
+            _sync_math_warps()  # with the readers of the lines before
+            for candidate in cutlass.range_constexpr(batches):
+                if index == candidate:
+                    _leave_lines(config, acc, rows, candidate)
+            _sync_math_warps()
+            batch, own = _batch(config, tile, index, count, parts), (cute.arch.thread_idx()[0] >> 5) * share
+            largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
+    return largest
 
 
 def _sync_math_warps() -> None:
     cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * CREW_WARPS)
 
 
-def _line(config: RaggedConfig, line: Int32) -> Int32:
-    return memory.shared_base() + config.sums_offset + line * SUMS_PITCH
-
-
-def _leave_lines(config: RaggedConfig, acc: cute.Tensor, rows: Rows, first: int) -> None:
-    start = _line(config, wgmma.first_of_thread()[1])
+def _leave_lines(config: Any, acc: cute.Tensor, rows: Rows, batch: int) -> None:
+    start = memory.shared_base() + config.sums_offset + wgmma.first_of_thread()[1] * SUMS_PITCH
     for index in range(cute.size(acc)):
         lower, line = wgmma.offset(index)
-        if first <= line < first + config.sum_lines:
-            address = start + 4 * rows[lower // 8] + (line - first) * SUMS_PITCH
+        if line // config.batch_lines == batch:
+            address = start + 4 * rows[lower // 8] + line % config.batch_lines * SUMS_PITCH
             memory.store("shared", address, [acc[index].bitcast(Uint32)], 4)
 
 
-@cute.jit
-def _store_lines(
-    config: Constexpr[RaggedConfig],
-    finish: Finish,
-    tile: Tile,
-    first: Int32,
-    count: Int32,
-    sizes: Sizes,
-    work: Work,
-) -> Float32:
-    """Returns the largest magnitude that the thread stored."""
-    gated, lane, largest = finish.activation.is_gated, cute.arch.lane_idx(), Float32(0)
-    offset, later = (lane * LANE_COLUMNS << gated) & 127, (lane >> 4) * gated * work.parts
-    column, at_once = tile.first_column + offset, work.parts << gated
-    whole = output.global_scale(finish.target)
-    for start in cutlass.range(
-        (cute.arch.thread_idx()[0] >> 5) * at_once, count, CREW_WARPS * at_once, unroll=1
-    ):
-        line = start + later
-        is_inside = (line < count) & (column >= 0) & (column < sizes.n)
-        address = _line(config, line) + 4 * offset
-        words = memory.load("shared", address, _LANE_BYTES)
-        words += memory.load("shared", address + _LANE_BYTES, _LANE_BYTES, when=gated != 0)
-        values = activations.apply(convert.widen(words, F32), finish.activation)
-        values = [cutlass.select_(is_inside & (tile.steps > 0), value, Float32(0)) for value in values]
-        top = amax.of(values)
-        largest = amax.of([largest, top])
-        spot = Spot((tile.first_line + first + line) >> (work.parts - 1), column >> gated, is_inside)
-        if finish.target.scales != 0:
-            values = _scaled(values, top, whole, finish.target, spot, sizes.m, sizes.n >> gated)
-        output.store(values, finish.target, spot)
-    return largest
-
-
-def _across(top: Float32, distance: int) -> Float32:
-    return amax.of([top, cute.arch.shuffle_sync_bfly(top, distance)])
-
-
-@cute.jit
-def _scaled(
-    values: list[Float32],
-    top: Float32,
-    whole: Float32,
-    target: Target,
-    spot: Spot,
-    rows: Int32,
-    columns: Int32,
-) -> list[Float32]:
-    """Store the scale of the block that four or eight lanes hold, and divide the values by it."""
-    top, byte, factor, bits = _across(_across(top, 1), 2), Uint32(0), Float32(1), Int32(0)
-    if target.bound != 0:
-        byte, factor = scales.two_level(top, whole)
-        bits = Int32(NVFP4.size.bit_length() - 1)
-    else:
-        byte, factor = scales.power_of_two(_across(top, 4), target.rule)
-        bits = Int32(MXFP8.size.bit_length() - 1)
-    block = spot.column >> bits
-    address = memory.scale_address(target.scales, rows, columns >> bits, spot.token, block, Int32(0))
-    memory.store("global", address, [byte], 1, when=spot.is_inside & (block << bits == spot.column))
-    return [convert.multiply(value, factor) for value in values]
+def _batch(config: Any, tile: Tile, index: Int32, count: Int32, parts: Int32) -> Lines:
+    """Where a token takes two lines, the first has its sums."""
+    first, end = ((tile.first_line + line) >> (parts - 1) for line in (index * config.batch_lines, count))
+    to_odd = 1 + (parts - 1) * (_PAST_ALL_TOKENS - 1)
+    return Lines(memory.shared_base() + config.sums_offset, tile.first_column, first, end, 3 - parts, to_odd)

@@ -1,18 +1,18 @@
-"""Ragged groups on the streaming kernel's main loop, for tiles of up to 128 tokens.
+"""Ragged groups on the streaming kernel's main loop, for tiles of up to 64 tokens.
 
     table ──▶ loader ──full──▶ ring of stages ──▶ 8 math warps ──▶ epilogue ──▶ C, amax
                      ◀─empty──                    decode, multiply
 
-The ring runs on from one tile to the next, so weights arrive during an epilogue. Up to 32 tokens, two CTAs
+The ring runs on from one tile to the next, so weights arrive during an epilogue. Up to 48 tokens, two CTAs
 share an SM.
 """
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, GridConstant, Int32, Int64
+from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import tma
+from gemm_amax_kernels.common import amax, memory, tma
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import epilogue, schedule
@@ -22,6 +22,8 @@ from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
 from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K
 from gemm_amax_kernels.streaming.epilogue import add_parts
 from gemm_amax_kernels.streaming.layout import Place
+
+_CREWS_BARRIER = 2  # the epilogue has 1
 
 
 @cute.jit
@@ -78,7 +80,7 @@ def kernel(
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
 
-    if warp < CREW_WARPS:
+    if warp < config.math_warps:
         compute_tiles(config, table, finish, sizes, work, warp)
     else:
         with cute.arch.elect_one():
@@ -109,19 +111,39 @@ def compute_tiles(
     config: Constexpr[NarrowConfig], table: Int64, finish: Finish, sizes: Sizes, work: Work, warp: Int32
 ) -> None:
     first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
-    acc, rows = gemm.multiplier(config).accumulators(config.tile_tokens), scaled_weights.thread_rows(warp)
+    crew, member, largest = warp >> 3 if config.crews > 1 else 0, warp & 7, Float32(0)
+    acc, rows = gemm.multiplier(config).accumulators(config.tile_tokens), scaled_weights.thread_rows(member)
+    offsets = scaled_weights.find_offsets(config, member)
     for patch in cutlass.range(first, end, stride, unroll=1):
         tile = schedule.find_tile(config, table, patch, sizes, work)
         steps = cute.arch.make_warp_uniform(tile.steps)
-        fetched = epilogue.fetch(config, finish.terms, tile, rows, sizes, work)
+        fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
         acc.fill(0.0)
-        for step in cutlass.range(steps, unroll=1):
-            gemm.multiply_step(config, acc, first_turn + step, sizes.k - step * STEP_K, warp)
+        for step in cutlass.range((crew - first_turn) & (config.crews - 1), steps, config.crews, unroll=1):
+            gemm.multiply_step(config, acc, first_turn + step, sizes.k - step * STEP_K, offsets)
         gemm.multiplier(config).wait(0)
         first_turn += steps
-        if work.parts == 2:
-            join_parts(acc)
-        epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work)
+        if cutlass.const_expr(config.crews > 1):
+            join_crews(config, acc, crew)
+        if crew == 0:
+            if work.parts == 2:
+                join_parts(acc)
+            top = epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work.parts)
+            largest = amax.of([largest, top])
+    if (crew == 0) & (first < end):
+        amax.publish_prepared(largest, finish.target.amax)
+
+
+def join_crews(config: NarrowConfig, acc: cute.Tensor, crew: Int32) -> None:
+    """The first gets the second's sums, through the place where its own then go."""
+    size, thread = 4 * cute.size(acc), cute.arch.thread_idx()[0] & (32 * CREW_WARPS - 1)
+    address = memory.shared_base() + config.sums_offset + thread * size
+    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=32 * config.math_warps)
+    words = [acc[index].bitcast(Uint32) for index in range(cute.size(acc))]
+    memory.store("shared", address, words, size, when=crew == 1)
+    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=32 * config.math_warps)
+    for index, word in enumerate(memory.load("shared", address, size, when=crew == 0)):
+        acc[index] += word.bitcast(Float32)
 
 
 def join_parts(acc: cute.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Storing a run of finished values of one token, plain or block-scaled."""
+"""Storing runs of finished values, each of one token, plain or block-scaled."""
 
 from typing import NamedTuple
 
@@ -48,18 +48,19 @@ def global_scale(target: Target) -> Float32:
 
 
 @cute.jit
-def store(values: list[Float32], target: Target, spot: Spot, native_fp4: Constexpr[bool] = False) -> None:
-    """Their count is a power of two, and the column a multiple of it."""
-    row = target.c + Int64(spot.token) * target.line
+def store(
+    runs: list[list[Float32]], target: Target, spots: list[Spot], native_fp4: Constexpr[bool] = False
+) -> None:
+    """A run's length is a power of two, and its column a multiple of it."""
     for index in cutlass.range_constexpr(len(OUTPUTS)):
         if target.output == index:
-            _store_as(
-                OUTPUTS[index], convert.narrow(values, OUTPUTS[index], native_fp4), len(values), row, spot
-            )
+            for each in cutlass.range_constexpr(len(runs)):
+                words = convert.narrow(runs[each], OUTPUTS[index], native_fp4)
+                _store_as(OUTPUTS[index], words, len(runs[each]), target, spots[each])
 
 
-def _store_as(number: Number, words: list[Uint32], count: int, row: Int64, spot: Spot) -> None:
-    size = count * number.bits // 8
+def _store_as(number: Number, words: list[Uint32], count: int, target: Target, spot: Spot) -> None:
+    size, row = count * number.bits // 8, target.c + Int64(Uint32(spot.token)) * target.line
     start = row + Int64(spot.column >> (count.bit_length() - 1)) * size
     for offset in range(0, size, CHUNK_BYTES):
         chunk = words[offset // 4 :][:4]

@@ -1,9 +1,11 @@
-"""Ragged groups on the wide kernel's main loops, exact or fast, for Hopper and hundreds of tokens an expert.
+"""Ragged groups on the wide kernel's main loops, exact or fast, for Hopper and dozens of tokens an expert.
 
     table ──▶ loader ──full──▶ ring of stages ──▶ 2 warpgroups of 64 weights ──▶ epilogue ──▶ C, amax
                      ◀─empty──                    decode, multiply
 
 The two CTAs of a cluster share their tokens, and so take the same steps, even if one has no column of C.
+A group's last tile is seldom full. So the main loop is there in several widths, and a tile takes the least
+that holds its tokens.
 """
 
 import cutlass
@@ -11,17 +13,19 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32, Int64
 
-from gemm_amax_kernels.common import barriers
+from gemm_amax_kernels.common import amax, barriers, tma
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
+from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import epilogue, schedule
 from gemm_amax_kernels.ragged.config import RaggedWideConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
+from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import gemm, layout
-from gemm_amax_kernels.sm90.wide.config import MATH_WARPS
+from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, PAIR
 from gemm_amax_kernels.sm90.wide.gemm import Maps
-from gemm_amax_kernels.sm90.wide.schedule import Piece
 
 
 @cute.jit
@@ -41,7 +45,7 @@ def launch(
     addresses = tokens.toint(), weights.toint(), scales.toint()
     maps = gemm.describe(config, *addresses, schedule.as_one_matrix(sizes), work)
     kernel(config, *maps, table.toint(), Finish(terms, activation, target), sizes, work).launch(
-        **gemm.launch_options(config, work.clusters), stream=stream
+        **gemm.launch_options(config, work.clusters), preferred_smem_carveout=100, stream=stream
     )
 
 
@@ -73,17 +77,40 @@ def kernel(
     barriers.meet_cluster()
 
 
+def width_of(config: RaggedWideConfig, tile: Tile) -> Int32:
+    width = Int32(config.tile_tokens)
+    for narrower in config.widths[-2::-1]:
+        width = cutlass.select_(tile.end_line - tile.first_line <= narrower, Int32(narrower), width)
+    return width
+
+
 @cute.jit
 def load_tiles(
     config: Constexpr[RaggedWideConfig], maps: Maps, table: Int64, sizes: Sizes, work: Work
 ) -> None:
     turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
     for patch in cutlass.range(first, end, stride, unroll=1):
-        tile, zero = schedule.find_tile(config, table, patch, sizes, work), Int32(0)
-        piece = Piece(tile.first_line, tile.end_line, zero, tile.weight_row, zero, zero, tile.steps)
+        tile = schedule.find_tile(config, table, patch, sizes, work)
+        tokens = ceil_div(width_of(config, tile), PAIR * config.box_tokens) * (PAIR * config.box_tokens)
         for line in cutlass.range(tile.steps * config.stages_per_step, unroll=1):
-            gemm.load_stage(config, maps, piece, line, turn)
+            load_stage(config, maps, tile, tokens, line, turn)
             turn += 1
+
+
+def load_stage(
+    config: RaggedWideConfig, maps: Maps, tile: Tile, tokens: Int32, line: Int32, turn: Int32
+) -> None:
+    """The CTAs take the boxes of tokens in turn. Each has one at least, so neither can run a lap ahead."""
+    stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
+    layout.ring(config).wait_empty(turn)
+    barriers.arrive_expecting(full, config.stage_bytes - config.token_bytes + tokens * LINE_BYTES)
+    gemm.load_weights(config, maps, tile.weight_row, Int32(0), line, stage, full)
+    for box in range(0, config.tile_tokens // config.box_tokens, PAIR):
+        token = (box + cute.arch.block_idx_in_cluster()) * config.box_tokens
+        at = (line * LINE_BYTES, tile.first_line + token, 0)
+        tma.multicast(
+            maps.tokens, at, stage.tokens + token * LINE_BYTES, full, gemm.BOTH_CTAS, token < tokens
+        )
 
 
 @cute.jit
@@ -93,13 +120,39 @@ def compute_tiles(
     acc = wgmma.accumulators(config.tile_tokens)
     turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
     for patch in cutlass.range(first, end, stride, unroll=1):
-        steps = cute.arch.make_warp_uniform(schedule.find_tile(config, table, patch, sizes, work).steps)
-        if steps > 0:
-            gemm.main_loop(config).multiply(config, acc, turn, steps, sizes.k)
-        else:
-            acc.fill(0.0)
+        tile = schedule.find_tile(config, table, patch, sizes, work)
+        steps = cute.arch.make_warp_uniform(tile.steps)
+        width = cute.arch.make_warp_uniform(cutlass.select_(steps > 0, width_of(config, tile), Int32(0)))
+        multiply(config, len(config.widths), acc, width, turn, steps, sizes.k)
         turn += steps * config.stages_per_step
         # Found again, because the main loop has no registers to keep it in.
         tile, rows = schedule.find_tile(config, table, patch, sizes, work), layout.thread_rows()
-        fetched = epilogue.fetch(config, finish.terms, tile, rows, sizes, work)
-        epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work)
+        fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
+        top = epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, Int32(1))
+        amax.publish_prepared(top, finish.target.amax)
+
+
+@cute.jit
+def multiply(
+    config: Constexpr[RaggedWideConfig],
+    choices: Constexpr[int],
+    acc: cute.Tensor,
+    width: Int32,
+    turn: Int32,
+    steps: Int32,
+    k: Int32,
+) -> None:
+    """With one of the first `choices` widths. The accumulators past it become zeros."""
+    if cutlass.const_expr(choices == 0):
+        acc.fill(0.0)
+    elif width == config.widths[choices - 1]:
+        sums = wgmma.accumulators(config.widths[choices - 1])
+        gemm.main_loop(config).multiply(config, sums, turn, steps, k)
+        _extend(sums, acc)
+    else:
+        multiply(config, choices - 1, acc, width, turn, steps, k)
+
+
+def _extend(sums: cute.Tensor, acc: cute.Tensor) -> None:
+    for index in range(cute.size(acc)):
+        acc[index] = sums[index] if index < cute.size(sums) else 0.0

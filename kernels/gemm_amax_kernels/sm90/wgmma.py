@@ -14,7 +14,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 from gemm_amax_kernels.common.formats import BF16, E4M3, F16, Number
 from gemm_amax_kernels.common.memory import LINE_BYTES, SWIZZLE_BYTES
 
-ROWS, K_BYTES = 64, 32
+ROWS, K_BYTES, MOST_COLUMNS = 64, 32, 256
 STEPS_PER_LINE = LINE_BYTES // K_BYTES
 _TYPES = {BF16: cutlass.BFloat16, F16: cutlass.Float16, E4M3: cutlass.Float8E4M3FN}
 
@@ -38,6 +38,9 @@ def _mma(number: Number, n: int, a_source: Any = warpgroup.OperandSource.SMEM) -
 
 
 def accumulators(n: int) -> cute.Tensor:
+    """More than one MMA has are for `multiply_registers`, which can take them in parts."""
+    if n > MOST_COLUMNS:
+        return cute.make_rmem_tensor(n // 2, Float32)
     return cute.make_rmem_tensor(_mma(BF16, n).partition_shape_C((ROWS, n)), Float32)
 
 
@@ -67,23 +70,32 @@ def multiply_shared(number: Number, acc: cute.Tensor, a: Int32, b: Int32, accumu
 
 
 def multiply_registers(
-    number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32, accumulate: bool = True
+    number: Number,
+    acc: cute.Tensor,
+    rows: list[list[Uint32]],
+    b: Int32,
+    accumulate: bool = True,
+    at_once: int = MOST_COLUMNS,
 ) -> None:
     """The same with `a` in registers: the thread's upper and lower row, as words.
 
-    Word j of lane i is the row's word 4j + i % 4.
+    Word j of lane i is the row's word 4j + i % 4. An MMA takes up to `at_once` columns.
     """
-    n = 2 * cute.size(acc)
-    mma = _mma(number, n, warpgroup.OperandSource.RMEM)
+    n, parts = 2 * cute.size(acc), []
+    for first in range(0, n, at_once):
+        count = min(at_once, n - first)
+        mma = _mma(number, count, warpgroup.OperandSource.RMEM)
+        sums = cute.make_tensor(acc.iterator + first // 2, mma.partition_shape_C((ROWS, count)))
+        parts.append((mma, sums, _b_descriptors(mma, number, b + first * LINE_BYTES, count)))
     a = cute.make_rmem_tensor(mma.partition_shape_A((ROWS, LINE_BYTES * 8 // number.bits)), _TYPES[number])
     words = cute.recast_tensor(a, Uint32)
     for index in range(cute.size(words)):
         words[index] = rows[index % 2][index // 2]
-    b_descriptors = _b_descriptors(mma, number, b, n)
     warpgroup.fence()
     for step in range(STEPS_PER_LINE):
-        mma.set(warpgroup.Field.ACCUMULATE, accumulate or step > 0)
-        cute.gemm(mma, acc, a[None, None, step], b_descriptors[None, None, step], acc)
+        for mma, sums, b_descriptors in parts:
+            mma.set(warpgroup.Field.ACCUMULATE, accumulate or step > 0)
+            cute.gemm(mma, sums, a[None, None, step], b_descriptors[None, None, step], sums)
     warpgroup.commit_group()
 
 

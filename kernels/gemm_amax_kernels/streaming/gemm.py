@@ -8,6 +8,7 @@ still runs, and spends that time bringing its first weights into L2.
 """
 
 from types import ModuleType
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -35,7 +36,7 @@ def is_scaled(config: StreamConfig) -> bool:
 
 
 def decoder(config: StreamConfig) -> ModuleType:
-    """Both modules have `describe`, `boxes`, `thread_rows`, `read` and `decode`."""
+    """Both modules have `describe`, `boxes`, `thread_rows`, `find_offsets`, `read` and `decode`."""
     return scaled_weights if is_scaled(config) else groupwise_weights
 
 
@@ -183,8 +184,9 @@ def compute_tile(
     acc = multiplier(config).accumulators(config.tile_tokens)
     acc.fill(0.0)
     crew, member = scheduler.divide(warp, CREW_WARPS)
+    offsets = decoder(config).find_offsets(config, member)
     for turn in cutlass.range(crew, place.steps, config.crews, unroll=1):
-        multiply_step(config, acc, turn, sizes.k - (place.first_step + turn) * STEP_K, member)
+        multiply_step(config, acc, turn, sizes.k - (place.first_step + turn) * STEP_K, offsets)
     multiplier(config).wait(0)
 
     epilogue.leave_sums(config, acc, crew, decoder(config).thread_rows(member))
@@ -201,15 +203,17 @@ def done_reading(config: StreamConfig) -> None:
     (cute.arch.cluster_arrive if config.portable else cute.arch.cluster_arrive_relaxed)()
 
 
-def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, warp: Int32) -> None:
+def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, offsets: Any) -> None:
     """Each line of K is decoded while the MMAs of the one before it run."""
     ring = layout.ring(config)
     ring.wait_full(turn)
-    loaded = decoder(config).read(config, layout.stage(config, turn), k_left, warp)
+    loaded = decoder(config).read(config, layout.stage(config, turn), k_left, offsets)
     for line in range(LINES_PER_STEP):
         rows = decoder(config).decode(config, loaded, line)
         multiplier(config).multiply_registers(config.operand, acc, rows, token_line(config, turn, line))
         multiplier(config).wait(1)
-        if line == 0:  # so the last MMAs of the crew's previous stage are done
+        if config.uses_wgmma and line == 0:  # so the last MMAs of the crew's previous stage are done
             previous = turn - config.crews
             barriers.arrive(ring.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))
+    if not config.uses_wgmma:
+        barriers.arrive(ring.empty(turn), when=cute.arch.lane_idx() == 0)

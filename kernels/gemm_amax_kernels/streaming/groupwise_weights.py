@@ -80,6 +80,11 @@ class Loaded(NamedTuple):
     scales: Int32  # the address of the first two
 
 
+def find_offsets(config: Any, warp: Int32) -> Int32:
+    """The warp is all that `read` needs."""
+    return warp
+
+
 def read(config: Any, stage: Stage, k_left: Int32, warp: Int32) -> Loaded:
     first = stage.weights + memory.swizzled(cute.arch.lane_idx(), warp * WARP_WEIGHTS)
     addresses = (first + k * memory.LINE_BYTES for k in range(0, STEP_K, 32))

@@ -52,18 +52,33 @@ class Row(NamedTuple):
     codes: Uint32
 
 
-def read(config: Any, stage: Stage, k_left: Int32, warp: Int32) -> list[Row]:
-    kind, quarter = config.weights, cute.arch.lane_idx() & 3
-    lane_bytes, blocks = kind.line_bytes // 4, LANE_K // kind.blocking.size
-    rows = []
-    for row in thread_rows(warp):
+class Offsets(NamedTuple):
+    """In a stage, the lane's first elements of its upper row, and their scales."""
+
+    elements: Int32
+    scales: Int32
+
+
+def find_offsets(config: Any, warp: Int32) -> Offsets:
+    """Through a shuffle, or where registers are short the compiler would work them out again in each step."""
+    kind, lane, row = config.weights, cute.arch.lane_idx(), thread_rows(warp)[0]
+    elements = memory.swizzled(row, (lane & 3) * (kind.line_bytes // 4), kind.line_bytes)
+    scales = memory.scale_offset(row, (lane & 3) * (LANE_K // kind.blocking.size))
+    return Offsets(*(cute.arch.shuffle_sync(offset, lane) for offset in (elements, scales)))
+
+
+def read(config: Any, stage: Stage, k_left: Int32, offsets: Offsets) -> list[Row]:
+    """The lower row is eight further on, where the swizzle repeats."""
+    kind, rows = config.weights, []
+    # Past K the elements are zeros, but their scales are padding and may be NaN.
+    is_inside = (cute.arch.lane_idx() & 3) * LANE_K < k_left
+    for lower in (0, 8):
         words = []
-        for byte in range(0, lane_bytes, CHUNK_BYTES):
-            address = stage.weights + memory.swizzled(row, quarter * lane_bytes + byte, kind.line_bytes)
+        for byte in range(0, kind.line_bytes // 4, CHUNK_BYTES):
+            address = stage.weights + (offsets.elements ^ byte) + lower * kind.line_bytes
             words += memory.load("shared", address, CHUNK_BYTES)
-        # Past K the elements are zeros, but their scales are padding and may be NaN.
-        address = stage.scales + memory.scale_offset(row, quarter * blocks)
-        rows.append(Row(words, *memory.load("shared", address, blocks, when=quarter * LANE_K < k_left)))
+        address = stage.scales + offsets.scales + memory.scale_offset(lower, 0)
+        rows.append(Row(words, *memory.load("shared", address, LANE_K // kind.blocking.size, when=is_inside)))
     return rows
 
 

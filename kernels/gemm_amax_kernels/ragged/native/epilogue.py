@@ -104,7 +104,7 @@ def store_run(values: list[Float32], finish: Finish, whole: Float32, spot: Spot,
     tops = [amax.of(run[: NVFP4.size]), amax.of(run[NVFP4.size :])]
     if finish.target.scales != 0:
         run = scaled(run, tops, whole, finish.target, spot, sizes.m, sizes.n >> finish.activation.is_gated)
-    output.store(run, finish.target, spot, native_fp4=True)
+    output.store([run], finish.target, [spot], native_fp4=True)
     return cutlass.select_(spot.is_inside, amax.of(tops), Float32(0))
 
 

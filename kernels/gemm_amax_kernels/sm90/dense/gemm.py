@@ -7,6 +7,8 @@ The loader waits until the math warps of every CTA it writes to have left a stag
 until all of a stage's bytes have landed. While they store one tile, the loader fills the ring for the next.
 """
 
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -27,6 +29,29 @@ from gemm_amax_kernels.sm90.dense.multiply import operand_ring
 LOADER_REGISTERS, MATH_REGISTERS = 40, 232
 
 
+def describe(
+    config: GemmConfig,
+    a: Int64,
+    b: Int64,
+    sizes: Sizes,
+    a_strides: Strides,
+    b_strides: Strides,
+    schedule: Schedule,
+) -> tuple[TensorMap, TensorMap]:
+    """CTAs that need the same tile each fetch a slice of it, for all of them."""
+    a_slice, b_slice = config.tile_m // schedule.cluster_n, config.tile_n // schedule.cluster_m
+    return (
+        tma.describe(a, (k_bytes(config, sizes), sizes.m, sizes.l), a_strides, a_slice),
+        tma.describe(b, (k_bytes(config, sizes), sizes.n, sizes.l), b_strides, b_slice),
+    )
+
+
+def launch_options(config: GemmConfig, schedule: Schedule) -> dict[str, Any]:
+    block = (32 * config.math_warps + 128, 1, 1)
+    options = {"block": block, "smem": config.shared_bytes, "min_blocks_per_mp": 1, "use_pdl": True}
+    return scheduler.launch_shape(schedule) | options
+
+
 @cute.jit
 def launch(
     config: Constexpr[GemmConfig],
@@ -43,19 +68,11 @@ def launch(
     schedule: Schedule,
     stream: CUstream,
 ) -> None:
-    # CTAs that need the same tile each fetch a slice of it, for all of them.
-    a_slice, b_slice = config.tile_m // schedule.cluster_n, config.tile_n // schedule.cluster_m
-    a_map = tma.describe(a.toint(), (k_bytes(config, sizes), sizes.m, sizes.l), a_strides, a_slice)
-    b_map = tma.describe(b.toint(), (k_bytes(config, sizes), sizes.n, sizes.l), b_strides, b_slice)
+    a_map, b_map = describe(config, a.toint(), b.toint(), sizes, a_strides, b_strides, schedule)
     c_map = epilogue.boxes(config).describe(c.toint(), sizes, c_strides)
     factors = Factors(terms, b_row_scales.toint())
     kernel(config, a_map, b_map, c_map, amax_word.toint(), factors, sizes, schedule).launch(
-        **scheduler.launch_shape(schedule),
-        block=(32 * config.math_warps + 128, 1, 1),
-        smem=config.shared_bytes,
-        min_blocks_per_mp=1,
-        stream=stream,
-        use_pdl=True,
+        **launch_options(config, schedule), stream=stream
     )
 
 
@@ -71,13 +88,7 @@ def kernel(
     schedule: Schedule,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    if cute.arch.thread_idx()[0] == 0:
-        tma.prefetch(a_map, b_map)
-        operand_ring(config).init(1, config.math_warps * schedule.cluster_m * schedule.cluster_n)
-        cute.arch.mbarrier_init_fence()
-    barriers.sync_cluster()
-    # All of the above overlaps the end of the kernel that prepares the operands.
-    cute.arch.griddepcontrol_wait()
+    set_up(config, a_map, b_map, schedule)
 
     if warp < config.math_warps:
         cute.arch.setmaxregister_increase(MATH_REGISTERS)
@@ -89,6 +100,17 @@ def kernel(
                 load_tiles(config, a_map, b_map, sizes, schedule)
     # A CTA's barriers must exist for as long as its neighbours may arrive on them.
     barriers.sync_cluster()
+
+
+@cute.jit
+def set_up(config: Constexpr[GemmConfig], a_map: TensorMap, b_map: TensorMap, schedule: Schedule) -> None:
+    """It overlaps the end of the kernel that prepares the operands, and then waits for that."""
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(a_map, b_map)
+        operand_ring(config).init(1, config.math_warps * schedule.cluster_m * schedule.cluster_n)
+        cute.arch.mbarrier_init_fence()
+    barriers.sync_cluster()
+    cute.arch.griddepcontrol_wait()
 
 
 def k_bytes(config: GemmConfig, sizes: Sizes) -> Int32:

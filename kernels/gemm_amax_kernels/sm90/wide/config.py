@@ -13,8 +13,9 @@ STEP_K = 128
 PAIR = 2  # the CTAs of a cluster. They have the same tokens, and neighbouring weights.
 MATH_WARPS = 8  # 16 weights each
 FOLD_TABLE_BYTES = 32 * 8
-_REGISTERS_FOR_THREE = 504  # a thread of each warpgroup
-_SHARED_BYTES, _BARRIER_BYTES, _LINE_BYTES = 227 * 1024, 256, 128
+# By the CTAs that share an SM: the registers of a thread of each warpgroup together, and shared memory.
+_REGISTERS_FOR_THREE, _SHARED_BYTES = {1: 504, 2: 240}, {1: 227 * 1024, 2: 113 * 1024}
+_BARRIER_BYTES, _LINE_BYTES = 256, 128
 
 
 class Shares(NamedTuple):
@@ -61,6 +62,8 @@ class WideConfig:
     operand: Number = BF16
 
     module: ClassVar[str] = "gemm_amax_kernels.sm90.wide.gemm"
+    decodes_ahead: ClassVar[bool] = False  # see `exact`
+    is_short_of_registers: ClassVar[bool] = False  # see `partials`
 
     @property
     def name(self) -> str:
@@ -74,13 +77,24 @@ class WideConfig:
         return self.weights.gain
 
     @property
+    def ctas_per_sm(self) -> int:
+        """With few tokens, the MMAs are too short to hide one warpgroup's waits behind the other's work."""
+        return 2 if self.tile_tokens < min(TILE_TOKENS) else 1
+
+    @property
+    def box_tokens(self) -> int:
+        return self.tile_tokens // PAIR
+
+    @property
     def loader_registers(self) -> int:
         """The loader's warpgroup gives what it can spare to the two that hold accumulators."""
-        return 24 if self.tile_tokens == max(TILE_TOKENS) and self.operand == E4M3 else 40
+        if self.ctas_per_sm == 2:
+            return 32
+        return 24 if self.tile_tokens >= max(TILE_TOKENS) and self.operand == E4M3 else 40
 
     @property
     def math_registers(self) -> int:
-        return (_REGISTERS_FOR_THREE - self.loader_registers) // 2
+        return (_REGISTERS_FOR_THREE[self.ctas_per_sm] - self.loader_registers) // 2
 
     @property
     def stage_k(self) -> int:
@@ -114,7 +128,8 @@ class WideConfig:
 
     @property
     def stages(self) -> int:
-        return (_SHARED_BYTES - self.staging_bytes - FOLD_TABLE_BYTES - _BARRIER_BYTES) // self.stage_bytes
+        room = _SHARED_BYTES[self.ctas_per_sm] - self.staging_bytes - FOLD_TABLE_BYTES - _BARRIER_BYTES
+        return room // self.stage_bytes
 
     @property
     def table_offset(self) -> int:

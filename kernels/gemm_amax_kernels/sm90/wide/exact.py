@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.common import convert, decoding, memory, ptx
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, BF16, E2M1
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, BF16, E2M1, ceil_div
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.config import PAIR, STEP_K, WideConfig
@@ -22,19 +22,55 @@ def set_up(config: WideConfig) -> None:
     """It needs no table."""
 
 
+def multiply(config: WideConfig, acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32) -> None:
+    """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns."""
+    (_ahead if config.decodes_ahead else _in_step)(config, acc, first_turn, steps, k_left)
+
+
 @cute.jit
-def multiply(
+def _ahead(
     config: Constexpr[WideConfig], acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32
 ) -> None:
-    """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns."""
+    """For a kernel with several loops. It decodes the last stage twice, and is a little slower.
+
+    In `_in_step` an MMA runs on into the next step, and ptxas keeps its 16 registers from all other code.
+    """
+    acc.fill(0.0)
+    ring, last_turn = layout.ring(config), first_turn + 2 * steps - 1
+    rows = _await_rows(config, first_turn, 0, k_left)
+    for turn in cutlass.range(first_turn, last_turn, 2, unroll=1):
+        k_here = k_left - (turn - first_turn) * config.stage_k
+        _start(config, acc, rows, turn)
+        rows = _await_rows(config, turn + 1, 1, k_here - config.stage_k)
+        _start(config, acc, rows, turn + 1)
+        wgmma.wait(1)
+        ring.release_in_cluster(turn, PAIR)
+        rows = _await_rows(config, cutlass.min(turn + 2, last_turn), 0, k_here - STEP_K)
+        wgmma.wait(0)
+        ring.release_in_cluster(turn + 1, PAIR)
+
+
+def _start(config: WideConfig, acc: cute.Tensor, rows: list[list[Uint32]], turn: Int32) -> None:
+    """If the tile takes two MMAs, every width is cut at one place, or ptxas runs them one by one."""
+    at_once = config.tile_tokens // ceil_div(config.tile_tokens, wgmma.MOST_COLUMNS)
+    wgmma.multiply_registers(BF16, acc, rows, layout.stage(config, turn).tokens, at_once=at_once)
+
+
+def _await_rows(config: WideConfig, turn: Int32, half: int, k_left: Int32) -> list[list[Uint32]]:
+    layout.ring(config).wait_full(turn)
+    return _decode(config, layout.stage(config, turn), half, k_left)
+
+
+@cute.jit
+def _in_step(
+    config: Constexpr[WideConfig], acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32
+) -> None:
     acc.fill(0.0)
     for step in cutlass.range(steps, unroll=1):
         for half in cutlass.range_constexpr(config.stages_per_step):
             turn = first_turn + step * config.stages_per_step + half
-            layout.ring(config).wait_full(turn)
-            stage = layout.stage(config, turn)
-            rows = _decode(config, stage, half, k_left - step * STEP_K - half * config.stage_k)
-            wgmma.multiply_registers(BF16, acc, rows, stage.tokens)
+            rows = _await_rows(config, turn, half, k_left - step * STEP_K - half * config.stage_k)
+            _start(config, acc, rows, turn)
             wgmma.wait(1)
             layout.ring(config).release_in_cluster(turn - 1, PAIR, when=turn > first_turn)
     wgmma.wait(0)

@@ -14,15 +14,15 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.common import convert, memory, ptx
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E2M1, E4M3
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E2M1, E4M3, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.sm90 import folding, wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.config import FOLD_TABLE_BYTES, PAIR, WideConfig
 
 _TABLE_ENTRIES = FOLD_TABLE_BYTES // 8
-# Up to this many tokens, registers hold a step's sums beside the totals. Wider tiles go in two halves.
-_TOKENS_AT_ONCE = 160
+# Up to this many tokens, registers hold a step's sums beside the totals. Wider tiles go in equal parts.
+_TOKENS_AT_ONCE, _PART = 160, 128
 
 
 class Offsets(NamedTuple):
@@ -56,7 +56,8 @@ def multiply(
 
     The last step reads its own again. `k_left` is not needed, since a tensor pads its scales with zeros.
     """
-    partial = wgmma.accumulators(config.tile_tokens // (1 if config.tile_tokens <= _TOKENS_AT_ONCE else 2))
+    width = cutlass.const_expr(2 * cute.size(acc))
+    partial = wgmma.accumulators(width if width <= _TOKENS_AT_ONCE else width // ceil_div(width, _PART))
     offsets, last_turn = _find_offsets(config), first_turn + steps - 1
     acc.fill(0.0)
     folds = _read_folds(config, offsets, first_turn)
@@ -67,13 +68,13 @@ def multiply(
             for block, fold in zip(blocks, folds, strict=True)
         ]
         scales, next_turn = [fold.scale for fold in folds], turn + Int32(turn != last_turn)
-        for token in cutlass.range_constexpr(0, config.tile_tokens, 2 * cute.size(partial)):
+        for token in cutlass.range_constexpr(0, width, 2 * cute.size(partial)):
             tokens = layout.stage(config, turn).tokens + token * LINE_BYTES
             wgmma.multiply_registers(E4M3, partial, rows, tokens, accumulate=False)
             if cutlass.const_expr(token == 0):
                 folds = _read_folds(config, offsets, next_turn)
             wgmma.wait(0)
-            if cutlass.const_expr(token + 2 * cute.size(partial) == config.tile_tokens):
+            if cutlass.const_expr(token + 2 * cute.size(partial) == width):
                 blocks = _read_blocks(config, offsets, next_turn)
                 layout.ring(config).release_in_cluster(turn, PAIR)
             _add(acc, token, partial, scales)

@@ -34,7 +34,7 @@ from gemm_amax_kernels.sm90.wide.config import (
 )
 from gemm_amax_kernels.sm90.wide.schedule import Piece
 
-_BOTH_CTAS = 0b11
+BOTH_CTAS = 0b11
 
 
 class Maps(NamedTuple):
@@ -54,7 +54,7 @@ def describe(
     token_extents = (work.token_bytes, sizes.m, sizes.l)
     weight_extents = (Int64(sizes.k) * config.weights.element.bits // 8, sizes.n, sizes.l)
     return Maps(
-        tma.describe(tokens, token_extents, work.token_strides, config.tile_tokens // PAIR),
+        tma.describe(tokens, token_extents, work.token_strides, config.box_tokens),
         tma.describe(
             weights, weight_extents, work.weight_strides, TILE_WEIGHTS, config.weight_line_bytes, True
         ),
@@ -68,7 +68,7 @@ def launch_options(config: WideConfig, clusters: Int32) -> dict[str, Any]:
         "cluster": (PAIR, 1, 1),
         "block": (32 * MATH_WARPS + 128, 1, 1),
         "smem": config.shared_bytes,
-        "min_blocks_per_mp": 1,
+        "min_blocks_per_mp": config.ctas_per_sm,
         "use_pdl": True,
     }
 
@@ -161,14 +161,18 @@ def load_stage(config: WideConfig, maps: Maps, piece: Piece, line: Int32, turn: 
     stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
     layout.ring(config).wait_empty(turn)
     barriers.arrive_expecting(full, config.stage_bytes)
-    at = (line * config.weight_line_bytes, piece.weight_row, piece.weight_batch)
-    tma.load(maps.weights, at, stage.weights, full)
-    atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)
-    at = (atom * (ATOM_BYTES // tma.RUN_UNIT), piece.weight_row // ATOM_ROWS, piece.weight_batch)
-    tma.load(maps.scales, at, stage.scales, full)
-    half = cute.arch.block_idx_in_cluster() * (config.tile_tokens // PAIR)
+    load_weights(config, maps, piece.weight_row, piece.weight_batch, line, stage, full)
+    half = cute.arch.block_idx_in_cluster() * config.box_tokens
     at = (line * LINE_BYTES, piece.token_row + half, piece.token_batch)
-    tma.multicast(maps.tokens, at, stage.tokens + half * LINE_BYTES, full, _BOTH_CTAS)
+    tma.multicast(maps.tokens, at, stage.tokens + half * LINE_BYTES, full, BOTH_CTAS)
+
+
+def load_weights(
+    config: WideConfig, maps: Maps, row: Int32, batch: Int32, line: Int32, stage: layout.Stage, full: Int32
+) -> None:
+    tma.load(maps.weights, (line * config.weight_line_bytes, row, batch), stage.weights, full)
+    atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)
+    tma.load(maps.scales, (atom * (ATOM_BYTES // tma.RUN_UNIT), row // ATOM_ROWS, batch), stage.scales, full)
 
 
 @cute.jit

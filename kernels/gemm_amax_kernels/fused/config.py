@@ -1,0 +1,41 @@
+"""What is fixed when the fused kernels are compiled. Lines of sums take the place of C's staging."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from gemm_amax_kernels.common.formats import E4M3, F32, Number
+from gemm_amax_kernels.ragged.config import BATCH_LINES
+from gemm_amax_kernels.sm90.dense.config import GemmConfig
+from gemm_amax_kernels.sm90.wide.config import WideConfig
+from gemm_amax_kernels.streaming.config import SUMS_PITCH, TILE_WEIGHTS
+
+
+@dataclass(frozen=True)
+class FusedWideConfig(WideConfig):
+    module: ClassVar[str] = "gemm_amax_kernels.fused.wide"
+    batch_lines: ClassVar[int] = BATCH_LINES
+    sums_offset: ClassVar[int] = 0
+    is_short_of_registers: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return f"fused_{super().name}"
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.batch_lines * SUMS_PITCH
+
+
+@dataclass(frozen=True)
+class FusedDenseConfig(GemmConfig):
+    """Four stages fit only if a warp's last line has no padding, and the barriers no room to spare."""
+
+    output: Number = F32
+    tile_n: int = 256
+    operand: Number = E4M3
+
+    module: ClassVar[str] = "gemm_amax_kernels.fused.dense"
+    name: ClassVar[str] = "fused_gemm_e4m3_128x256"
+    warp_lines: ClassVar[int] = 8
+    staging_bytes_per_warp: ClassVar[int] = (warp_lines - 1) * SUMS_PITCH + 4 * TILE_WEIGHTS
+    barrier_bytes: ClassVar[int] = 64

@@ -1,0 +1,135 @@
+"""The dense kernel's FP8 main loop on folded operands, with activations, gates and block-scaled outputs.
+
+It computes C and not Cᵀ, so a warp has whole lines, and finishes them without waiting for any other.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Float32, GridConstant, Int32, Uint32
+
+from gemm_amax_kernels.common import amax, barriers, memory, scheduler
+from gemm_amax_kernels.common.arguments import Activation, Affine, Schedule, Sizes, Strides
+from gemm_amax_kernels.common.scheduler import Tile
+from gemm_amax_kernels.common.tma import TensorMap
+from gemm_amax_kernels.fused.config import FusedDenseConfig
+from gemm_amax_kernels.ragged import cases, lines, output
+from gemm_amax_kernels.ragged.config import Target
+from gemm_amax_kernels.ragged.lines import Lines
+from gemm_amax_kernels.ragged.output import Finish
+from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.sm90.dense import epilogue, gemm, multiply
+from gemm_amax_kernels.sm90.dense.epilogue import Factors
+from gemm_amax_kernels.streaming.config import SUMS_PITCH, TILE_WEIGHTS
+
+_QUARTERS = 4  # of a warp's part of the tile: its upper and lower rows, in the left and the right half
+
+
+@cute.jit
+def launch(
+    config: Constexpr[FusedDenseConfig],
+    a: cute.Pointer,
+    b: cute.Pointer,
+    b_row_scales: cute.Pointer,
+    terms: Affine,
+    activation: Activation,
+    target: Target,
+    sizes: Sizes,
+    a_strides: Strides,
+    b_strides: Strides,
+    schedule: Schedule,
+    stream: CUstream,
+) -> None:
+    """L is 1."""
+    maps = gemm.describe(config, a.toint(), b.toint(), sizes, a_strides, b_strides, schedule)
+    factors, finish = Factors(terms, b_row_scales.toint()), Finish(terms, activation, target)
+    kernel(config, *maps, factors, finish, sizes, schedule).launch(
+        **gemm.launch_options(config, schedule), stream=stream
+    )
+
+
+@cute.kernel
+def kernel(
+    config: Constexpr[FusedDenseConfig],
+    a_map: GridConstant[TensorMap],
+    b_map: GridConstant[TensorMap],
+    factors: Factors,
+    finish: Finish,
+    sizes: Sizes,
+    schedule: Schedule,
+) -> None:
+    warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    gemm.set_up(config, a_map, b_map, schedule)
+
+    if warp < config.math_warps:
+        cute.arch.setmaxregister_increase(gemm.MATH_REGISTERS)
+        compute_tiles(config, factors, finish, sizes, schedule, warp)
+    else:
+        cute.arch.setmaxregister_decrease(gemm.LOADER_REGISTERS)
+        if warp == config.math_warps:
+            with cute.arch.elect_one():
+                gemm.load_tiles(config, a_map, b_map, sizes, schedule)
+    # A CTA's barriers must exist for as long as its neighbours may arrive on them.
+    barriers.sync_cluster()
+
+
+@cute.jit
+def compute_tiles(
+    config: Constexpr[FusedDenseConfig],
+    factors: Factors,
+    finish: Finish,
+    sizes: Sizes,
+    schedule: Schedule,
+    warp: Int32,
+) -> None:
+    seat = scheduler.find_seat(schedule)
+    steps, ctas = gemm.count_steps(config, sizes), schedule.cluster_m * schedule.cluster_n
+    acc = wgmma.accumulators(config.tile_n)
+    largest, turn = Float32(0), Int32(0)
+    for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
+        tile = scheduler.find_tile(schedule, seat, patch, config.tile_m, config.tile_n)
+        fetched = epilogue.fetch_factors(config, factors, sizes, tile, warp)
+        multiply.promote(config, acc, turn, steps, warp, ctas)
+        epilogue.apply_factors(config, acc, fetched)
+        for case in cutlass.range_constexpr(cases.ANY + 1):
+            if cases.find(finish) == case:
+                top = finish_rows(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
+                largest = amax.of([largest, top])
+        turn += steps
+    amax.publish_prepared(largest, finish.target.amax)
+
+
+@cute.jit
+def finish_rows(
+    config: Constexpr[FusedDenseConfig],
+    case: Constexpr[int],
+    acc: cute.Tensor,
+    finish: Finish,
+    sizes: Sizes,
+    tile: Tile,
+    warp: Int32,
+) -> Float32:
+    """Returns the largest magnitude that the thread stored."""
+    buffer = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
+    whole, largest = output.global_scale(finish.target), Float32(0)
+    for quarter in cutlass.range(_QUARTERS, unroll=1 if case == cases.ANY else _QUARTERS):
+        cute.arch.sync_warp()  # with the readers of the lines before
+        for candidate in cutlass.range_constexpr(_QUARTERS):
+            if quarter == candidate:
+                leave_lines(acc, buffer, candidate)
+        cute.arch.sync_warp()
+        row = tile.row + warp * config.warp_rows + (quarter & 1) * config.warp_lines
+        batch = Lines(buffer, tile.column + (quarter >> 1) * TILE_WEIGHTS, row, sizes.m, Int32(1), Int32(4))
+        largest = amax.of([largest, lines.store(config.warp_lines, batch, Int32(0), finish, whole, sizes)])
+    return largest
+
+
+def leave_lines(acc: cute.Tensor, buffer: Int32, quarter: int) -> None:
+    """Four rows are stored at a time. They take every other line, and so meet all the banks."""
+    row, first_column = wgmma.first_of_thread()
+    start = buffer + (2 * (row & 3) + (row >> 2)) * SUMS_PITCH + 4 * first_column
+    for index in range(0, cute.size(acc), 2):
+        lower, column = wgmma.offset(index)
+        if quarter == lower // 8 + 2 * (column // TILE_WEIGHTS):
+            words = [acc[index + later].bitcast(Uint32) for later in (0, 1)]
+            memory.store("shared", start + 4 * (column % TILE_WEIGHTS), words, 8)

@@ -1,0 +1,54 @@
+"""The epilogues that models use most, for which a kernel has code with no run-time choices left in it."""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64
+
+from gemm_amax_kernels.common.arguments import FUNCTIONS
+from gemm_amax_kernels.common.formats import BF16, E4M3, F32, OUTPUTS, Number
+from gemm_amax_kernels.ragged.output import Finish
+
+
+class Case(NamedTuple):
+    function: str
+    is_gated: bool
+    output: Number
+    has_scales: bool = False
+
+
+_COMMON = (
+    Case("", False, BF16),
+    Case("", False, F32),
+    Case("silu", True, BF16),
+    Case("silu", True, E4M3, True),
+)
+ANY = len(_COMMON)  # the number of the last case, which takes all the rest
+
+
+def find(finish: Finish) -> Int32:
+    (_, activation, target), found = finish, Int32(ANY)
+    for number, case in enumerate(_COMMON):
+        is_it = (activation.function == FUNCTIONS.index(case.function)) & (
+            activation.is_gated == int(case.is_gated)
+        )
+        is_it &= target.output == OUTPUTS.index(case.output)
+        is_it &= target.scales != 0 if case.has_scales else target.scales == 0
+        found = cutlass.select_(is_it, Int32(number), found)
+    return found
+
+
+def fix(finish: Finish, number: int) -> Finish:
+    """With constants in place of what the case decides, so that the compiler drops the other branches."""
+    if number == ANY:
+        return finish
+    (terms, activation, target), case = finish, _COMMON[number]
+    activation = activation._replace(
+        function=Int32(FUNCTIONS.index(case.function)), is_gated=Int32(case.is_gated)
+    )
+    scales = target.scales if case.has_scales else Int64(0)
+    return Finish(
+        terms,
+        activation,
+        target._replace(output=Int32(OUTPUTS.index(case.output)), scales=scales, bound=Int64(0)),
+    )
