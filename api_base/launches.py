@@ -4,7 +4,6 @@ A launch is a kernel and its launcher's arguments. What changes from call to cal
 any tuple at any depth. A slot is an integer beyond all real ones, so `WORKSPACE + 256` means what it says.
 """
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from api_base import cache, torch_compat
 from api_base.device import Device
 
 Launch = tuple[Any, ...]  # a KernelConfig, and then the arguments but the stream
-SPARE_BYTES = 2**20
 
 
 def _slot(index: int) -> Any:
@@ -29,32 +27,11 @@ def addresses(count: int) -> list[Any]:
     return [_slot(3 + index) for index in range(count)]
 
 
-class _Spares(threading.local):
-    """A workspace that a thread keeps on each device, as it does cuBLAS's, to spare two calls into torch.
-
-    It serves only the default stream, which orders its uses, and on which no graph can be captured.
-    """
-
-    def __init__(self) -> None:
-        self._kept: dict[int | None, tuple[int, torch.Tensor]] = {}
-
-    def address(self, ordinal: Any) -> int:
-        if ordinal not in self._kept:
-            spare = torch_compat.empty(
-                (SPARE_BYTES,), (1,), torch.uint8, torch.device("cuda", ordinal), ordinal
-            )
-            self._kept[ordinal] = spare.data_ptr(), spare
-        return self._kept[ordinal][0]
-
-
-_spares = _Spares()
-
-
 class Launches:
     """`cleared` is the address of a word to zero first, or 0.
 
     The workspace is freed as soon as the kernels are queued: torch's allocator hands it out again only to
-    work that follows them on the same stream. A small one on the default stream is the thread's spare.
+    work that follows them on the same stream.
     """
 
     def __init__(
@@ -80,8 +57,6 @@ class Launches:
             buffers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if not self.workspace_bytes:
             return self._run(self._calls, stream, 0, number, *buffers)
-        if not stream and self.workspace_bytes <= SPARE_BYTES:
-            return self._run(self._calls, stream, _spares.address(self._ordinal), number, *buffers)
         workspace = torch_compat.allocate(self.workspace_bytes, stream)
         try:
             self._run(self._calls, stream, workspace, number, *buffers)

@@ -10,6 +10,7 @@ import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm90, gemm, gemm_amax_wrapper, grouped_gemm, quantize
 from gemm_amax._routes.sm90.fused import FusedFolding
+from gemm_amax._routes.sm90.in_place import StreamingInPlace
 from gemm_amax._routes.streaming import PortableStreaming
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
@@ -67,6 +68,12 @@ GEMM_CASES = [
     (1100, 40, 75, (torch.bfloat16, "mxfp8"), (), torch.float32),
     (1100, 21, 130, (torch.float16, "mxfp4"), (), E5M2),
     (5, 9, 0, ("mxfp8", "mxfp8"), (), torch.float32),
+]
+# For each token tile. The last has so many tiles that K is not split, and laps the stages.
+IN_PLACE_CASES = [
+    (3, 133, 4130, (torch.bfloat16, "nvfp4"), (), torch.bfloat16),
+    (9, 21, 1190, (torch.bfloat16, "mxfp4"), (2,), torch.float32),
+    (19, 8, 1400, (torch.bfloat16, "mxfp8"), (130,), torch.bfloat16),
 ]
 # An exact product and a fast one for each token tile. Each has four patches.
 WIDE_CASES = [
@@ -251,6 +258,8 @@ def main():
     with only_route(PortableStreaming(same_widths=True)):
         run_gemms(GEMM_CASES[:4], "exact", quantized.check_result)
     if native_class() is GemmAmaxSm90:
+        with only_route(StreamingInPlace()):
+            run_gemms(IN_PLACE_CASES, "exact", quantized.check_result)
         run_ragged_kernels()
         run_fused_kernels()
     run_layers()

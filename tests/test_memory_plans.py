@@ -46,10 +46,11 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
     assert configs
     for config in configs:
         assert config.stages >= 4
-        assert config.stages % config.crews == 0
+        assert config.stages % config.crews == config.stages % (config.reordering_warps or 1) == 0
         assert config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
         assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
-        assert config.barrier_offset + 16 * config.stages <= config.shared_bytes <= CAPACITY
+        barrier_bytes = (24 if config.in_place else 16) * config.stages
+        assert config.barrier_offset + barrier_bytes <= config.shared_bytes <= CAPACITY
 
 
 def test_the_wide_kernel_takes_all_the_stages_that_fit_and_aligns_its_tiles():
@@ -115,7 +116,7 @@ def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
         assert config.stages >= 3
         assert config.sums_offset % 16 == 0
         assert config.ctas_per_sm * (config.shared_bytes + 1024) <= CAPACITY + 1024
-        sums_end = config.sums_offset + config.sum_lines * SUMS_PITCH
+        sums_end = config.sums_offset + config.batch_lines * SUMS_PITCH
         if isinstance(config, WideConfig):
             assert sums_end <= config.staging_bytes
             assert config.staging_bytes % 1024 == 0

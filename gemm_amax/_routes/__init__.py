@@ -24,6 +24,7 @@ from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
 from gemm_amax._routes.sm90.fused import FusedFast, FusedFolding, FusedWide
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
+from gemm_amax._routes.sm90.in_place import StreamingInPlace
 from gemm_amax._routes.sm90.wide import Wide, WideFast
 from gemm_amax._routes.sm100.dense import Tcgen05
 from gemm_amax._routes.sm100.ragged import RaggedTcgen05
@@ -49,6 +50,7 @@ _HOPPER: list[Route[Any]] = [
     Dense(),
     Folding(),
     Streaming(),
+    StreamingInPlace(),
     Wide(),
     WideFast(),
     RaggedNarrow(),

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from api_base import cache as kernel_cache
-from api_base import device, launches, torch_compat
+from api_base import device, torch_compat
 from api_base.device import Device
 from api_base.launches import Launches
 from tools.ptx_interpreter import GlobalMemory, Relaxed
@@ -68,7 +68,6 @@ class StandIn:
         monkeypatch.setattr(kernel_cache, "load", _LazyKernel)
         monkeypatch.setattr(torch_compat, "current_device", lambda: None)
         monkeypatch.setattr(torch_compat, "current_stream", lambda index: 0)
-        monkeypatch.setattr(launches, "SPARE_BYTES", 0)
         monkeypatch.setattr(torch_compat, "allocate", lambda size, stream: self._workspace.data_ptr())
         monkeypatch.setattr(torch_compat, "free", lambda address: None)
         monkeypatch.setattr(Launches, "run", lambda *given: self._interpret(run, *given))

@@ -7,6 +7,7 @@ import torch
 
 from gemm_amax import gemm
 from gemm_amax._routes.sm90 import costs
+from gemm_amax._routes.sm90.in_place import StreamingInPlace
 from gemm_amax._routes.streaming import PortableStreaming, Streaming
 from gemm_amax.nn import BlockScaledLinear
 from tests import test_gemm
@@ -42,6 +43,21 @@ def test_on_hopper(hopper, m, pair, tile, splits, instruction):
 
 
 @pytest.mark.parametrize(
+    ("m", "k", "format", "tile", "splits", "batch"),
+    [
+        (19, 1696, "nvfp4", 32, 1, ()),  # more steps than stages
+        pytest.param(5, 1696, "mxfp8", 8, 1, (), marks=pytest.mark.slow),
+        pytest.param(11, 416, "mxfp4", 8, 2, (2,), marks=pytest.mark.slow),
+        pytest.param(16, 416, "mxfp8_e5m2", 16, 3, (), marks=pytest.mark.slow),
+    ],
+    ids=label,
+)
+def test_bfloat16_rows_are_read_where_they_lie(hopper, m, k, format, tile, splits, batch):
+    check(m, 40, k, (torch.bfloat16, format), tile, splits, StreamingInPlace(), batch)
+    assert [config.in_place for config in hopper.configs] == [True]
+
+
+@pytest.mark.parametrize(
     ("arch", "m", "pair", "tile", "splits", "batch"),
     [
         ("sm_100a", 3, (torch.bfloat16, "nvfp4"), 8, 3, ()),
@@ -72,6 +88,7 @@ def test_a_layers_plan_takes_its_row_count_from_each_call(hopper):
     layer = BlockScaledLinear(weight.tensor())
     for m in (2, 7):
         assert torch.equal(layer(x[:m]), product(x[:m], weight).bfloat16())
+    assert [config.in_place for config in hopper.configs] == [True, True]  # one launch each
 
 
 @pytest.mark.parametrize("activations", [None, "mxfp8"])

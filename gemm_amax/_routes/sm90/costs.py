@@ -23,6 +23,7 @@ _DENSE_TILE, _DENSE_K = 2.0, {2: 0.0096, 1: 0.006}
 STREAMING = {128: (3.4, 0.76), 64: (2.8, 0.54), 32: (1.6, 0.45), 16: (1.1, 0.39), 8: (1.0, 0.36)}
 _SPLIT = 0.1
 GROUPWISE_DECODING = 0.25  # added to each step
+REORDERING, SPARED_LAUNCH = 0.001, 1.5  # added to each step for each token, and what that saves
 
 
 class Streaming(NamedTuple):

@@ -10,6 +10,7 @@ from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (8, 16, 32, 64, 128)
 PORTABLE_TILE_TOKENS = (8, 16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
+IN_PLACE_TILE_TOKENS = (8, 16, 32)  # for more, reordering costs more than the launch that it saves
 CREW_WARPS = 8  # 16 rows of the tile each
 MAX_SPLITS = 8  # the largest cluster that every GPU can run
 # Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
@@ -67,21 +68,21 @@ class StreamConfig:
     """Shared memory holds, in order: the stages' tokens, their weights, their scales, and the barriers.
 
     At the end, the CTA's sums take the place of the stages. A `portable` kernel runs on every architecture:
-    it has no wgmma, and fits SM120's shared memory.
+    it has no wgmma, and fits SM120's shared memory. One that is `in_place` reads the caller's bfloat16 A.
     """
 
     weights: ScaledWeights | GroupwiseWeights
     tile_tokens: int
     operand: Number = BF16
     portable: bool = False
+    in_place: bool = False
 
     module: ClassVar[str] = "gemm_amax_kernels.streaming.gemm"
 
     @property
     def name(self) -> str:
-        return (
-            f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}" + "_portable" * self.portable
-        )
+        variant = "_portable" * self.portable + "_in_place" * self.in_place
+        return f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}{variant}"
 
     @property
     def uses_wgmma(self) -> bool:
@@ -97,6 +98,10 @@ class StreamConfig:
         return self.crews * CREW_WARPS
 
     @property
+    def reordering_warps(self) -> int:
+        return 4 if self.in_place else 0
+
+    @property
     def token_bytes(self) -> int:
         return self.tile_tokens * STEP_K * 2
 
@@ -110,9 +115,10 @@ class StreamConfig:
 
     @property
     def stages(self) -> int:
-        """A multiple of `crews`, so that every lap of a stage goes to the same crew."""
+        """So many that every lap of a stage goes to the same crew, and to the same reordering warp."""
         stage_bytes = self.token_bytes + self.weight_bytes + self.weights.scale_bytes
-        return self.room_for_stages // stage_bytes // self.crews * self.crews
+        multiple = self.reordering_warps or self.crews
+        return self.room_for_stages // stage_bytes // multiple * multiple
 
     @property
     def weight_offset(self) -> int:

@@ -21,7 +21,14 @@ from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.streaming import epilogue, groupwise_weights, layout, scaled_weights, warp_mma
+from gemm_amax_kernels.streaming import (
+    epilogue,
+    groupwise_weights,
+    layout,
+    reordering,
+    scaled_weights,
+    warp_mma,
+)
 from gemm_amax_kernels.streaming import tokens as tokens_kernel
 from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K, ScaledWeights, StreamConfig, Work
 from gemm_amax_kernels.streaming.layout import Place
@@ -31,8 +38,12 @@ LINES_PER_STEP = 2 * STEP_K // LINE_BYTES
 
 
 def is_scaled(config: StreamConfig) -> bool:
-    """Block-scaled weights meet the matrix that `tokens` makes. Groupwise ones meet the caller's A."""
     return isinstance(config.weights, ScaledWeights)
+
+
+def follows_a_pass(config: StreamConfig) -> bool:
+    """Whether A is the matrix that `tokens` makes, and not the caller's."""
+    return is_scaled(config) and not config.in_place
 
 
 def decoder(config: StreamConfig) -> ModuleType:
@@ -45,13 +56,13 @@ def multiplier(config: StreamConfig) -> ModuleType:
 
 
 def count_threads(config: StreamConfig) -> int:
-    """The math warps, the loader, and a warp for the scales of groupwise weights."""
-    return 32 * (config.math_warps + (1 if is_scaled(config) else 2))
+    """The math warps, the loader, and those that reorder tokens or load the scales of groupwise weights."""
+    return 32 * (config.math_warps + 1 + (config.reordering_warps if is_scaled(config) else 1))
 
 
 def register_budget_threads(config: StreamConfig) -> int:
     """Two crews would take all of an SM's registers, and then could not start beside the tokens kernel."""
-    guests = tokens_kernel.THREADS if is_scaled(config) and config.crews == 2 else 0
+    guests = tokens_kernel.THREADS if follows_a_pass(config) and config.crews == 2 else 0
     return count_threads(config) + guests
 
 
@@ -69,7 +80,7 @@ def launch(
     stream: CUstream,
 ) -> None:
     """`amax_word` may be null."""
-    k = ceil_div(sizes.k, STEP_K) * STEP_K if cutlass.const_expr(is_scaled(config)) else sizes.k
+    k = ceil_div(sizes.k, STEP_K) * STEP_K if cutlass.const_expr(follows_a_pass(config)) else sizes.k
     token_map = tma.describe(
         tokens.toint(), (2 * k, sizes.m * work.parts, sizes.l), work.token_strides, config.tile_tokens
     )
@@ -105,8 +116,7 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map)
-        # The loader fills a stage, and with groupwise weights so does every lane of the warp for scales.
-        layout.ring(config).init(1 if cutlass.const_expr(is_scaled(config)) else 1 + 32, CREW_WARPS)
+        init_barriers(config)
         cute.arch.mbarrier_init_fence()
     place = layout.find_place(config, sizes, work)
     cute.arch.sync_threads()
@@ -118,6 +128,8 @@ def kernel(
         if warp == config.math_warps:
             with cute.arch.elect_one():
                 load_tile(config, token_map, weight_map, scale_map, place)
+        elif cutlass.const_expr(config.in_place):
+            reordering.reorder_tile(config, place, warp - config.math_warps - 1)
         elif cutlass.const_expr(not is_scaled(config)):
             groupwise_weights.load_scales(config, scales, sizes, work, place)
         cute.arch.sync_warp()
@@ -125,6 +137,13 @@ def kernel(
         cute.arch.cluster_arrive_relaxed()
     # A CTA's sums must stay until the others have read them.
     cute.arch.cluster_wait()
+
+
+def init_barriers(config: StreamConfig) -> None:
+    """The loader fills a stage. So may a reordering warp, or every lane of the warp for groupwise scales."""
+    layout.ring(config).init(1 + (config.in_place if is_scaled(config) else 32), CREW_WARPS)
+    for turn in range(config.stages if config.in_place else 0):
+        barriers.init(layout.landings(config).full(turn), 1)
 
 
 @cute.jit
@@ -153,15 +172,18 @@ def load_stage(
     config: StreamConfig, token_map: TensorMap, weight_maps: tuple, place: Place, turn: Int32
 ) -> None:
     step, stage, full = place.first_step + turn, layout.stage(config, turn), layout.ring(config).full(turn)
-    scale_bytes = config.weights.scale_bytes if is_scaled(config) else 0
-    barriers.arrive_expecting(full, config.token_bytes + config.weight_bytes + scale_bytes)
+    weight_bytes = config.weight_bytes + (config.weights.scale_bytes if is_scaled(config) else 0)
+    landed = layout.landings(config).full(turn) if config.in_place else full
+    barriers.arrive_expecting(full, weight_bytes + (0 if config.in_place else config.token_bytes))
+    if config.in_place:
+        barriers.arrive_expecting(landed, config.token_bytes)
     boxes = decoder(config).boxes(config.weights, place, step)
     load = tma.load_locally if config.portable else tma.load
     for source, at, target in zip(weight_maps, boxes, (stage.weights, stage.scales), strict=False):
         load(source, at, target, full)
     for line in range(LINES_PER_STEP):
         at = ((step * LINES_PER_STEP + line) * LINE_BYTES, place.token_row, place.batch)
-        load(token_map, at, token_line(config, turn, line), full)
+        load(token_map, at, token_line(config, turn, line), landed)
 
 
 def token_line(config: StreamConfig, turn: Int32, line: int) -> Int32:

@@ -46,6 +46,11 @@ def ring(config: StreamConfig) -> Ring:
     return Ring(memory.shared_base() + config.barrier_offset, config.stages)
 
 
+def landings(config: StreamConfig) -> Ring:
+    """Only its "full" barriers exist. They count a stage's tokens, if those are still to be reordered."""
+    return Ring(ring(config).end(), config.stages)
+
+
 def stage(config: StreamConfig, turn: Int32) -> Stage:
     base, index = memory.shared_base(), ring(config).stage(turn)
     return Stage(
