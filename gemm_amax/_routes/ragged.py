@@ -1,4 +1,4 @@
-"""Ragged groups, in three launches: a pass over A unless it can stay, a table of tiles, and the product."""
+"""Ragged groups: a pass over A unless it can stay, a table of tiles, and the product."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from api_base.launches import WORKSPACE, Launches
+from api_base.launches import WORKSPACE, Launch, Launches
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, GroupedProblem, Problem
 from gemm_amax._core.route import NEVER, Route
@@ -18,6 +18,7 @@ from gemm_amax_kernels.common.formats import (
     BF16,
     E4M3,
     FORMATS,
+    MXFP4_16,
     Format,
     Number,
     ceil_div,
@@ -26,6 +27,7 @@ from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
 from gemm_amax_kernels.ragged.config import (
     Groups,
     NarrowConfig,
+    OpeningConfig,
     RaggedConfig,
     RaggedWideConfig,
     TableConfig,
@@ -55,18 +57,17 @@ class _Ragged(Route[GroupedProblem]):
     def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]: ...
 
     @abstractmethod
-    def _pass(self, problem: Problem) -> list[KernelConfig]: ...
+    def _rewrites(self, problem: Problem) -> bool: ...
 
     @abstractmethod
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens: ...
 
-    def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
-        dense = _all_rows(problem)
-        return [*self._pass(dense), TableConfig(), *self._gemms(streaming.weights(dense))]
+    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> list[Launch]:
+        return [*tokens.launches, listing]
 
-    def all_kernels(self) -> list[KernelConfig]:
+    def _all_gemms(self) -> list[KernelConfig]:
         kinds = [ScaledWeights(format.blocking, format.element) for format in self.formats]
-        return [TableConfig(), *(config for kind in kinds for config in self._gemms(kind))]
+        return [config for kind in kinds for config in self._gemms(kind)]
 
     def _choose(self, problem: GroupedProblem, device: Device) -> tuple[float, Any, Groups]:
         (m, n, k, experts), dense, options = problem.sizes, _all_rows(problem), []
@@ -90,10 +91,11 @@ class _Ragged(Route[GroupedProblem]):
             or not streaming.fits(dense)
         ):
             return NEVER
-        return time + (costs.rewriting(m * k * (problem.a.number.bits + 16)) if self._pass(dense) else 0)
+        return time + (costs.rewriting(m * k * (problem.a.number.bits + 16)) if self._rewrites(dense) else 0)
 
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
-        sizes, tokens = problem.sizes, self._tokens(_all_rows(problem), device)
+        sizes, dense = problem.sizes, _all_rows(problem)
+        tokens = self._tokens(dense, device)
         _, config, groups = self._choose(problem, device)
         patches, table = _patches(sizes.n, config.cluster), WORKSPACE + tokens.workspace_bytes
         work = Work(
@@ -107,7 +109,7 @@ class _Ragged(Route[GroupedProblem]):
         )
         finish = (tokens.terms, problem.activation, grouping.target(problem))
         product = (config, tokens.address, AT.b, AT.sfb, table, *finish, sizes, work)
-        launches = [*tokens.launches, grouping.listing(table, groups), product]
+        launches = [*self._opening(dense, tokens, grouping.listing(table, groups)), product]
         return Launches(device, launches, tokens.workspace_bytes + groups.table_bytes)
 
 
@@ -123,8 +125,20 @@ class RaggedNarrow(_Ragged):
             NarrowConfig(weights, 8, two_crews=True),
         ]
 
-    def _pass(self, problem: Problem) -> list[KernelConfig]:
-        return [streaming.tokens(problem)]
+    def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
+        dense = _all_rows(problem)
+        return [OpeningConfig(streaming.reordering(dense)), *self._gemms(streaming.weights(dense))]
+
+    def all_kernels(self) -> list[KernelConfig]:
+        passes = [each for each in streaming.all_reorderings() if each.source != MXFP4_16]
+        return [*map(OpeningConfig, passes), *self._all_gemms()]
+
+    def _rewrites(self, problem: Problem) -> bool:
+        return True
+
+    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> list[Launch]:
+        source = (AT.a, AT.sfa, tokens.address, problem.sizes, problem.a.layout(problem.strides.a))
+        return [(OpeningConfig(streaming.reordering(problem)), *source, *listing[1:])]
 
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
         return streaming.rewrite(problem)
@@ -146,8 +160,15 @@ class RaggedWide(_Ragged):
     def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]:
         return [RaggedWideConfig(weights, tile, self.operand) for tile in self.tiles]
 
-    def _pass(self, problem: Problem) -> list[KernelConfig]:
-        return wide.passes(problem, self.operand)
+    def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
+        dense = _all_rows(problem)
+        return [*wide.passes(dense, self.operand), TableConfig(), *self._gemms(streaming.weights(dense))]
+
+    def all_kernels(self) -> list[KernelConfig]:
+        return [TableConfig(), *self._all_gemms()]
+
+    def _rewrites(self, problem: Problem) -> bool:
+        return problem.a != wide.IN_PLACE
 
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
         return wide.tokens(problem, self.operand, device)

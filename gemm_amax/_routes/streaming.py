@@ -50,10 +50,17 @@ def weights(problem: Problem) -> ScaledWeights:
     return ScaledWeights(problem.blocking, problem.b.number)
 
 
-def tokens(problem: Problem) -> KernelConfig:
-    if problem.a.rounded_to:
-        return rows.config(problem.a)
+def reordering(problem: Problem) -> TokensConfig:
     return TokensConfig(problem.a.blocking or problem.a.number, problem.blocking.bits)
+
+
+def all_reorderings() -> list[TokensConfig]:
+    stored = [*(TokensConfig(blocking, blocking.bits) for blocking in BLOCKINGS), TokensConfig(MXFP8, 4)]
+    return [*stored, *(TokensConfig(number, bits) for number in (BF16, F16) for bits in (4, 8))]
+
+
+def tokens(problem: Problem) -> KernelConfig:
+    return rows.config(problem.a) if problem.a.rounded_to else reordering(problem)
 
 
 def parts(problem: Problem) -> int:
@@ -97,12 +104,9 @@ class Streaming(Route[Problem]):
         return [tokens(problem), *(_stream(problem.b, tile, self.portable) for tile in self.tiles)]
 
     def all_kernels(self) -> list[KernelConfig]:
-        passes = [TokensConfig(blocking, blocking.bits) for blocking in BLOCKINGS]
-        passes += [TokensConfig(MXFP8, 4)]
-        passes += [TokensConfig(number, bits) for number in (BF16, F16) for bits in (4, 8)]
         scaled = [Operand(E2M1 if blocking.bits == 4 else E4M3, blocking) for blocking in BLOCKINGS]
         scaled += [Operand(E5M2, MXFP8)]
-        return [*passes, *(_stream(b, tile, self.portable) for b in scaled for tile in self.tiles)]
+        return [*all_reorderings(), *(_stream(b, tile, self.portable) for b in scaled for tile in self.tiles)]
 
     def estimate(self, problem: Problem, device: Device) -> float:
         m, n, k, _ = problem.sizes
@@ -137,7 +141,12 @@ class PortableStreaming(Streaming):
 
     def all_kernels(self) -> list[KernelConfig]:
         """Only the operator has E8M0 blocks of 16, and both its operands are of one width."""
-        return [each for each in super().all_kernels() if self._same_widths or MXFP4_16.name not in each.name]
+        if self._same_widths:
+            return super().all_kernels()
+        unused = [TokensConfig(blocking, blocking.bits) for blocking in BLOCKINGS]
+        return [
+            each for each in super().all_kernels() if each not in unused and MXFP4_16.name not in each.name
+        ]
 
     def estimate(self, problem: Problem, device: Device) -> float:
         return super().estimate(problem, device) if problem.sizes.m <= MOST_PORTABLE_ROWS else NEVER

@@ -12,6 +12,7 @@ from gemm_amax_kernels.streaming.config import (
     SMALL_SHARED_BYTES,
     SUMS_PITCH,
     StreamConfig,
+    TokensConfig,
 )
 
 ENTRY_BYTES = 16  # in the table of tiles
@@ -77,6 +78,17 @@ class Target(NamedTuple):
 class TableConfig:
     module: ClassVar[str] = "gemm_amax_kernels.ragged.table"
     name: ClassVar[str] = "ragged_table"
+
+
+@dataclass(frozen=True)
+class OpeningConfig:
+    tokens: TokensConfig
+
+    module: ClassVar[str] = "gemm_amax_kernels.ragged.opening"
+
+    @property
+    def name(self) -> str:
+        return f"ragged_table_and_{self.tokens.name}"
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,11 @@ def launch(
 def kernel(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
+    fill(ends, table, amax_word, groups)
+
+
+@cute.jit
+def fill(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
     memory.store("global", amax_word, [Uint32(0)], 4, when=cute.arch.lane_idx() == 0)
     run = (groups.experts >> 5) + 1
     first = cute.arch.lane_idx() * run

@@ -13,7 +13,7 @@ from cutlass import Constexpr, Int32
 from gemm_amax_kernels.common import barriers, memory, order, ptx
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
 from gemm_amax_kernels.streaming import layout
-from gemm_amax_kernels.streaming.config import StreamConfig
+from gemm_amax_kernels.streaming.config import STEP_K, StreamConfig
 from gemm_amax_kernels.streaming.layout import Place
 
 _HALF_LINE = LINE_BYTES // 2  # the 32 values of one decoding lane
@@ -39,7 +39,7 @@ def _reorder(config: StreamConfig, tokens: Int32) -> None:
         return tokens + (half_line >> 1) * config.tile_tokens * LINE_BYTES + within
 
     runs = [memory.load("shared", chunk(lane, w), CHUNK_BYTES) for lane in range(4)]
-    if config.weights.blocking.bits == 4:
+    if config.weights.line_bytes < STEP_K:  # fp4
         runs = [order.four_apart(run) for run in runs]
     cute.arch.sync_warp()
     for index, words in enumerate(zip(*runs, strict=True)):

@@ -3,6 +3,8 @@
 Rows are padded with zeros to whole steps. A float16 token takes two rows, which add up to it exactly.
 """
 
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -31,16 +33,18 @@ def launch(
     stream: CUstream,
 ) -> None:
     """A is K-major, and K a multiple of 8."""
-    threads = Int64(sizes.l * sizes.m) * Int64(ceil_div(sizes.k, STEP_K) * RUNS_PER_STEP)
     kernel(
         config, a.toint(), sfa.toint(), tokens.toint(), amax_word.toint(), fresh_amax, sizes, layout
-    ).launch(
-        grid=(Int32(ceil_div(threads, THREADS)), 1, 1),
-        block=(THREADS, 1, 1),
-        preferred_smem_carveout=100,
-        stream=stream,
-        use_pdl=True,
-    )
+    ).launch(**launch_options(count_ctas(sizes)), stream=stream)
+
+
+def count_ctas(sizes: Sizes) -> Int32:
+    threads = Int64(sizes.l * sizes.m) * Int64(ceil_div(sizes.k, STEP_K) * RUNS_PER_STEP)
+    return Int32(ceil_div(threads, THREADS))
+
+
+def launch_options(ctas: Int32) -> dict[str, Any]:
+    return {"grid": (ctas, 1, 1), "block": (THREADS, 1, 1), "preferred_smem_carveout": 100, "use_pdl": True}
 
 
 @cute.kernel
@@ -57,8 +61,14 @@ def kernel(
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
     amax.prepare(amax_word, fresh_amax)
+    rewrite_run(config, a, sfa, tokens, sizes, layout, cute.arch.block_idx()[0])
+
+
+def rewrite_run(
+    config: TokensConfig, a: Int64, sfa: Int64, tokens: Int64, sizes: Sizes, layout: Layout, cta: Int32
+) -> None:
     runs = ceil_div(sizes.k, STEP_K) * RUNS_PER_STEP
-    flat_row, run = scheduler.divide(cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0], runs)
+    flat_row, run = scheduler.divide(cta * THREADS + cute.arch.thread_idx()[0], runs)
     batch, row = scheduler.divide(flat_row, sizes.m)
     exists = batch < sizes.l
     parts = load_run(
@@ -67,11 +77,8 @@ def kernel(
     # Run 4t + w of a step is pairs 4w to 4w + 3 of decoding lane t. After the transpose, its thread has pair
     # 4w + t of all four lanes, which is chunk 4w + t: the two base-4 digits swap, and run 6 writes chunk 9.
     chunk = (run & -RUNS_PER_STEP) + 4 * (run & 3) + (run >> 2 & 3)
-    for part in cutlass.range_constexpr(len(parts)):
-        words = order.transpose_lanes(
-            order.four_apart(parts[part]) if cutlass.const_expr(config.weight_bits == 4) else parts[part],
-            apart=4,
-        )
+    for part, pairs in enumerate(parts):
+        words = order.transpose_lanes(order.four_apart(pairs) if config.weight_bits == 4 else pairs, apart=4)
         index = Int64(flat_row * len(parts) + part) * Int64(runs) + Int64(chunk)
         memory.store("global", tokens + index * memory.CHUNK_BYTES, words, memory.CHUNK_BYTES, when=exists)
 
