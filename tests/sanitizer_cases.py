@@ -9,8 +9,8 @@ import itertools
 import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm90, gemm, gemm_amax_wrapper, grouped_gemm, quantize
+from gemm_amax._routes.in_place import StreamingInPlace
 from gemm_amax._routes.sm90.fused import FusedFolding
-from gemm_amax._routes.sm90.in_place import StreamingInPlace
 from gemm_amax._routes.streaming import PortableStreaming
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
@@ -250,6 +250,9 @@ def main():
     with preferring("dense"):
         run_gemms(GEMM_CASES[5:7], "exact", quantized.check_result)
         run_gemms([fast for _, fast in WIDE_CASES[:2]], "fast", check_fast)
+        run_gemms(
+            [(1101, 1103, 70, ("mxfp8", "mxfp8"), (), torch.bfloat16)], "fast", check_fast
+        )  # rows share CTAs
         run_fp8_products()
     for tile, clusters, (exact, fast) in zip(TILE_TOKENS, (3, 5, 3, 5), WIDE_CASES, strict=True):
         with on_the_wide_kernel(tile, clusters, way=-1):
@@ -257,6 +260,8 @@ def main():
             run_gemms([fast], "fast", check_fast)
     with only_route(PortableStreaming(same_widths=True)):
         run_gemms(GEMM_CASES[:4], "exact", quantized.check_result)
+    with only_route(StreamingInPlace(portable=True)):
+        run_gemms(IN_PLACE_CASES, "exact", quantized.check_result)
     if native_class() is GemmAmaxSm90:
         with only_route(StreamingInPlace()):
             run_gemms(IN_PLACE_CASES, "exact", quantized.check_result)

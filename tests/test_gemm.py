@@ -8,7 +8,7 @@ import torch
 
 from gemm_amax import capabilities, gemm, quantize
 from gemm_amax._routes.dequantizing import Dequantizing
-from gemm_amax._routes.sm90.in_place import StreamingInPlace
+from gemm_amax._routes.in_place import StreamingInPlace
 from gemm_amax._routes.streaming import PortableStreaming
 from tests import quantized
 from tests.calls import only_route
@@ -389,12 +389,11 @@ def test_mixed_widths_the_way_blackwell_takes_them(pair, sides, batch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 8, 9, 17, 32])
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4"])
-def test_few_bfloat16_rows_in_one_launch(format, m):
-    if capabilities().backend != "sm90":
-        pytest.skip("the route is Hopper's")
+@pytest.mark.parametrize("portable", [False, True], ids=["own", "portable"])
+def test_few_bfloat16_rows_in_one_launch(portable, format, m):
     for n, k, batch in ((136, 416, (3,)), (1029, 2090, ()), (17000, 3000, ())):
         a, b = exact_operands(m, n, k, (torch.bfloat16, format), "cuda", batch)
-        with only_route(StreamingInPlace()):
+        with only_route(StreamingInPlace(portable or capabilities().backend != "sm90")):
             check(a, b, **per_column(n, "cuda"))
 
 

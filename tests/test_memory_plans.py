@@ -46,10 +46,10 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
     assert configs
     for config in configs:
         assert config.stages >= 4
-        assert config.stages % config.crews == config.stages % (config.reordering_warps or 1) == 0
+        assert config.stages % config.crews == 0
         assert config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
         assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
-        barrier_bytes = (24 if config.in_place else 16) * config.stages
+        barrier_bytes = 16 * config.stages + 8 * config.landings
         assert config.barrier_offset + barrier_bytes <= config.shared_bytes <= CAPACITY
 
 

@@ -84,13 +84,23 @@ def test_every_tile_and_sharing(hopper, tile, pair, precision):
     ],
 )
 def test_one_pass_gives_the_tokens_that_quantize_would(hopper, format, activations, precision, dtype):
-    for m, k in [(131, 1350), (3, 33000)]:
+    for m, k in [(131, 1350), (3, 33000), (3301, 96), (2203, 2090)]:
         x = quantized.varied(m, k, dtype=dtype).cuda() / 64
         weight = quantized.exact_operand((133, k), format, "cuda").tensor()
         tokens = quantized.quantize_rows(x, activations).tensor("cuda")
         with on_the_wide_kernel(128, 4, -1):
             y = BlockScaledLinear(weight, activations=activations, precision=precision)(x)
             quantized.assert_same_bits(y, gemm(tokens, weight, out_dtype=dtype, precision=precision)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", [("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp4")], ids=label)
+@pytest.mark.parametrize(("m", "n", "k"), [(2203, 1301, 96), (1101, 1103, 2090)])
+def test_both_operands_are_folded_in_one_pass_with_several_rows_to_a_cta(hopper, pair, m, n, k):
+    a, b = quantized.exact_operands(m, n, k, pair, "cuda")
+    with preferring("dense"):
+        result = gemm(a.tensor(), b.tensor(), out_dtype=torch.float32, precision="fast")
+    check_within(FAST_BOUND, result, quantized.product(a, b))
 
 
 @pytest.mark.gpu

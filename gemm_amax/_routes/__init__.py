@@ -13,6 +13,7 @@ from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import AnyProblem
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes.dequantizing import Dequantizing
+from gemm_amax._routes.in_place import StreamingInPlace
 from gemm_amax._routes.quantize import Dequantize, Quantize
 from gemm_amax._routes.ragged import RaggedFast, RaggedNarrow, RaggedWide
 from gemm_amax._routes.reference.groupwise import ReferenceGroupwise
@@ -24,7 +25,6 @@ from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
 from gemm_amax._routes.sm90.fused import FusedFast, FusedFolding, FusedWide
 from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
-from gemm_amax._routes.sm90.in_place import StreamingInPlace
 from gemm_amax._routes.sm90.wide import Wide, WideFast
 from gemm_amax._routes.sm100.dense import Tcgen05
 from gemm_amax._routes.sm100.ragged import RaggedTcgen05
@@ -70,6 +70,7 @@ _BLACKWELL: list[Route[Any]] = [
     Swapped(),
     Tcgen05(),
     PortableStreaming(same_widths=False),
+    StreamingInPlace(portable=True),
     Dequantizing(same_widths=False),
     RaggedTcgen05(),
     RaggedNarrow(portable=True),
@@ -81,6 +82,7 @@ _BLACKWELL: list[Route[Any]] = [
 # RTX 50, RTX PRO 6000 and DGX Spark, which have neither wgmma nor tensor memory.
 _SMALL_BLACKWELL: list[Route[Any]] = [
     PortableStreaming(same_widths=True),
+    StreamingInPlace(portable=True),
     Dequantizing(same_widths=True),
     ReferenceProduct(),  # for many rows of the operator's E8M0 blocks of 16, which no format has
     RaggedNarrow(portable=True),

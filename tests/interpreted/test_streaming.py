@@ -6,14 +6,15 @@ import pytest
 import torch
 
 from gemm_amax import gemm
+from gemm_amax._routes.in_place import StreamingInPlace
 from gemm_amax._routes.sm90 import costs
-from gemm_amax._routes.sm90.in_place import StreamingInPlace
 from gemm_amax._routes.streaming import PortableStreaming, Streaming
 from gemm_amax.nn import BlockScaledLinear
 from tests import test_gemm
 from tests.calls import only_route
+from tests.interpreted.edits import drop, drop_wait, editing
 from tests.quantized import as_argument, check_result, exact_operands, label, normal, product
-from tools.ptx_interpreter import Relaxed
+from tools.ptx_interpreter import Fault, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 
@@ -74,6 +75,27 @@ def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, m, pair, tile, s
     assert blackwell.traces[-1].count("mma.sync")
 
 
+@pytest.mark.parametrize(
+    ("arch", "m", "format", "tile", "splits"),
+    [
+        ("sm_120a", 13, "nvfp4", 16, 1),
+        pytest.param("sm_100a", 3, "mxfp8", 8, 1, marks=pytest.mark.slow),
+        pytest.param("sm_103a", 29, "mxfp4", 32, 2, marks=pytest.mark.slow),
+        pytest.param("sm_121a", 16, "mxfp8_e5m2", 8, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_nor_does_it_in_place(blackwell, arch, m, format, tile, splits):
+    blackwell.arch, blackwell.relaxed = arch, Relaxed.NOTHING
+    check(m, 40, 1184, (torch.bfloat16, format), tile, splits, StreamingInPlace(portable=True))
+
+
+@pytest.mark.parametrize("edit", [drop, drop_wait], ids=["no fence", "no wait for the tokens"])
+def test_planted_faults_in_the_reordering_are_caught(hopper, edit):
+    hopper.edit = editing(edit("fence.proxy.async"), "in_place")
+    with pytest.raises(Fault):
+        check(9, 40, 416, (torch.bfloat16, "nvfp4"), 16, 1, StreamingInPlace())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("m", [1, 9, 33])
 @pytest.mark.parametrize("pair", test_gemm.FEW_PAIRS, ids=label)
@@ -96,4 +118,4 @@ def test_a_layer_on_blackwell_reads_its_weight_as_it_is_stored(blackwell, activa
     x, weight = exact_operands(2, 40, 160, (torch.bfloat16, "mxfp4"), "cpu")
     y = BlockScaledLinear(weight.tensor(), activations=activations)(x)
     assert torch.equal(y, product(x, weight).bfloat16())  # MXFP8 holds these inputs
-    assert blackwell.configs[-1].name == "stream_mxfp4_e2m1_bf16_8_portable"
+    assert blackwell.configs[-1].name == "stream_mxfp4_e2m1_bf16_8_portable" + "_in_place" * (not activations)

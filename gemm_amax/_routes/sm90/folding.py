@@ -5,7 +5,7 @@ from api_base.kernel import KernelConfig
 from api_base.launches import WORKSPACE, Launch, Launches
 from gemm_amax._core import layouts
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import Problem, ProductStrides, Tiling
+from gemm_amax._core.problem import Operand, Problem, ProductStrides, Tiling
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
@@ -13,7 +13,7 @@ from gemm_amax._routes.sm90 import costs, dense, rows
 from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import E2M1, E4M3, OUTPUTS, ceil_div
 from gemm_amax_kernels.sm90.dense.config import GemmConfig
-from gemm_amax_kernels.sm90.rows.config import LEAST_SHARED_BYTES, NATURAL_ORDER, Target
+from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER, BothConfig, Job, Target
 
 _TILE = (128, 256)
 TILING = Tiling(_TILE)
@@ -29,14 +29,31 @@ def _slab_rows(problem: Problem) -> int:
     return min(ceil_div(tiles, ceil_div(tiles, fitting)) * _TILE[1], n)
 
 
-def fold_weights(problem: Problem, first: int, count: int, target: Target) -> Launch:
-    _, n, k, l = problem.sizes
-    kernel = rows.config(problem.b, E4M3)
+def _both(a: Operand, b: Operand) -> BothConfig:
+    return BothConfig(rows.config(a, E4M3), rows.config(b, E4M3))
+
+
+def _is_one_pass(problem: Problem) -> bool:
+    return problem.a.blocking is not None and not problem.frugal
+
+
+def passes(problem: Problem) -> list[KernelConfig]:
+    both = _both(problem.a, problem.b)
+    return [both] if _is_one_pass(problem) else [both.a, both.b]
+
+
+def fold_weights(
+    problem: Problem, before: list[Launch], first: int, count: int, target: Target, device: Device
+) -> list[Launch]:
+    """`before`, and then the pass over these rows of B. It joins the pass over A if it can."""
+    m, n, k, l = problem.sizes
     scales = AT.sfb + layouts.blocked_bytes(1, first, k // problem.blocking.size)
-    return (
-        *(kernel, AT.b + first * problem.strides.b.line, scales, NULL, NULL, 0),
-        *(Sizes(count, n, k, l), problem.layouts[1], target, kernel.count_threads(k), LEAST_SHARED_BYTES),
-    )
+    elements, kernel = AT.b + first * problem.strides.b.line, rows.config(problem.b, E4M3)
+    job = Job(elements, scales, NULL, Sizes(count, n, k, l), problem.layouts[1], target)
+    if not _is_one_pass(problem):
+        return [*before, (kernel, job, NULL, 0, kernel.spread(l * count, k, None))]
+    ((_, a_job, *amax, _),) = before
+    return [(_both(problem.a, problem.b), a_job, job, *amax, kernel.spread(l * (m + n), k, device.sm_count))]
 
 
 class Folding(Route[Problem]):
@@ -51,16 +68,17 @@ class Folding(Route[Problem]):
         )
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
-        gemm = GemmConfig(problem.epilogue.output, _TILE[1], E4M3)
-        return [rows.config(problem.a, E4M3), rows.config(problem.b, E4M3), gemm]
+        return [*passes(problem), GemmConfig(problem.epilogue.output, _TILE[1], E4M3)]
 
     def all_kernels(self) -> list[KernelConfig]:
         gemms = [GemmConfig(output, _TILE[1], E4M3) for output in OUTPUTS if output != E2M1]
-        return [*(rows.config(source, E4M3) for source in rows.sources(rows.FOLDABLE)), *gemms]
+        fp8, fp4 = rows.stored(rows.FOLDABLE)
+        pairs = [_both(fp8, fp8), _both(fp8, fp4), _both(fp4, fp4)]
+        return [*(rows.config(source, E4M3) for source in rows.sources(rows.FOLDABLE)), *pairs, *gemms]
 
     def estimate(self, problem: Problem, device: Device) -> float:
         m, n, k, l = problem.sizes
-        if l * max(m, n) > rows.LARGEST_COUNT:
+        if l * (m + n) > rows.LARGEST_COUNT:
             return NEVER
         slab = _slab_rows(problem)
         each = costs.dense(Sizes(m, slab, k, l), slab, problem.blocking.bits, 1, TILING, device.sm_count)
@@ -76,8 +94,8 @@ class Folding(Route[Problem]):
             buffers = (tokens, *target[:2], c, slots.amax(epilogue), slots.from_column(terms, first))
             strides = ProductStrides(a_strides, Strides(line, Bytes(count * line)), problem.strides.c)
             shape = (Sizes(m, count, k, l), strides, TILING)
-            launches += [
-                fold_weights(problem, first, count, target),
+            launches = [
+                *fold_weights(problem, launches, first, count, target, device),
                 dense.gemm_launch((E4M3, epilogue.output), buffers, *shape, device, slots.sizes(problem).m),
             ]
         return Launches(device, launches, used + l * slab * (line + 4))

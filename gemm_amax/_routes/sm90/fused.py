@@ -68,7 +68,7 @@ class FusedFolding(_Fused):
     bare = folding.Folding()
 
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
-        return [rows.config(problem.a, E4M3), rows.config(problem.b, E4M3), FusedDenseConfig()]
+        return [*folding.passes(_bare(problem)), FusedDenseConfig()]
 
     def all_kernels(self) -> list[KernelConfig]:
         return [FusedDenseConfig()]
@@ -80,8 +80,8 @@ class FusedFolding(_Fused):
         folded = Target(WORKSPACE + used, WORKSPACE + used + b_strides.batch, NATURAL_ORDER)
         finish = (terms, problem.activation, grouping.target(problem))
         _, schedule = dense.schedule(sizes, folding.TILING, device)
-        launches += [
-            folding.fold_weights(bare, 0, sizes.n, folded),
+        launches = [
+            *folding.fold_weights(bare, launches, 0, sizes.n, folded, device),
             (FusedDenseConfig(), tokens, *folded[:2], *finish, sizes, a_strides, b_strides, schedule),
         ]
         return Launches(device, launches, used + b_strides.batch + 4 * sizes.n)

@@ -9,14 +9,9 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.common.arguments import Affine, Bytes, Strides
 from gemm_amax_kernels.common.formats import BF16, FORMATS, WIDE, Format, Number, ceil_div
-from gemm_amax_kernels.sm90.rows.config import (
-    LEAST_SHARED_BYTES,
-    RowsConfig,
-    Target,
-    share_of_an_sm,
-)
+from gemm_amax_kernels.sm90.rows.config import Job, RowsConfig, Target
 
-LARGEST_COUNT = 2**31 - 1  # of rows, each of which has a CTA
+LARGEST_COUNT = 2**31 - 1  # of rows, each of which may have a CTA
 _LINE_BYTES = 128  # of L2
 # Folding would cost e5m2 the range it was chosen for, and NVFP4's scales are no powers of two.
 FOLDABLE = (FORMATS["mxfp8"], FORMATS["mxfp4"])
@@ -59,14 +54,7 @@ def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int 
     if kernel.makes_scales:
         size, scales = size + ceil_div(4 * l * m, _LINE_BYTES) * _LINE_BYTES, WORKSPACE + size
         terms = terms._replace(active=1, a_rows=scales)
-    launch = (
-        *(kernel, AT.a, AT.sfa, a_rows, *slots.amax_to_prepare(problem.epilogue)),
-        *(
-            slots.sizes(problem),
-            problem.a.layout(problem.strides.a),
-            Target(WORKSPACE, scales, order),
-            kernel.count_threads(k),
-        ),
-        share_of_an_sm(l * m, sm_count) if sm_count else LEAST_SHARED_BYTES,
-    )
+    layout, target = problem.a.layout(problem.strides.a), Target(WORKSPACE, scales, order)
+    job = Job(AT.a, AT.sfa, a_rows, slots.sizes(problem), layout, target)
+    launch = (kernel, job, *slots.amax_to_prepare(problem.epilogue), kernel.spread(l * m, k, sm_count))
     return Tokens([launch], WORKSPACE, Strides(Bytes(line), Bytes(m * line)), terms, size)

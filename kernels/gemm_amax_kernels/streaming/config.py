@@ -115,10 +115,14 @@ class StreamConfig:
 
     @property
     def stages(self) -> int:
-        """So many that every lap of a stage goes to the same crew, and to the same reordering warp."""
+        """A multiple of `crews`, so that every lap of a stage goes to the same crew."""
         stage_bytes = self.token_bytes + self.weight_bytes + self.weights.scale_bytes
-        multiple = self.reordering_warps or self.crews
-        return self.room_for_stages // stage_bytes // multiple * multiple
+        return self.room_for_stages // stage_bytes // self.crews * self.crews
+
+    @property
+    def landings(self) -> int:
+        """Barriers for the tokens on their way. Every lap of one goes to the same reordering warp."""
+        return self.stages + -self.stages % self.reordering_warps if self.in_place else 0
 
     @property
     def weight_offset(self) -> int:

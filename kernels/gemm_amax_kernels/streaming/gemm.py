@@ -140,9 +140,9 @@ def kernel(
 
 
 def init_barriers(config: StreamConfig) -> None:
-    """The loader fills a stage. So may a reordering warp, or every lane of the warp for groupwise scales."""
-    layout.ring(config).init(1 + (config.in_place if is_scaled(config) else 32), CREW_WARPS)
-    for turn in range(config.stages if config.in_place else 0):
+    """The loader fills a stage. So does every lane of a warp that reorders it, or loads groupwise scales."""
+    layout.ring(config).init(1 if follows_a_pass(config) else 1 + 32, CREW_WARPS)
+    for turn in range(config.landings):
         barriers.init(layout.landings(config).full(turn), 1)
 
 

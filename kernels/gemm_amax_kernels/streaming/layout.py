@@ -48,7 +48,7 @@ def ring(config: StreamConfig) -> Ring:
 
 def landings(config: StreamConfig) -> Ring:
     """Only its "full" barriers exist. They count a stage's tokens, if those are still to be reordered."""
-    return Ring(ring(config).end(), config.stages)
+    return Ring(ring(config).end(), config.landings)
 
 
 def stage(config: StreamConfig, turn: Int32) -> Stage:

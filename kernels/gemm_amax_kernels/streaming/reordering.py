@@ -26,8 +26,7 @@ def reorder_tile(config: Constexpr[StreamConfig], place: Place, first_turn: Int3
         for eight in cutlass.range_constexpr(config.tile_tokens // 8):
             _reorder(config, layout.stage(config, turn).tokens + eight * SWIZZLE_BYTES)
         ptx.emit("fence.proxy.async.shared::cta;")  # for wgmma, and for TMA on the next lap
-        cute.arch.sync_warp()
-        barriers.arrive(layout.ring(config).full(turn), when=cute.arch.lane_idx() == 0)
+        barriers.arrive(layout.ring(config).full(turn))
 
 
 def _reorder(config: StreamConfig, tokens: Int32) -> None:

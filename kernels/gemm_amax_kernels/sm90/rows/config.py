@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from gemm_amax_kernels.common.arguments import Bytes
+from gemm_amax_kernels.common.arguments import Bytes, Layout, Sizes
 from gemm_amax_kernels.common.formats import BF16, E4M3, Blocking, Format, Number, ceil_div
 
 STEP_K = 128  # rows are padded with zeros to whole steps
@@ -12,6 +12,7 @@ MAX_THREADS = 1024
 NATURAL_ORDER = 0
 LEAST_SHARED_BYTES = 4 * MAX_THREADS // 32  # a word for each warp
 _SHARED_KILOBYTES, _MAX_CTAS = 228, 32  # of an SM
+_SHARING_THREADS, _CTAS_TO_FILL_AN_SM = 256, 8
 
 
 class Target(NamedTuple):
@@ -23,6 +24,25 @@ class Target(NamedTuple):
     tokens: Bytes
     scales: Bytes
     order: int
+
+
+class Job(NamedTuple):
+    """A K-major operand whose K is a multiple of 16. Any `row_scales` go into those that the pass makes."""
+
+    values: Bytes
+    block_scales: Bytes
+    row_scales: Bytes
+    sizes: Sizes
+    layout: Layout
+    target: Target
+
+
+class Spread(NamedTuple):
+    """How rows are dealt to CTAs."""
+
+    row_threads: int
+    cta_rows: int
+    shared_bytes: int
 
 
 @dataclass(frozen=True)
@@ -60,17 +80,39 @@ class RowsConfig:
         """A thread keeps so many in registers while the CTA finds the row's largest value."""
         return 2 if self.rounded_to else 4
 
-    def count_threads(self, k: int) -> int:
-        return min(32 * ceil_div(k, 32 * RUN * self.held_runs), MAX_THREADS)
+    def spread(self, rows: int, k: int, sm_count: int | None) -> Spread:
+        """With no `sm_count` it leaves room on its SMs for the next kernel to start.
+
+        Short rows share a CTA if they are many, or the rate at which CTAs start would be the limit.
+        """
+        threads = min(32 * ceil_div(k, 32 * RUN * self.held_runs), MAX_THREADS)
+        if sm_count is None:
+            return Spread(threads, 1, LEAST_SHARED_BYTES)
+        together = max(min(_SHARING_THREADS // threads, rows // (_CTAS_TO_FILL_AN_SM * sm_count)), 1)
+        return Spread(threads, together, _share_of_an_sm(ceil_div(rows, together), sm_count))
 
     def line_bytes(self, k: int) -> int:
         return ceil_div(k, STEP_K) * STEP_K * self.operand.bits // 8
 
 
-def share_of_an_sm(rows: int, sm_count: int) -> int:
+@dataclass(frozen=True)
+class BothConfig:
+    """Two block-scaled operands in one launch."""
+
+    a: RowsConfig
+    b: RowsConfig
+
+    module: ClassVar[str] = "gemm_amax_kernels.sm90.rows.both"
+
+    @property
+    def name(self) -> str:
+        return f"{self.a.name}_and_{self.b.name}"
+
+
+def _share_of_an_sm(all_ctas: int, sm_count: int) -> int:
     """Shared memory for a CTA to ask for, so that no SM takes more than its share of the rows.
 
     The pass starts while the kernel before it is ending, and would crowd onto the first few SMs to be free.
     """
-    ctas = min(ceil_div(rows, sm_count), _MAX_CTAS)
+    ctas = min(ceil_div(all_ctas, sm_count), _MAX_CTAS)
     return (_SHARED_KILOBYTES // ctas - 1) * 1024  # the system takes one for each CTA

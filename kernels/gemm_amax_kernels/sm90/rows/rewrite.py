@@ -1,19 +1,19 @@
 """Rewrite A as the token matrix of a GEMM, reading it once.
 
-A CTA takes a row, because folding and NVFP4's scale for a token both need the row's largest value. A run
+A CTA takes whole rows, because folding and NVFP4's scale for a token both need the row's largest value. A run
 of it goes from its stored or plain form to elements and a scale byte, exactly as `quantize` would leave
 them, and from there to bfloat16 or to folded e4m3.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, convert, memory, order, ptx, scales, scheduler
-from gemm_amax_kernels.common.arguments import Layout, ScaleRule, Sizes
+from gemm_amax_kernels.common.arguments import ScaleRule
 from gemm_amax_kernels.common.formats import E4M3, F32, FP4_HEADROOM, Rounding, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.sm90 import folding
@@ -22,15 +22,16 @@ from gemm_amax_kernels.sm90.rows.config import (
     NATURAL_ORDER,
     RUN,
     STEP_K,
+    Job,
     RowsConfig,
-    Target,
+    Spread,
 )
 
 _RUNS_PER_STEP = STEP_K // RUN
 
 
 class Row(NamedTuple):
-    """Where the CTA's row is, and where it goes."""
+    """Where the thread's row is, and where it goes."""
 
     values: Int64
     block_scales: Int64
@@ -51,75 +52,79 @@ class Run(NamedTuple):
 @cute.jit
 def launch(
     config: Constexpr[RowsConfig],
-    a: cute.Pointer,
-    sfa: cute.Pointer,
-    a_rows: cute.Pointer,
+    job: Job,
     amax_word: cute.Pointer,
     fresh_amax: Int32,
-    sizes: Sizes,
-    layout: Layout,
-    target: Target,
-    threads: Int32,
-    shared_bytes: Int32,
+    spread: Spread,
     stream: CUstream,
 ) -> None:
-    """A is K-major, and K a multiple of 16. Any scales in `a_rows` go into those that the pass makes."""
-    kernel(
-        config, a.toint(), sfa.toint(), a_rows.toint(), amax_word.toint(), fresh_amax, sizes, layout, target
-    ).launch(
-        grid=(sizes.l * sizes.m, 1, 1),
-        block=(threads, 1, 1),
-        max_number_threads=(MAX_THREADS, 1, 1),
-        smem=shared_bytes,
-        preferred_smem_carveout=100,
-        stream=stream,
-        use_pdl=True,
+    kernel(config, job, amax_word.toint(), fresh_amax, spread).launch(
+        **launch_options(count_ctas(job, spread), spread), stream=stream
     )
+
+
+def count_ctas(job: Job, spread: Spread) -> Int32:
+    return (job.sizes.l * job.sizes.m - 1) // spread.cta_rows + 1
+
+
+def launch_options(ctas: Int32, spread: Spread) -> dict[str, Any]:
+    return {
+        "grid": (ctas, 1, 1),
+        "block": (spread.row_threads, spread.cta_rows, 1),
+        "max_number_threads": (MAX_THREADS, 1, 1),
+        "smem": spread.shared_bytes,
+        "preferred_smem_carveout": 100,
+        "use_pdl": True,
+    }
 
 
 @cute.kernel
 def kernel(
-    config: Constexpr[RowsConfig],
-    a: Int64,
-    sfa: Int64,
-    a_rows: Int64,
-    amax_word: Int64,
-    fresh_amax: Int32,
-    sizes: Sizes,
-    layout: Layout,
-    target: Target,
+    config: Constexpr[RowsConfig], job: Job, amax_word: Int64, fresh_amax: Int32, spread: Spread
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
-    row = find_row(config, a, sfa, sizes, layout, target)
-    thread, threads, index = cute.arch.thread_idx()[0], cute.arch.block_dim()[0], cute.arch.block_idx()[0]
+    rewrite(config, job, cute.arch.block_idx()[0], amax_word, fresh_amax, spread)
+
+
+@cute.jit
+def rewrite(
+    config: Constexpr[RowsConfig], job: Job, cta: Int32, amax_word: Int64, fresh_amax: Int32, spread: Spread
+) -> None:
+    """It waits for the kernel before."""
+    (thread, place, _), threads = cute.arch.thread_idx(), spread.row_threads
+    index = Uint32(cta * spread.cta_rows) + Uint32(place)
+    exists = index < Uint32(job.sizes.l * job.sizes.m)
+    row = find_row(config, job, Int32(index), exists)
     cute.arch.griddepcontrol_wait()
-    amax.prepare(amax_word, fresh_amax)
+    amax.prepare(cutlass.select_(place == 0, amax_word, Int64(0)), fresh_amax)
     held = [load_run(config, row, thread + each * threads) for each in range(config.held_runs)]
     top = Uint32(0)
     if cutlass.const_expr(config.makes_scales):
         top = cutlass.max(*[run.size for run in held])
         for start in cutlass.range(config.held_runs * threads, row.runs, threads, unroll=1):
             top = cutlass.max(top, load_run(config, row, start + thread).size)
-        top = largest_in_cta(top)
-        scale = row_scale(config, top) * memory.load_factor(a_rows, index)
-        memory.store("global", target.scales + 4 * Int64(index), [scale.bitcast(Uint32)], 4, when=thread == 0)
+        top = largest_in_row(top, threads)
+        given = memory.load_factor(cutlass.select_(exists, Int64(job.row_scales), Int64(0)), index)
+        scale = [(row_scale(config, top) * given).bitcast(Uint32)]
+        memory.store("global", job.target.scales + 4 * Int64(index), scale, 4, when=exists & (thread == 0))
     for each in cutlass.range_constexpr(config.held_runs):
         write_run(config, row, thread + each * threads, held[each], top)
     for start in cutlass.range(config.held_runs * threads, row.runs, threads, unroll=1):
         write_run(config, row, start + thread, load_run(config, row, start + thread), top)
 
 
-def find_row(config: RowsConfig, a: Int64, sfa: Int64, sizes: Sizes, layout: Layout, target: Target) -> Row:
-    index, runs = cute.arch.block_idx()[0], ceil_div(sizes.k, STEP_K) * _RUNS_PER_STEP
-    batch, row = scheduler.divide(index, sizes.m)
+def find_row(config: RowsConfig, job: Job, index: Int32, exists: Boolean) -> Row:
+    """One that does not exist is empty."""
+    sizes, runs = job.sizes, ceil_div(job.sizes.k, STEP_K) * _RUNS_PER_STEP
+    (batch, row), blocks = scheduler.divide(index, sizes.m), ceil_div(sizes.k, config.blocking.size)
     return Row(
-        memory.line_address(a, layout.strides, row, batch),
-        memory.scale_address(sfa, sizes.m, ceil_div(sizes.k, config.blocking.size), row, Int32(0), batch),
-        target.tokens + Int64(index) * Int64(runs) * (RUN * config.operand.bits // 8),
-        sizes.k,
-        runs,
-        layout.is_e5m2,
-        target.order,
+        memory.line_address(job.values, job.layout.strides, row, batch),
+        memory.scale_address(job.block_scales, sizes.m, blocks, row, Int32(0), batch),
+        job.target.tokens + Int64(index) * Int64(runs) * (RUN * config.operand.bits // 8),
+        cutlass.select_(exists, Int32(sizes.k), Int32(0)),
+        cutlass.select_(exists, Int32(runs), Int32(0)),
+        job.layout.is_e5m2,
+        job.target.order,
     )
 
 
@@ -136,15 +141,15 @@ def load_run(config: RowsConfig, row: Row, run: Int32) -> Run:
     return Run(words, largest.bitcast(Uint32))
 
 
-def largest_in_cta(size: Uint32) -> Uint32:
+def largest_in_row(size: Uint32, threads: Int32) -> Uint32:
     """Both kinds of size order as integers, with NaN on top."""
     lane, text = cute.arch.lane_idx(), "redux.sync.max.u32 $0, $1, 0xffffffff;"
     of_warp = ptx.fetch([Uint32], text, size)
-    memory.store("shared", memory.shared_base() + 4 * cute.arch.warp_idx(), of_warp, 4, when=lane == 0)
+    thread, place, _ = cute.arch.thread_idx()
+    words = memory.shared_base() + 4 * place * (threads >> 5)
+    memory.store("shared", words + 4 * (thread >> 5), of_warp, 4, when=lane == 0)
     cute.arch.sync_threads()
-    of_warps = memory.load(
-        "shared", memory.shared_base() + 4 * lane, 4, when=32 * lane < cute.arch.block_dim()[0]
-    )
+    of_warps = memory.load("shared", words + 4 * lane, 4, when=32 * lane < threads)
     return ptx.fetch([Uint32], text, *of_warps)[0]
 
 

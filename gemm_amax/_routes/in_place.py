@@ -16,11 +16,6 @@ _WEIGHTS = rows.stored(tuple(FORMATS.values()))
 _MOST_ROWS = IN_PLACE_TILE_TOKENS[-1]
 
 
-def _gemm(b: Operand, tile_tokens: int) -> KernelConfig:
-    assert b.blocking
-    return StreamConfig(ScaledWeights(b.blocking, b.number), tile_tokens, in_place=True)
-
-
 def _choose(problem: Problem, device: Device) -> costs.Streaming:
     return costs.streaming(problem.sizes, device, costs.REORDERING * problem.sizes.m, _MOST_ROWS)
 
@@ -29,14 +24,22 @@ class StreamingInPlace(Route[Problem]):
     problem_type = Problem
     takes_a_bound = True
 
+    def __init__(self, portable: bool = False) -> None:
+        self._portable = portable
+
+    def _gemm(self, b: Operand, tile_tokens: int) -> KernelConfig:
+        assert b.blocking
+        weights = ScaledWeights(b.blocking, b.number)
+        return StreamConfig(weights, tile_tokens, portable=self._portable, in_place=True)
+
     def serves(self, problem: Problem) -> bool:
         return problem.a == wide.IN_PLACE and problem.b in _WEIGHTS and problem.tiling == Tiling()
 
     def kernels(self, problem: Problem) -> list[KernelConfig]:
-        return [_gemm(problem.b, tile) for tile in IN_PLACE_TILE_TOKENS]
+        return [self._gemm(problem.b, tile) for tile in IN_PLACE_TILE_TOKENS]
 
     def all_kernels(self) -> list[KernelConfig]:
-        return [_gemm(b, tile) for b in _WEIGHTS for tile in IN_PLACE_TILE_TOKENS]
+        return [self._gemm(b, tile) for b in _WEIGHTS for tile in IN_PLACE_TILE_TOKENS]
 
     def estimate(self, problem: Problem, device: Device) -> float:
         if problem.sizes.m > _MOST_ROWS:
@@ -49,5 +52,5 @@ class StreamingInPlace(Route[Problem]):
         _, tile, splits = _choose(problem, device)
         work = Work(splits, 1, 0, OUTPUTS.index(epilogue.output), strides.a, strides.b, strides.c)
         buffers = (AT.a, AT.b, AT.sfb, AT.c, slots.amax(epilogue))
-        gemm = (_gemm(problem.b, tile), *buffers, slots.terms(epilogue), slots.sizes(problem), work)
+        gemm = (self._gemm(problem.b, tile), *buffers, slots.terms(epilogue), slots.sizes(problem), work)
         return Launches(device, [gemm], cleared=AT.amax if epilogue.amax == Amax.FRESH else 0)
