@@ -10,10 +10,13 @@ from benchmarks.harness import Absent, Contender
 from benchmarks.operands import Operand
 from benchmarks.oracle import Product
 from gemm_amax import _routes
+from gemm_amax._routes.in_place import StreamingInPlace
 from gemm_amax._routes.streaming import PortableStreaming
+from gemm_amax.nn import BlockScaledLinear
 
 HUMMING = "humming-kernels"
 PORTABLE = "gemm on mma.sync alone"
+LAYER, PORTABLE_LAYER = "a layer", "a layer on mma.sync alone"
 
 
 class Weights:
@@ -40,6 +43,18 @@ class Weights:
                 return gemm_amax.gemm(a, b)
 
         return Contender(PORTABLE, self._replay(call, self._tensors), product.check_c_and_amax)
+
+    def layer(self, x: torch.Tensor, product: Product) -> Contender:
+        layers = list(map(BlockScaledLinear, self._tensors))
+        return Contender(LAYER, self._replay(lambda layer: layer(x), layers), product.check_c)
+
+    def portable_layer(self, x: torch.Tensor, product: Product) -> Contender:
+        def call(layer: BlockScaledLinear) -> object:
+            with _routes.only("sm_90a", StreamingInPlace(portable=True)):
+                return layer(x)
+
+        layers = list(map(BlockScaledLinear, self._tensors))
+        return Contender(PORTABLE_LAYER, self._replay(call, layers), product.check_c)
 
     def cublas_bf16(self, a: torch.Tensor, product: Product) -> Contender:
         """The same values, decoded beforehand. No amax."""

@@ -120,7 +120,7 @@ TIMED_AND_ABSENT = {
         set(),
     ),
     "decode": ({"gemm", peers.CUBLAS_BF16, "memory floor"}, {"humming-kernels"}),
-    "portable": ({"gemm", rotating.PORTABLE}, set()),
+    "portable": ({"gemm", rotating.PORTABLE, rotating.LAYER, rotating.PORTABLE_LAYER}, set()),
     "llama": ({"gemm", peers.CUBLAS_BF16, peers.COMPOSED}, set()),
     "fp8": ({"matmul_fp8", peers.CUBLAS_BF16}, {"DeepSpeed"}),
     "host": (

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -148,9 +149,11 @@ def test_a_state_of_the_first_release_which_left_these_dense_loads_whole(archite
         tiny(architecture), "nvfp4", filter_fn=lambda layer, _: type(layer) is torch.nn.Linear
     )
     model = quantize_model(tiny(architecture), "nvfp4")
+    for _ in range(2):  # so that its layers keep plans
+        logits(model)
     with pytest.warns(UserWarning, match="so it is dense again"):
         model.load_state_dict(copy.deepcopy(old.state_dict()), assign=assign)
-    assert_same_state(model, old)
+    assert_same_state(pickle.loads(pickle.dumps(model)), old)
     assert torch.equal(logits(model), logits(old))
 
 

@@ -136,6 +136,57 @@ def test_nothing_to_do(tokens, k, device):
     assert (y.shape, y.count_nonzero(), x.grad.count_nonzero()) == ((tokens, H), 0, 0)
 
 
+def check_the_chain(device, format, dtype, tokens, **sizes):
+    """A strided input takes the same steps one by one."""
+    layer = make(format, device, **sizes)
+    for count in (tokens, tokens, tokens + 1):
+        x, *routing = routed(device, count, 2, count, dtype, layer.num_experts, layer.hidden_size)
+        routing[0][0, 0] = -1
+        y = layer(x, *routing)
+        assert layer._kept[1]
+        assert_close(y, reference(layer, x, *routing, dtype), BOUND + torch.finfo(dtype).eps / 2)
+    assert_same_bits(layer(torch.stack([x, x], -1)[..., 0], *routing), y)
+    assert not layer._kept[1]
+    return layer, (x, *routing), y
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 37, 1500])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=label)
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_a_warm_call_keeps_its_plans(format, dtype, tokens):
+    layer, call, y = check_the_chain("cuda", format, dtype, tokens, hidden=160, inner=96, bias=tokens != 37)
+    layer(*call)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = layer(*call)
+    graph.replay()
+    for same in (replayed, copy.deepcopy(layer)(*call), pickled(layer)(*call)):
+        assert_same_bits(same, y)
+
+
+@pytest.mark.gpu
+def test_kept_plans_follow_every_change():
+    sizes = {"hidden": 160, "inner": 96}
+    layer, other = (make("nvfp4", "cuda", seed, **sizes) for seed in (0, 50))
+    call = routed("cuda", dtype=torch.bfloat16, hidden=160)
+    changes = [
+        lambda: layer.load_state_dict(other.state_dict(), assign=True),
+        lambda: setattr(layer, "activation", Gated("gelu")),
+        lambda: setattr(layer, "down_bias", None),
+        lambda: setattr(layer, "activations", "nvfp4"),
+        lambda: setattr(layer, "activations", None),
+    ]
+    for change in changes:
+        layer(*call)
+        change()
+        assert_close(layer(*call), reference(layer, *call), BOUND + 2**-8)
+    with torch.autocast("cuda", torch.float16):
+        assert layer(*call).dtype == torch.float16
+    assert layer.requires_grad_()(*call).requires_grad
+    with torch.no_grad(), pytest.raises(ValueError, match="top_k_weights"):
+        layer(*call[:2], call[2][:1])
+
+
 def gradients(function, layer, x, index, weights):
     x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
     y = function(x, index, weights)

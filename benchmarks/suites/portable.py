@@ -22,7 +22,8 @@ def cases(device: torch.device) -> Iterator[Case]:
             for m in MS:
                 x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
                 product = Product(x, b.values)
-                contenders = [weights.portable(x, product), weights.gemm(x, product)]
+                makers = (weights.portable, weights.gemm, weights.portable_layer, weights.layer)
+                contenders = [make(x, product) for make in makers]
                 yield Case(f"bfloat16 × {format.name}, {m}×{n}×{k}", contenders)
 
 
@@ -31,5 +32,5 @@ SUITE = Suite(
     title="GPU time of the kernel on mma.sync alone, from CUDA graphs over rotating weights",
     cases=cases,
     timer=batch_time,
-    baselines=(ours.GEMM,),
+    baselines=(ours.GEMM, rotating.LAYER),
 )

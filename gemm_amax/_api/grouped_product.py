@@ -27,7 +27,7 @@ from gemm_amax_kernels.common.formats import FORMATS
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-class _Options(NamedTuple):
+class Options(NamedTuple):
     a_format: str | None
     b_format: str
     has_factor: bool
@@ -46,20 +46,20 @@ def empty_results(like: Tensor, shape: tuple[int, int], dtype: torch.dtype, form
 
 def multiply(passed: Passed, a_format: str | None, b_format: str, factor: float, *others: Any) -> Results:
     dtype, format, fast, *numbers = others
-    options = _Options(a_format, b_format, factor != 1, dtype, format, fast, Activation(*numbers))
-    if (planned := remember(_plan, passed[1], options)) is None:
+    options = Options(a_format, b_format, factor != 1, dtype, format, fast, Activation(*numbers))
+    if (planned := remember(plan, passed[1], options)) is None:
         return _by_passes(passed[0], options, factor)
-    (problem, plan), (_, b, offs, *_, bound) = planned, passed[0]
+    (problem, launches), (_, b, offs, *_, bound) = planned, passed[0]
     shape = (problem.sizes.m, problem.sizes.n >> options.activation.is_gated)
     c, sfc, c_global, amax = results = empty_results(b, shape, dtype, format)
     if format and sfc.numel() * FORMATS[format].blocking.size != shape[0] * shape[1]:
         sfc.zero_()  # the padding
     ends = offs if offs is None else offs.contiguous()
-    plan.run((c, amax, *_fit(problem, passed[0]), ends, sfc, c_global, bound), factor)
+    launches.run((c, amax, *_fit(problem, passed[0]), ends, sfc, c_global, bound), factor)
     return results
 
 
-def _by_passes(tensors: Sequence[Any], options: _Options, factor: float) -> Results:
+def _by_passes(tensors: Sequence[Any], options: Options, factor: float) -> Results:
     product = batched_product.multiply(tensors[:-1], options.fast, options.a_format, options.b_format, factor)
     dtype = torch.float32 if options.out_format else options.out_dtype
     c, amax = activations.finish(product, activations.from_numbers(options.activation), dtype)
@@ -70,7 +70,7 @@ def _by_passes(tensors: Sequence[Any], options: _Options, factor: float) -> Resu
     ), amax
 
 
-def _plan(signature: Signature, options: _Options) -> tuple[GroupedProblem, Plan] | None:
+def plan(signature: Signature, options: Options) -> tuple[GroupedProblem, Plan] | None:
     """None if no route takes it."""
     problem = _describe(signature, options)
     device = _routes.supported_device(
@@ -88,7 +88,7 @@ def _extent(factor: TensorDesc | None) -> Extent:
     return Extent.EACH_EXPERT if factor.shape[1:] == (1, 1) else Extent.EACH_ROW
 
 
-def _describe(signature: Signature, options: _Options) -> GroupedProblem:
+def _describe(signature: Signature, options: Options) -> GroupedProblem:
     """As it is once the tensors are fitted to it."""
     a, b, offs, sfa, sfb, a_global, b_global, alpha, bias, _ = map(describe, signature)
     weights, format = FORMATS[options.b_format], FORMATS.get(options.out_format or "")

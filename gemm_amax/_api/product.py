@@ -100,6 +100,8 @@ class _Family:
 class Multiplier:
     """A plan for tensors of one signature, and what it takes to run it."""
 
+    _family: _Family | None = None  # if its plans serve many M, and need no copies
+
     def __init__(self, signature: Signature, options: Options) -> None:
         a_fields, b, sfa_fields, sfb, global_fields, b_global, alpha, bias = signature
         a, sfa, a_global = describe(a_fields), None, None
@@ -121,8 +123,22 @@ class Multiplier:
         # A layer meets a new M with each prompt. `run_layer` gives its plan the true one.
         if options.frugal and m and family.takes_a_bound and not (self._fit or self._columns):
             self.plan = remember(_Family.plan_up_to, family, heuristics.bound_of_rows(m))
+            self._family = family
         else:
             self.plan = _routes.plan(family.problem(m), family.device, family.routes)
+
+    def for_other_rows(self, fields: Any) -> "Multiplier | None":
+        """A short cut for a layer's input that differs only in its rows. None if it needs a closer look."""
+        shape, strides, _, _, misalignment = fields
+        m = math.prod(rows := tuple(shape)[:-1])
+        if not self._family or misalignment or not 0 < m <= validation.LARGEST_SIZE:
+            return None
+        if strides != contiguous_strides((*rows, self._family.k)):
+            return None
+        other, c = object.__new__(Multiplier), (*rows, self._family.n)
+        plan = remember(_Family.plan_up_to, self._family, heuristics.bound_of_rows(m))
+        vars(other).update(vars(self), _m=m, _c=(c, contiguous_strides(c), *self._c[2:]), plan=plan)
+        return other
 
     def run(
         self, tensors: Sequence[Any], amax: Tensor | None = None, factor: float = 1.0, c: Tensor | None = None

@@ -27,7 +27,7 @@ def empty_combined(rows: Tensor, positions: Tensor, weights: Tensor, dtype: torc
     return rows.new_empty((positions.shape[0], rows.shape[1]), dtype=dtype)
 
 
-def _plan_scatter(signature: Signature, experts: int) -> Plan:
+def plan_scatter(signature: Signature, experts: int) -> Plan:
     x, index = map(describe, signature)
     checks.shape("x", x, (index.shape[0], x.shape[-1]))
     checks.dtype("index", index, (torch.int32, torch.int64))
@@ -38,12 +38,12 @@ def _plan_scatter(signature: Signature, experts: int) -> Plan:
 
 def scatter(passed: Passed, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     (x, index), signature, _ = passed
-    plan, results = remember(_plan_scatter, signature, experts), empty_scattered(x, index, experts)
+    plan, results = remember(plan_scatter, signature, experts), empty_scattered(x, index, experts)
     plan.run((aligned(x), index.contiguous(), *results))
     return results
 
 
-def _plan_combine(signature: Signature, dtype: torch.dtype) -> Plan:
+def plan_combine(signature: Signature, dtype: torch.dtype) -> Plan:
     rows, positions, weights = map(describe, signature)
     checks.dtype("rows", rows, (torch.float32,))
     checks.dtype("positions", positions, (torch.int32,))
@@ -56,6 +56,6 @@ def _plan_combine(signature: Signature, dtype: torch.dtype) -> Plan:
 
 def combine(passed: Passed, dtype: torch.dtype) -> Tensor:
     (rows, positions, weights), signature, _ = passed
-    plan, sums = remember(_plan_combine, signature, dtype), empty_combined(rows, positions, weights, dtype)
+    plan, sums = remember(plan_combine, signature, dtype), empty_combined(rows, positions, weights, dtype)
     plan.run((aligned(rows), positions.contiguous(), weights.contiguous(), sums))
     return sums

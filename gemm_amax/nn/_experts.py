@@ -5,13 +5,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from api_base import checks
-from gemm_amax._api import batching, ops
-from gemm_amax._api.activation import Activation, Gated, activate, columns_after
+from api_base import checks, gate
+from gemm_amax._api import batching, expert_layer, ops
+from gemm_amax._api.activation import Activation, Gated, activate, as_numbers, columns_after
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core.plan import remember
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart, as_weight, check_options, in_autocast_dtype
 from gemm_amax.nn._routing import combine, needs_gradient, scatter
 from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE
@@ -62,6 +63,7 @@ class BlockScaledExperts(FrozenWeights):
     gate_up_elements, down_elements = StoredPart(), StoredPart()
     gate_up_block_scales, down_block_scales = StoredPart(), StoredPart()
     gate_up_tensor_scale, down_tensor_scale = StoredPart(), StoredPart()
+    _kept: tuple[Any, expert_layer.Chain | None] = (None, None)  # what the latest call was like, and its plan
 
     def __init__(
         self,
@@ -101,11 +103,40 @@ class BlockScaledExperts(FrozenWeights):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """(T, H), (T, k) and (T, k) give (T, H). An index outside [0, E) adds nothing."""
-        self._check_call(hidden_states, top_k_index, top_k_weights)
+        call = (hidden_states, top_k_index, top_k_weights)
+        if not gate.is_watched() and self._is_all_kernels() and (y := self._by_chain(call)) is not None:
+            return y
+        self._check_call(*call)
         x = in_autocast_dtype("hidden_states", hidden_states)
         rows, offs, positions = scatter(x, top_k_index, self.num_experts)
         outer = self._product(self._inner(rows, offs, x.dtype), self.down_bias, offs, "down", x.dtype)
         return combine(self._after_down(outer, offs, x.dtype), positions, top_k_weights, x.dtype)
+
+    def _is_all_kernels(self) -> bool:
+        """Whether nothing but the first product's epilogue lies between the steps."""
+        return self.activation is not None and self.activations is None
+
+    def _inspect(self, call: tuple[Tensor, ...]) -> gate.Passed | None:
+        gate_up, down = self._as_kept("gate_up"), self._as_kept("down")
+        return gate.inspect((*call, *gate_up, self.gate_up_bias, *down, self.down_bias))
+
+    def _by_chain(self, call: tuple[Tensor, Tensor, Tensor]) -> Tensor | None:
+        """None if it needs more than a `Chain` does. A call like the last needs no checks but the gate's."""
+        passed, options = self._inspect(call), (self._kinds, self.activation, self.precision)
+        if not passed or needs_gradient(*passed[0]) or torch.is_autocast_enabled("cuda"):
+            return None
+        if self._kept[0] != (passed[1], options):
+            self._check_call(*call)  # which may replace the buffers
+            if call[0].dtype == torch.float32 or not (passed := self._inspect(call)):
+                return None
+            formats = tuple(kind.format for kind in self._kinds.values())
+            functions, fast = (as_numbers(self.activation), as_numbers(None)), self.precision == "fast"
+            vars(self)["_kept"] = (
+                (passed[1], options),
+                remember(expert_layer.plan, passed[1], formats, functions, fast),
+            )
+        chain = self._kept[1]
+        return chain.run(passed) if chain else None
 
     def _inner(self, rows: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor | BlockScaledTensor:
         """A gradient needs the values before the activation. Otherwise the product applies it, and rounds.

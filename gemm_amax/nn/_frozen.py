@@ -25,6 +25,7 @@ from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE
 
 Held = tuple[Tensor, Tensor, Tensor | None]
 _HELD = (_stored.ELEMENTS, _stored.SCALES, _stored.GLOBAL_SCALE)
+_PLANS = ("_kept", "_repeat")  # attributes that hold native code, and can be neither copied nor pickled
 
 
 class Kind(NamedTuple):
@@ -109,10 +110,12 @@ class FrozenWeights(torch.nn.Module):
         if bias.shape != shape:
             raise ValueError(f"{name}: expected shape {shape}, got {tuple(bias.shape)}")
 
+    def _as_kept(self, stem: str) -> list[Any]:
+        return [self._buffers[stem + suffix] for suffix in _HELD]
+
     def _held(self, stem: str) -> Held:
         """As the kernels read them, whichever form each buffer has. torch.compile can trace this."""
-        parts: list[Any] = [self._buffers[stem + suffix] for suffix in _HELD]
-        (elements, scales, whole), element = parts, FORMATS[self._kinds[stem].format].element
+        (elements, scales, whole), element = self._as_kept(stem), FORMATS[self._kinds[stem].format].element
         if padding := -elements.shape[-1] % (K_GRANULE // formats.per_item(element)):
             elements = formats.pad(elements, (padding,))
         if scales.dim() > 1:
@@ -147,6 +150,9 @@ class FrozenWeights(torch.nn.Module):
             self._weight_dtype = dtype
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in _PLANS}
+
     def _without_weights(self, method: Callable[..., None], *arguments: Any) -> None:
         """Call one of torch's own, which would take the buffers for their stored forms."""
         own = {stem + suffix for stem in self._kinds for suffix in _stored.SUFFIXES}
@@ -179,6 +185,8 @@ class FrozenWeights(torch.nn.Module):
         """Everything is checked before anything is written."""
         reports = (missing_keys, unexpected_keys, error_msgs)
         if self._origin is not None and self._origin.is_dense_in(state_dict, prefix):
+            for name in _PLANS:
+                vars(self).pop(name, None)
             self._origin.restore(self, self._held(next(iter(self._kinds)))[0].device, self._weight_dtype)
             return self._load_from_state_dict(state_dict, prefix, local_metadata, strict, *reports)
         assign = local_metadata.get("assign_to_params_buffers", False)

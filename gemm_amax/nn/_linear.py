@@ -139,11 +139,14 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
             return ops.linear(input, *self._held("weight"), bias, *options)
         signature, kept_options, multiplier = self._kept
         if signature != passed[1] or options != kept_options:
-            if options != kept_options or not product.differ_only_in_rows(signature, passed[1]):
+            if options == kept_options and product.differ_only_in_rows(signature, passed[1]):
+                multiplier = multiplier.for_other_rows(passed[1][0])
+            else:
                 self._settle()
                 self._check_call(input, bias)
                 passed = gate.admit(_NAMES, (input, *self._held("weight"), bias))
-            multiplier = remember(product.layer_multiplier, passed[1], *options)
+                multiplier = None
+            multiplier = multiplier or remember(product.layer_multiplier, passed[1], *options)
             vars(self).update(_kept=(passed[1], options, multiplier), _repeat=None)
         elif not (input.requires_grad or self._sharding or torch.is_autocast_enabled(input.device.type)):
             settings, has_gradient = (
@@ -198,11 +201,6 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         with torch.inference_mode(False):
             self._hold("weight", weight[:, own] if dim else weight[own])
         self._sharding, self._shard = sharding, _stored.describe_shard(mesh.get_local_rank(), mesh.size())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in super().__getstate__().items() if name not in ("_kept", "_repeat")
-        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

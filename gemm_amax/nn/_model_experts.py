@@ -48,9 +48,15 @@ class ModelExperts(BlockScaledExperts):
             return _models_activation(self._origin.module)(values.to(dtype)).float()
         return activate(values, self.activation)
 
+    def _has_norm(self) -> bool:
+        return getattr(self._origin.module, "has_post_expert_norm", False)
+
+    def _is_all_kernels(self) -> bool:
+        return super()._is_all_kernels() and not self._has_norm()
+
     def _after_down(self, values: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
         dense: Any = self._origin.module
-        if not getattr(dense, "has_post_expert_norm", False):
+        if not self._has_norm():
             return values
         experts = batching.expert_of_each_row(offs, len(values)).clamp(max=self.num_experts - 1)
         return dense._apply_post_expert_norm(values.to(dtype), experts).float()

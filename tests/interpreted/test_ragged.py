@@ -213,6 +213,10 @@ def check_a_layer(gpu, format, activations):
     assert len(kernels(gpu)) == 2
 
 
+def test_a_warm_layer_keeps_its_plans(hopper):
+    layers.check_the_chain("cpu", "nvfp4", BF16, 1, experts=2, hidden=32, inner=32)
+
+
 def test_a_layer_on_hopper(hopper):
     check_a_layer(hopper, "nvfp4", None)
 

@@ -108,9 +108,12 @@ def test_the_ptx_and_the_operands_that_hopper_gets_in_the_gpu_tests(hopper, pair
 def test_a_layers_plan_takes_its_row_count_from_each_call(hopper):
     x, weight = exact_operands(7, 40, 160, (torch.bfloat16, "nvfp4"), "cpu")
     layer = BlockScaledLinear(weight.tensor())
-    for m in (2, 7):
-        assert torch.equal(layer(x[:m]), product(x[:m], weight).bfloat16())
-    assert [config.in_place for config in hopper.configs] == [True, True]  # one launch each
+    strided = torch.stack([x, x], -1)[:3, :, 0]
+    for rows in (x[:2], x, x[:6].view(2, 3, -1), strided, x[0], x[:0]):
+        assert torch.equal(
+            layer(rows), product(torch.atleast_2d(rows), weight).bfloat16().view(*rows.shape[:-1], 40)
+        )
+    assert [config.in_place for config in hopper.configs] == [True] * 5  # one launch each
 
 
 @pytest.mark.parametrize("activations", [None, "mxfp8"])
