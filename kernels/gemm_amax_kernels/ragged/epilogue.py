@@ -85,7 +85,8 @@ def _store_batches(
                     _leave_lines(config, acc, rows, candidate)
             _sync_math_warps()
             batch, own = _batch(config, tile, index, count, parts), (cute.arch.thread_idx()[0] >> 5) * share
-            largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
+            if batch.token(own) < batch.end_token:
+                largest = amax.of([largest, lines.store(case, share, batch, own, finish, whole, sizes)])
     return largest
 
 
