@@ -207,11 +207,10 @@ def run_ragged_kernels():
         with on_the_ragged_kernel(tile, route):
             options = {"activation": GPT_OSS, "precision": "fast"}
             wide, amax = grouped_gemm(*operands, **options, out_dtype=torch.float32)
-            format = "mxfp8" if tile in (32, 64) else "nvfp4"  # those two have the longer runs
-            c, _ = grouped_gemm(*operands, **options, out_format=format, out_amax=amax)
+            c, _ = grouped_gemm(*operands, **options, out_format="nvfp4", out_amax=amax)
         expected = activated(test_grouped.reference(a, b, ends), GPT_OSS)
         quantized.check_within(quantized.FAST_BOUND, (wide.cpu(), amax.cpu()), expected)
-        quantized.quantize(wide, format).check(c.to("cpu"))
+        quantized.quantize(wide, "nvfp4").check(c.to("cpu"))
 
 
 def run_fused_kernels():

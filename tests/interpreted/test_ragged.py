@@ -170,22 +170,6 @@ def test_a_block_scaled_output_is_the_float32_one_quantized(hopper, format, acti
 
 
 @pytest.mark.parametrize(
-    ("tile", "route"), [(32, ragged.RaggedNarrow(portable=True)), (64, None)], ids=["four", "eight"]
-)
-@SLOW
-def test_a_gated_mxfp8_output_from_lines_abreast(hopper, tile, route):
-    """The second expert starts inside a tile of weights, and the last warp in use has spare lines."""
-    a, b, ends = operands([tile - 3, 2], "cpu", n=192, k=32, unused=1)
-    options = {"bias": quantized.varied(2, 192, dtype=F32), "activation": GPT_OSS}
-    options["bias"][0, 41], options["bias"][1, 131] = math.nan, -math.inf
-    with on_the_ragged_kernel(tile, route):
-        wide, _ = run(a, b, ends, **options)
-        c, _ = run(a, b, ends, **options, out_format="mxfp8")
-    expected = quantize(wide, "mxfp8")
-    assert_same_bits((c._elements, c._blocked_scales), (expected._elements, expected._blocked_scales))
-
-
-@pytest.mark.parametrize(
     ("kind", "tile"), [(F16, 8), ("nvfp4", 16), pytest.param(BF16, 24, marks=SLOW)], ids=label
 )
 def test_gemm_with_a_gate_is_one_group(hopper, kind, tile):

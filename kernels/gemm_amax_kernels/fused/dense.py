@@ -120,8 +120,7 @@ def finish_rows(
         cute.arch.sync_warp()
         row = tile.row + warp * config.warp_rows + (quarter & 1) * config.warp_lines
         batch = Lines(buffer, tile.column + (quarter >> 1) * TILE_WEIGHTS, row, sizes.m, Int32(1), Int32(4))
-        top = lines.store(case, config.warp_lines, batch, Int32(0), finish, whole, sizes)
-        largest = amax.of([largest, top])
+        largest = amax.of([largest, lines.store(config.warp_lines, batch, Int32(0), finish, whole, sizes)])
     return largest
 
 

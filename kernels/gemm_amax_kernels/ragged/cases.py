@@ -26,11 +26,6 @@ _COMMON = (
 ANY = len(_COMMON)  # the number of the last case, which takes all the rest
 
 
-def has_scales(number: int) -> bool:
-    """Whether C is known to have them."""
-    return number != ANY and _COMMON[number].has_scales
-
-
 def find(finish: Finish) -> Int32:
     (_, activation, target), found = finish, Int32(ANY)
     for number, case in enumerate(_COMMON):

@@ -85,8 +85,7 @@ def _store_batches(
                     _leave_lines(config, acc, rows, candidate)
             _sync_math_warps()
             batch, own = _batch(config, tile, index, count, parts), (cute.arch.thread_idx()[0] >> 5) * share
-            if batch.token(own) < batch.end_token:
-                largest = amax.of([largest, lines.store(case, share, batch, own, finish, whole, sizes)])
+            largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
     return largest
 
 

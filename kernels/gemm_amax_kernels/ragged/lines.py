@@ -1,8 +1,7 @@
 """From lines of float32 values in shared memory to C: activation or gate, amax, and a plain or scaled output.
 
 A line is 128 values of one token. A warp finishes up to eight, and each lane has a run of four neighbouring
-columns of C in each. Under a gate a run is made of eight values, so the lanes take two lines abreast. Rows
-of whole blocks allow longer runs, which share the work on a scale, so there they take all lines abreast.
+columns of C in each. Under a gate a run is made of eight values, so half of the lanes take the odd lines.
 All runs take each run-time choice together, because with few warps on an SM, a branch costs more than a run.
 """
 
@@ -15,14 +14,14 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from gemm_amax_kernels.common import amax, convert, memory, scales
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, F32, MXFP8, NVFP4, Blocking
-from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.ragged import activation as activations
-from gemm_amax_kernels.ragged import cases, output
+from gemm_amax_kernels.ragged import output
 from gemm_amax_kernels.ragged.config import LANE_COLUMNS, Target
 from gemm_amax_kernels.ragged.output import Finish, Spot
 from gemm_amax_kernels.streaming.config import SUMS_PITCH
 
 Runs = list[list[Float32]]
+_RUN_BYTES = 4 * LANE_COLUMNS
 
 
 class Lines(NamedTuple):
@@ -44,59 +43,45 @@ def _lane() -> Int32:
     return cute.arch.shuffle_sync(cute.arch.lane_idx(), cute.arch.lane_idx())
 
 
-def _abreast_under_a_gate(case: int, count: int) -> int:
-    return count if cases.has_scales(case) and count in (4, 8) else 2
-
-
 @cute.jit
 def store(
-    case: Constexpr[int],
-    count: Constexpr[int],
-    lines: Lines,
-    first: Int32,
-    finish: Finish,
-    whole: Float32,
-    sizes: Sizes,
+    count: Constexpr[int], lines: Lines, first: Int32, finish: Finish, whole: Float32, sizes: Sizes
 ) -> Float32:
     """A warp's `count` lines from `first` on. Returns the largest magnitude that the thread stored."""
     largest = Float32(0)
-    if finish.activation.is_gated:
-        largest = _store(count, _abreast_under_a_gate(case, count), True, lines, first, finish, whole, sizes)
-    else:
-        largest = _store(count, 1, False, lines, first, finish, whole, sizes)
+    if lines.token(first) < lines.end_token:
+        if finish.activation.is_gated:
+            largest = _store(count, True, lines, first, finish, whole, sizes)
+        else:
+            largest = _store(count, False, lines, first, finish, whole, sizes)
     return largest
 
 
 def _store(
-    count: int,
-    abreast: int,
-    gated: bool,
-    lines: Lines,
-    first: Int32,
-    finish: Finish,
-    whole: Float32,
-    sizes: Sizes,
+    count: int, gated: bool, lines: Lines, first: Int32, finish: Finish, whole: Float32, sizes: Sizes
 ) -> Float32:
-    """Neighbouring lanes take neighbouring lines, so the eight that read at a time meet all the banks."""
     lane, spots, values = _lane(), [], []
-    own_line, offset = lane & (abreast - 1), (lane & -abreast) * LANE_COLUMNS
-    column = lines.first_column + offset
+    # Eight lanes read at a time. Under a gate, four of each of two lines then meet all the banks.
+    odd, run = ((lane >> 2) & 1, (lane & 3) + 4 * (lane >> 3)) if gated else (0, lane)
+    column = lines.first_column + (run * LANE_COLUMNS << gated)
     has_column = (column >= 0) & (column < sizes.n)
-    for later in range(0, count, abreast):
-        line, is_wanted = first + later + own_line, has_column
-        if later + abreast > count:
-            line, is_wanted = first + later, has_column & (own_line == 0)
-        for chunk in range(abreast):
-            address = lines.address + line * SUMS_PITCH + 4 * offset + chunk * CHUNK_BYTES
-            values += convert.widen(memory.load("shared", address, CHUNK_BYTES), F32)
+    for later in range(0, count, 1 << gated):
+        is_paired = later + 1 < count
+        line, is_wanted = (
+            (first + later + odd, has_column) if is_paired else (first + later, has_column & (odd == 0))
+        )
+        for half in range(1 << gated):
+            address = lines.address + line * SUMS_PITCH + ((run << gated) + half) * _RUN_BYTES
+            values += convert.widen(memory.load("shared", address, _RUN_BYTES), F32)
         token = lines.token(line)
         spots.append(Spot(token, column >> gated, is_wanted & (token < lines.end_token)))
     values = (activations.gate if gated else activations.function)(values, finish.activation)
-    length = len(values) // len(spots)
-    runs = [values[start : start + length] for start in range(0, len(values), length)]
+    runs = [values[start : start + LANE_COLUMNS] for start in range(0, len(values), LANE_COLUMNS)]
     tops = [amax.of(each) for each in runs]
     columns = sizes.n >> gated
-    output.store(_scaled(abreast, runs, tops, whole, finish.target, spots, columns), finish.target, spots)
+    output.store(
+        _scaled(8 if gated else 4, runs, tops, whole, finish.target, spots, columns), finish.target, spots
+    )
     return amax.of(
         [cutlass.select_(spot.is_inside, top, Float32(0)) for spot, top in zip(spots, tops, strict=True)]
     )
@@ -104,7 +89,7 @@ def _store(
 
 @cute.jit
 def _scaled(
-    abreast: Constexpr[int],
+    apart: Constexpr[int],
     runs: Runs,
     tops: list[Float32],
     whole: Float32,
@@ -112,9 +97,9 @@ def _scaled(
     spots: list[Spot],
     columns: Int32,
 ) -> Runs:
-    """If C has scales. An MX block is two of NVFP4's."""
+    """If C has scales. Four neighbouring lanes hold 16 values, and those `apart` the rest of an MX block."""
     if target.scales != 0:
-        tops, apart = _of_sixteen(tops, abreast, len(runs[0]))
+        tops = [_across(_across(top, 1), 2) for top in tops]
         if target.bound != 0:
             runs = _divide(
                 runs, [scales.two_level(top, whole) for top in tops], NVFP4, target, spots, columns
@@ -123,13 +108,6 @@ def _scaled(
             chosen = [scales.power_of_two(_across(top, apart), target.rule) for top in tops]
             runs = _divide(runs, chosen, MXFP8, target, spots, columns)
     return runs
-
-
-def _of_sixteen(tops: list[Float32], apart: int, length: int) -> tuple[list[Float32], int]:
-    """From the tops of runs of `length`, whose lanes are `apart`, to the same for runs of 16."""
-    if length == NVFP4.size:
-        return tops, apart
-    return _of_sixteen([_across(top, apart) for top in tops], 2 * apart, 2 * length)
 
 
 def _across(top: Float32, distance: int) -> Float32:
