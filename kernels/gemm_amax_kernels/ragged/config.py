@@ -123,7 +123,7 @@ class NarrowConfig(StreamConfig):
 
     @property
     def batch_lines(self) -> int:
-        return 16 if self.tile_tokens == 48 else self.tile_tokens  # what the registers have room for
+        return 16 if self.tile_tokens in (32, 48) else self.tile_tokens  # what the registers have room for
 
     @property
     def sums_bytes(self) -> int:
