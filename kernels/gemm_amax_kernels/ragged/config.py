@@ -144,13 +144,26 @@ class NarrowConfig(StreamConfig):
 
 
 @dataclass(frozen=True)
-class RaggedWideConfig(WideConfig):
-    """The sums take the place of C's staging."""
+class FinishingConfig(WideConfig):
+    """A wide kernel that ends in `pairs`. Its staging holds a batch of sums, and has what no stage can use."""
 
+    sums_offset: ClassVar[int] = 0
+
+    @property
+    def batch_lines(self) -> int:
+        return BATCH_LINES // self.ctas_per_sm
+
+    @property
+    def staging_bytes(self) -> int:
+        least = ceil_div(self.batch_lines * SUMS_PITCH, _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+        return (least + (self.room - least) % self.stage_bytes) // _SWIZZLE_BYTES * _SWIZZLE_BYTES
+
+
+@dataclass(frozen=True)
+class RaggedWideConfig(FinishingConfig):
     module: ClassVar[str] = "gemm_amax_kernels.ragged.wide"
     decodes_ahead: ClassVar[bool] = True
     cluster: ClassVar[int] = PAIR
-    sums_offset: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
@@ -163,14 +176,6 @@ class RaggedWideConfig(WideConfig):
     @property
     def box_tokens(self) -> int:
         return self.widths[0] // PAIR if self.ctas_per_sm == 1 else self.tile_tokens // PAIR
-
-    @property
-    def batch_lines(self) -> int:
-        return BATCH_LINES // self.ctas_per_sm
-
-    @property
-    def staging_bytes(self) -> int:
-        return ceil_div(self.batch_lines * SUMS_PITCH, _SWIZZLE_BYTES) * _SWIZZLE_BYTES
 
 
 RaggedConfig = NarrowConfig | RaggedWideConfig

@@ -45,26 +45,32 @@ def finish_tile(
     sizes: Sizes,
     parts: Int32,
 ) -> Float32:
-    """Returns the largest magnitude that the thread stored. A tile with no steps keeps its zeros."""
-    terms = finish.terms
-    if cutlass.const_expr(
-        config.operand == E4M3
-    ):  # folded tokens always have scales, which spares two branches
-        terms = terms._replace(a_rows=Int64(1), active=Int32(1))
-    if tile.steps > 0:
-        apply_terms(config, acc, terms, fetched)
-    count, case = cutlass.min(2 * cute.size(acc), tile.end_line - tile.first_line), cases.find(finish)
-    count, largest = cute.arch.make_warp_uniform(count), Float32(0)
+    """Returns the largest magnitude that the thread stored."""
+    scale(config, acc, fetched, finish.terms, tile)
+    case, count, largest = cases.find(finish), count_lines(acc, tile), Float32(0)
     for number in cutlass.range_constexpr(cases.ANY + 1):
         if case == number:
-            largest = _store_batches(
+            largest = store_batches(
                 config, number, acc, rows, cases.fix(finish, number), tile, count, sizes, parts
             )
     return largest
 
 
 @cute.jit
-def _store_batches(
+def scale(config: Constexpr[Any], acc: cute.Tensor, fetched: Fetched, terms: Affine, tile: Tile) -> None:
+    """A tile with no steps keeps its zeros. Folded tokens always have scales, which spares two branches."""
+    if cutlass.const_expr(config.operand == E4M3):
+        terms = terms._replace(a_rows=Int64(1), active=Int32(1))
+    if tile.steps > 0:
+        apply_terms(config, acc, terms, fetched)
+
+
+def count_lines(acc: cute.Tensor, tile: Tile) -> Int32:
+    return cute.arch.make_warp_uniform(cutlass.min(2 * cute.size(acc), tile.end_line - tile.first_line))
+
+
+@cute.jit
+def store_batches(
     config: Constexpr[Any],
     case: Constexpr[int],
     acc: cute.Tensor,
