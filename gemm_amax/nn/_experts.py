@@ -159,7 +159,9 @@ class BlockScaledExperts(FrozenWeights):
     def _after_down(self, values: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
         return values
 
-    def _product(self, x: Any, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype, out_dtype: torch.dtype) -> Tensor:
+    def _product(
+        self, x: Any, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype, out_dtype: torch.dtype
+    ) -> Tensor:
         if isinstance(x, Tensor) and needs_gradient(x, bias):
             return _WithGradient.apply(x, bias, offs, self, stem, dtype).to(out_dtype)
         return self._multiply(x, bias, offs, stem, dtype, out_dtype=out_dtype)

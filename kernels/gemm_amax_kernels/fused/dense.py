@@ -113,7 +113,7 @@ def finish_blocks(
     tile: Tile,
     warp: Int32,
 ) -> Float32:
-    """Under a gate, lane t of a quad has every fourth value of a row's four blocks. It trades them for block t."""
+    """Lane t of a quad has every fourth gated value of a row's four blocks, and trades them for block t."""
     buffer = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
     lane, tops = cute.arch.lane_idx(), []
     for lower in (0, 8):

@@ -9,7 +9,7 @@ from gemm_amax_kernels.common import barriers, staging
 from gemm_amax_kernels.common.arguments import Activation, Affine, Bytes, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.fused.config import FusedWideConfig
-from gemm_amax_kernels.ragged import pairs
+from gemm_amax_kernels.ragged import epilogue, pairs
 from gemm_amax_kernels.ragged.config import Pitches, Target
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -17,6 +17,9 @@ from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import gemm, partials, schedule
 from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, STEP_K, Shares, Work
 from gemm_amax_kernels.sm90.wide.gemm import Maps
+from gemm_amax_kernels.sm90.wide.schedule import Piece
+
+_ONE_EXPERT = Pitches(Bytes(0), Bytes(0))
 
 
 @cute.jit
@@ -86,6 +89,7 @@ def compute_pieces(
     for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
         piece = schedule.find_piece(afresh(shares, turn), sizes, config.tile_tokens, index)
         steps = piece.end_step - piece.first_step
+        epilogue.warm(finish.terms, as_tile(piece, sizes), sizes, _ONE_EXPERT)
         gemm.main_loop(config).multiply(config, acc, turn, steps, sizes.k - piece.first_step * STEP_K)
         turn += steps * config.stages_per_step
         piece = schedule.find_piece(afresh(shares, turn), sizes, config.tile_tokens, index)
@@ -93,10 +97,11 @@ def compute_pieces(
             partials.leave(config, acc, work.partials)
         else:
             partials.collect(config, acc, work.partials, afresh(shares, turn), piece.first_step)
-            tile = Tile(
-                Int32(0), piece.token_row, sizes.m, piece.weight_row, piece.weight_row, steps=Int32(1)
-            )
-            pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, Pitches(Bytes(0), Bytes(0)))
+            pairs.finish_tile(config, acc, finish, c_maps, as_tile(piece, sizes), sizes, _ONE_EXPERT)
+
+
+def as_tile(piece: Piece, sizes: Sizes) -> Tile:
+    return Tile(Int32(0), piece.token_row, sizes.m, piece.weight_row, piece.weight_row, steps=Int32(1))
 
 
 def afresh(shares: Shares, turn: Int32) -> Shares:

@@ -15,7 +15,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, convert, memory, ptx, staging, tma
-from gemm_amax_kernels.common.arguments import Sizes, Strides
+from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, F32, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
@@ -47,7 +47,7 @@ def _share_bytes(case: Case) -> int:
 
 def describe(target: Target, sizes: Sizes) -> list[TensorMap]:
     """C as bfloat16, without and with a gate. If its lines are not whole chunks, neither is used."""
-    line = ceil_div(target.line, CHUNK_BYTES) * CHUNK_BYTES
+    line = Bytes(ceil_div(target.line, CHUNK_BYTES) * CHUNK_BYTES)
     extents, strides = (line, sizes.m, 1), Strides(line, line * Int64(sizes.m))
     return [tma.describe(target.c, extents, strides, BOX_LINES, LINE_BYTES >> gated) for gated in (0, 1)]
 
@@ -84,7 +84,7 @@ def _shares(case: Case, acc: cute.Tensor, finish: Finish, box: int) -> list[Shar
         in_order = cutlass.select_(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
         pairs = [(token, [acc[index] for index in indices]) for token, *indices in tokens]
         return [
-            Share(token, pair, [convert.permute(*convert.narrow(pair, BF16), 0, in_order)])
+            Share(token, pair, [convert.permute(convert.narrow(pair, BF16)[0], 0, in_order)])
             for token, pair in pairs
         ]
     values = [

@@ -18,7 +18,7 @@ from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import pairs, schedule
+from gemm_amax_kernels.ragged import epilogue, pairs, schedule, warming
 from gemm_amax_kernels.ragged.config import RaggedWideConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -65,6 +65,9 @@ def kernel(
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     gemm.set_up(config, (weight_map, scale_map, token_map), warp)
+    if cutlass.const_expr(config.ctas_per_sm > 1):
+        if warp == MATH_WARPS + 1:
+            warming.warm_first_tile(config, (weight_map, scale_map), sizes, work)
     cute.arch.griddepcontrol_wait()
 
     if warp < MATH_WARPS:
@@ -97,7 +100,8 @@ def load_tiles(
         tile = schedule.find_tile(config, table, patch, sizes, work)
         tokens = ceil_div(width_of(config, tile), PAIR * config.box_tokens) * (PAIR * config.box_tokens)
         for line in cutlass.range(tile.steps * config.stages_per_step, unroll=1):
-            load_stage(config, maps, tile, tokens, line, turn)
+            at = schedule.step_at(tile, line, work) if cutlass.const_expr(config.ctas_per_sm > 1) else line
+            load_stage(config, maps, tile, tokens, at, turn)
             turn += 1
 
 
@@ -127,6 +131,7 @@ def compute_tiles(
         tile = schedule.find_tile(config, table, patch, sizes, work)
         steps = cute.arch.make_warp_uniform(tile.steps)
         width = cute.arch.make_warp_uniform(cutlass.select_(steps > 0, width_of(config, tile), Int32(0)))
+        epilogue.warm(finish.terms, tile, sizes, work.pitches)
         multiply(config, len(config.widths), acc, width, turn, steps, sizes.k)
         turn += steps * config.stages_per_step
         # Found again, because the main loop has no registers to keep it in.

@@ -47,14 +47,20 @@ def kernel(
         sums = [Float32(0)] * (8 * CHUNK_BYTES // number.bits)
         for first in cutlass.range(0, rows.k, AT_ONCE, unroll=1):
             sums = add(
-                number, sums, find_copies(positions, sorted_rows, rows, token, chunk, first), weights, weight_type
+                number,
+                sums,
+                find_copies(positions, sorted_rows, rows, token, chunk, first),
+                weights,
+                weight_type,
             )
         for index in cutlass.range_constexpr(len(WIDE)):
             if output == index:
                 store(WIDE[index], y, Int64(token) * Int64(rows.chunks) + Int64(chunk), sums)
 
 
-def add(number: Number, sums: list[Float32], copies: list[Copy], weights: Int64, weight_type: Int32) -> list[Float32]:
+def add(
+    number: Number, sums: list[Float32], copies: list[Copy], weights: Int64, weight_type: Int32
+) -> list[Float32]:
     """An absent choice loads zeros for both, so its weight may be a NaN."""
     loaded = [memory.load("global", copy.address, CHUNK_BYTES, when=copy.is_here) for copy in copies]
     factors = [weight_of(copy, weights, weight_type) for copy in copies]
