@@ -53,10 +53,6 @@ def pitches(problem: GroupedProblem) -> Pitches:
     return Pitches(Bytes(4 * global_values), Bytes(n * epilogue.bias.bits // 8 if epilogue.bias else 0))
 
 
-def ends() -> Bytes:
-    return _MORE.ends
-
-
 def listing(table: int, groups: Groups) -> Launch:
     """It fills the table, and clears amax."""
     return TableConfig(), _MORE.ends, table, AT.amax, groups

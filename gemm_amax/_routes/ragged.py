@@ -106,7 +106,6 @@ class _Ragged(Route[GroupedProblem]):
             tokens.strides,
             problem.strides.b,
             grouping.pitches(problem),
-            grouping.ends(),
         )
         terms = tokens.terms._replace(
             active=int(problem.epilogue.has_terms)

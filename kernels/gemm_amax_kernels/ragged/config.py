@@ -60,7 +60,6 @@ class Work(NamedTuple):
     token_strides: Strides
     weight_strides: Strides
     pitches: Pitches
-    ends: Bytes  # for `warming`
 
 
 class Target(NamedTuple):

@@ -15,7 +15,7 @@ from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, Uint32
 from gemm_amax_kernels.common import amax, memory, tma
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import epilogue, schedule, warming
+from gemm_amax_kernels.ragged import epilogue, schedule
 from gemm_amax_kernels.ragged.config import NarrowConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
@@ -78,8 +78,6 @@ def kernel(
         cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
     cute.arch.griddepcontrol_launch_dependents()
-    if warp == 0:
-        warming.warm_first_tile(config, (weight_map, scale_map), sizes, work)
     cute.arch.griddepcontrol_wait()
 
     if warp < config.math_warps:

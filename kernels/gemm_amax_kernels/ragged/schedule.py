@@ -1,6 +1,5 @@
 """The tiles of C that a CTA computes, one after another. Its loader and its math warps each work them out."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import cutlass
@@ -35,11 +34,7 @@ def own_patches(config: RaggedConfig, table: Int64, work: Work) -> tuple[Int32, 
 def find_tile(config: RaggedConfig, table: Int64, patch: Int32, sizes: Sizes, work: Work) -> Tile:
     """The patches of some tokens follow each other, so a wave of CTAs has few experts, which stay in L2."""
     entry, across = scheduler.divide(patch, work.patches)
-    return tile_of(config, tables.find(table, entry), across, sizes)
-
-
-def tile_of(config: RaggedConfig, entry: Sequence[Int32], across: Int32, sizes: Sizes) -> Tile:
-    expert, first_line, end_line = entry
+    expert, first_line, end_line = tables.find(table, entry)
     start = expert * sizes.n
     patch_row = (start & -TILE_WEIGHTS) + across * (config.cluster * TILE_WEIGHTS)
     has_weights = (expert < sizes.l) & (patch_row - start < sizes.n)

@@ -18,7 +18,7 @@ from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import epilogue, pairs, schedule, warming
+from gemm_amax_kernels.ragged import epilogue, pairs, schedule
 from gemm_amax_kernels.ragged.config import RaggedWideConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -65,9 +65,6 @@ def kernel(
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     gemm.set_up(config, (weight_map, scale_map, token_map), warp)
-    if cutlass.const_expr(config.ctas_per_sm > 1):
-        if warp == MATH_WARPS + 1:
-            warming.warm_first_tile(config, (weight_map, scale_map), sizes, work)
     cute.arch.griddepcontrol_wait()
 
     if warp < MATH_WARPS:
