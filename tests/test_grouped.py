@@ -279,7 +279,7 @@ def check_the_common_epilogues(device, tile, route, pair, n, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("n", [136, 208, 320])
 def test_the_common_epilogues_with_whole_and_partial_boxes(n):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("these are Hopper's kernels")
+    if native_class() is not GemmAmaxSm90:
+        pytest.skip("needs Hopper")
     for route, tile, pair in hoppers_ragged_kernels():
         check_the_common_epilogues("cuda", tile, route, pair, n, [3, 0, 2 * tile + 33, 20, 32, 37])
