@@ -54,8 +54,7 @@ class FusedWide(_Fused):
         bare = _bare(problem)
         tokens, tile, work, shares = ready = self.bare.prepare(bare, device)
         config = FusedWideConfig(streaming.weights(bare), tile, self.bare.operand)
-        terms = tokens.terms._replace(active=int(problem.epilogue.has_terms))
-        finish = (terms, problem.activation, grouping.target(problem))
+        finish = (tokens.terms, problem.activation, grouping.target(problem))
         return ready.plan(
             bare, device, (config, tokens.address, AT.b, AT.sfb, *finish, bare.sizes, work, shares)
         )

@@ -1,4 +1,4 @@
-"""With the pass of the streaming kernel."""
+"""All that the narrow kernel needs first, in one launch: one warp lists the tiles, and the rest rewrite A."""
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
