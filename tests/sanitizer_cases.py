@@ -208,6 +208,8 @@ def run_ragged_kernels():
             options = {"activation": GPT_OSS, "precision": "fast"}
             wide, amax = grouped_gemm(*operands, **options, out_dtype=torch.float32)
             c, _ = grouped_gemm(*operands, **options, out_format="nvfp4", out_amax=amax)
+            rounded, _ = grouped_gemm(*operands, **options)
+        quantized.assert_same_bits(rounded, wide.bfloat16())
         expected = activated(test_grouped.reference(a, b, ends), GPT_OSS)
         quantized.check_within(quantized.FAST_BOUND, (wide.cpu(), amax.cpu()), expected)
         quantized.quantize(wide, "nvfp4").check(c.to("cpu"))

@@ -257,3 +257,29 @@ def test_bad_arguments(change, message):
     a, b = torch.ones(6, 32).bfloat16(), quantize(torch.ones(2, 8, 32), "mxfp8")
     with pytest.raises(ValueError, match=message):
         grouped_gemm(**{"a": a, "b": b, "offs": torch.tensor([3, 6]).int(), **change})
+
+
+def check_the_common_epilogues(device, tile, route, pair, n, sizes):
+    """They are done in registers, and must round the very values that a float32 C gets."""
+    a, b, ends = operands(sizes, device, pair, n, 160, unused=2)
+    with on_the_ragged_kernel(tile, route):
+        for activation in (None, GPT_OSS):
+            options = {
+                "bias": normal(len(sizes), n).to(device),
+                "activation": activation,
+                "precision": "fast",
+            }
+            wide, amax = run(a, b, ends, **options)
+            assert_same_bits(run(a, b, ends, torch.bfloat16, **options), (wide.bfloat16(), amax))
+        if n % 64 == 0:
+            c, again = run(a, b, ends, **options, out_format="mxfp8")
+            assert_same_bits((c, again), (quantize(wide, "mxfp8"), amax))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [136, 208, 320])
+def test_the_common_epilogues_with_whole_and_partial_boxes(n):
+    if native_class() is not GemmAmaxSm90:
+        pytest.skip("needs Hopper")
+    for route, tile, pair in hoppers_ragged_kernels():
+        check_the_common_epilogues("cuda", tile, route, pair, n, [3, 0, 2 * tile + 33, 20, 32, 37])

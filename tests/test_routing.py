@@ -46,7 +46,8 @@ def check(device, tokens, k, h, experts, dtype, index_dtype, weight_dtype):
     results, weights = (4 * normal(tokens * k, h)).round().float(), (4 * normal(tokens, k)).round() / 4
     expected = (results[right].double() * (weights * (right >= 0))[..., None]).sum(1)
     results[len(order) :], weights[right < 0] = torch.nan, torch.nan
-    sums = ops.combine(results.to(device), positions, weights.to(device, weight_dtype), dtype)
+    results = results.to(device, BF16 if dtype == BF16 else F32)
+    sums = ops.combine(results, positions, weights.to(device, weight_dtype), dtype)
     assert sums.dtype == dtype
     assert torch.equal(sums.cpu(), expected.to(dtype))
 

@@ -34,18 +34,18 @@ class Chain:
         given, _, (x, index, weights, *parts) = passed
         y, scratch = torch_compat.empty(*self._y), torch_compat.empty(*self._scratch)
         start, tensors = scratch.data_ptr(), (*given, y, scratch)
-        rows, ends, positions, inner, outer, amax = (start + offset for offset in self._offsets)
+        rows, ends, positions, inner, outer = (start + offset for offset in self._offsets)
         scatter, gate_up, down, combine = self._plans
         scatter.run(tensors, 1.0, (x, index, rows, ends, positions))
-        gate_up.run(tensors, 1.0, _buffers(inner, amax, rows, ends, *parts[:4]))
-        down.run(tensors, 1.0, _buffers(outer, amax, inner, ends, *parts[4:]))
+        gate_up.run(tensors, 1.0, _buffers(inner, rows, ends, *parts[:4]))
+        down.run(tensors, 1.0, _buffers(outer, inner, ends, *parts[4:]))
         combine.run(tensors, 1.0, (outer, positions, weights, y.data_ptr()))
         return y
 
 
-def _buffers(c: int, amax: int, a: int, ends: int, b: int, sfb: int, whole: int, bias: int) -> Sequence[int]:
-    """`Buffers`, and the first of `GroupedBuffers`."""
-    return c, amax, a, b, 0, sfb, 0, whole, 0, bias, ends
+def _buffers(c: int, a: int, ends: int, b: int, sfb: int, whole: int, bias: int) -> Sequence[int]:
+    """`Buffers`, and the first of `GroupedBuffers`. Nobody wants amax."""
+    return c, 0, a, b, 0, sfb, 0, whole, 0, bias, ends
 
 
 def plan(signature: Signature, formats: Sequence[str], activations: Sequence[Activation], fast: bool) -> Any:
@@ -60,7 +60,8 @@ def plan(signature: Signature, formats: Sequence[str], activations: Sequence[Act
 
     rows, ends = fresh(x.dtype, index.numel, x.shape[1]), fresh(torch.int32, parts[0].shape[0])
     plans, values = [routing.plan_scatter((x, index), ends.numel)], [rows]
-    steps = zip((parts[:4], parts[4:]), formats, activations, (x.dtype, torch.float32), strict=True)
+    dtypes = (x.dtype, routing.result_dtype(x.dtype))
+    steps = zip((parts[:4], parts[4:]), formats, activations, dtypes, strict=True)
     for (b, sfb, bits, bias), format, activation, dtype in steps:
         whole = bits and bits._replace(dtype=torch.float32)
         options = grouped_product.Options(None, format, False, dtype, None, fast, activation)
@@ -71,5 +72,5 @@ def plan(signature: Signature, formats: Sequence[str], activations: Sequence[Act
         values.append(fresh(dtype, index.numel, b.shape[1] >> activation.is_gated))
     positions = fresh(torch.int32, *index.shape)
     plans.append(routing.plan_combine((values[-1], positions, weights), x.dtype))
-    between = (rows, ends, positions, *values[1:], fresh(torch.float32))
+    between = (rows, ends, positions, *values[1:])
     return Chain(plans, x, between) if all(isinstance(each, Launches) for each in plans) else None

@@ -17,6 +17,11 @@ from gemm_amax._core.problem import CombineProblem, ScatterProblem
 _WHO = "BlockScaledExperts"
 
 
+def result_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the rows that a layer combines. float16 could overflow before the routing weights are applied."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
 def empty_scattered(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, the groups' ends, and the positions."""
     rows = x.new_empty((index.shape[0] * index.shape[1], x.shape[1]))
@@ -45,12 +50,12 @@ def scatter(passed: Passed, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def plan_combine(signature: Signature, dtype: torch.dtype) -> Plan:
     rows, positions, weights = map(describe, signature)
-    checks.dtype("rows", rows, (torch.float32,))
+    checks.dtype("rows", rows, (torch.bfloat16, torch.float32))
     checks.dtype("positions", positions, (torch.int32,))
     checks.shape("rows", rows, (positions.numel, rows.shape[-1]))
     checks.shape("weights", weights, positions.shape)
-    (tokens, k), numbers = positions.shape, map(formats.number_of, (weights.dtype, dtype))
-    problem = CombineProblem((tokens, k, 4 * rows.shape[1]), None, *numbers)
+    (tokens, k), numbers = positions.shape, map(formats.number_of, (rows.dtype, weights.dtype, dtype))
+    problem = CombineProblem((tokens, k, rows.shape[1] * rows.dtype.itemsize), None, *numbers)
     return _routes.plan(problem, _routes.supported_device(rows.device, _WHO))
 
 

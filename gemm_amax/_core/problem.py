@@ -190,10 +190,11 @@ class ScatterProblem(NamedTuple):
 
 
 class CombineProblem(NamedTuple):
-    """The way back, for float32 rows. It runs on (rows, positions, weights, sums), all contiguous."""
+    """The way back. It runs on (rows, positions, weights, sums), all contiguous."""
 
     sizes: tuple[int, int, int]  # tokens, the choices of each, and the bytes of a row
     strides: None
+    rows: Number
     weight: Number
     output: Number
 

@@ -62,8 +62,8 @@ class _Ragged(Route[GroupedProblem]):
     @abstractmethod
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens: ...
 
-    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> list[Launch]:
-        return [*tokens.launches, listing]
+    @abstractmethod
+    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch: ...
 
     def _all_gemms(self) -> list[KernelConfig]:
         kinds = [ScaledWeights(format.blocking, format.element) for format in self.formats]
@@ -107,9 +107,12 @@ class _Ragged(Route[GroupedProblem]):
             problem.strides.b,
             grouping.pitches(problem),
         )
-        finish = (tokens.terms, problem.activation, grouping.target(problem))
+        terms = tokens.terms._replace(
+            active=int(problem.epilogue.has_terms)
+        )  # the tokens' scales do not need it
+        finish = (terms, problem.activation, grouping.target(problem))
         product = (config, tokens.address, AT.b, AT.sfb, table, *finish, sizes, work)
-        launches = [*self._opening(dense, tokens, grouping.listing(table, groups)), product]
+        launches = [self._opening(dense, tokens, grouping.listing(table, groups)), product]
         return Launches(device, launches, tokens.workspace_bytes + groups.table_bytes)
 
 
@@ -136,9 +139,9 @@ class RaggedNarrow(_Ragged):
     def _rewrites(self, problem: Problem) -> bool:
         return True
 
-    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> list[Launch]:
+    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch:
         source = (AT.a, AT.sfa, tokens.address, problem.sizes, problem.a.layout(problem.strides.a))
-        return [(OpeningConfig(streaming.reordering(problem)), *source, *listing[1:])]
+        return OpeningConfig(streaming.reordering(problem)), *source, *listing[1:]
 
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
         return streaming.rewrite(problem)
@@ -162,10 +165,20 @@ class RaggedWide(_Ragged):
 
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
         dense = _all_rows(problem)
-        return [*wide.passes(dense, self.operand), TableConfig(), *self._gemms(streaming.weights(dense))]
+        opening = (
+            OpeningConfig(rows.config(dense.a, self.operand)) if self._rewrites(dense) else TableConfig()
+        )
+        return [opening, *self._gemms(streaming.weights(dense))]
 
     def all_kernels(self) -> list[KernelConfig]:
-        return [TableConfig(), *self._all_gemms()]
+        passes = [rows.config(a, self.operand) for a in rows.stored(tuple(self.formats))]
+        return [TableConfig(), *map(OpeningConfig, passes), *self._all_gemms()]
+
+    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch:
+        if not tokens.launches:
+            return listing
+        ((config, job, _, _, spread),) = tokens.launches
+        return OpeningConfig(config), job, spread, *listing[1:]
 
     def _rewrites(self, problem: Problem) -> bool:
         return problem.a != wide.IN_PLACE

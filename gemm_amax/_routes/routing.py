@@ -8,10 +8,11 @@ from api_base.tensors import ALIGNMENT
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import CombineProblem, ScatterProblem
 from gemm_amax._core.route import NEVER, Route
-from gemm_amax_kernels.common.formats import WIDE, ceil_div
+from gemm_amax_kernels.common.formats import BF16, F32, WIDE, ceil_div
 from gemm_amax_kernels.routing.config import THREADS, Choices, RoutingConfig, Rows
 
-_SORT, _SCATTER, _COMBINE = map(RoutingConfig, ("sort", "scatter", "combine"))
+_SORT, _SCATTER = RoutingConfig("sort"), RoutingConfig("scatter")
+_COMBINES = {number: RoutingConfig("combine", number) for number in (BF16, F32)}
 _LARGEST_COUNT = 2**30  # of choices, of chunks in a row, and of CTAs. The kernels add to them in 31 bits.
 
 
@@ -48,14 +49,14 @@ class Combine(Route[CombineProblem]):
     problem_type = CombineProblem
 
     def kernels(self, problem: CombineProblem) -> list[KernelConfig]:
-        return self.all_kernels()
+        return [_COMBINES[problem.rows]]
 
     def all_kernels(self) -> list[KernelConfig]:
-        return [_COMBINE]
+        return list(_COMBINES.values())
 
     def estimate(self, problem: CombineProblem, device: Device) -> float:
         return _estimate(problem)
 
     def plan(self, problem: CombineProblem, device: Device) -> Plan:
         types = WIDE.index(problem.weight), WIDE.index(problem.output)
-        return Launches(device, [(_COMBINE, *launches.addresses(4), _rows(problem), *types)])
+        return Launches(device, [(_COMBINES[problem.rows], *launches.addresses(4), _rows(problem), *types)])

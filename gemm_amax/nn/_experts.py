@@ -11,6 +11,7 @@ from gemm_amax._api.activation import Activation, Gated, activate, as_numbers, c
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
+from gemm_amax._api.routing import result_dtype
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core.plan import remember
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart, as_weight, check_options, in_autocast_dtype
@@ -109,7 +110,8 @@ class BlockScaledExperts(FrozenWeights):
         self._check_call(*call)
         x = in_autocast_dtype("hidden_states", hidden_states)
         rows, offs, positions = scatter(x, top_k_index, self.num_experts)
-        outer = self._product(self._inner(rows, offs, x.dtype), self.down_bias, offs, "down", x.dtype)
+        inner = self._inner(rows, offs, x.dtype)
+        outer = self._product(inner, self.down_bias, offs, "down", x.dtype, result_dtype(x.dtype))
         return combine(self._after_down(outer, offs, x.dtype), positions, top_k_weights, x.dtype)
 
     def _is_all_kernels(self) -> bool:
@@ -145,7 +147,7 @@ class BlockScaledExperts(FrozenWeights):
         """
         bias, format = self.gate_up_bias, FORMATS.get(self.activations or "")
         if self.activation is None or needs_gradient(rows, bias, self.down_bias):
-            return self._activate(self._product(rows, bias, offs, "gate_up", dtype), dtype)
+            return self._activate(self._product(rows, bias, offs, "gate_up", dtype, torch.float32), dtype)
         output: dict[str, Any] = {"out_dtype": torch.float32 if format else _operand_dtype(dtype)}
         if format and not format.has_global_scale and self.intermediate_size % K_GRANULE == 0:
             output = {"out_format": format.name}
@@ -157,10 +159,12 @@ class BlockScaledExperts(FrozenWeights):
     def _after_down(self, values: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
         return values
 
-    def _product(self, x: Any, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype) -> Tensor:
+    def _product(
+        self, x: Any, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype, out_dtype: torch.dtype
+    ) -> Tensor:
         if isinstance(x, Tensor) and needs_gradient(x, bias):
-            return _WithGradient.apply(x, bias, offs, self, stem, dtype)
-        return self._multiply(x, bias, offs, stem, dtype, out_dtype=torch.float32)
+            return _WithGradient.apply(x, bias, offs, self, stem, dtype).to(out_dtype)
+        return self._multiply(x, bias, offs, stem, dtype, out_dtype=out_dtype)
 
     def _multiply(
         self, x: Any, bias: Tensor | None, offs: Tensor, stem: str, dtype: torch.dtype, **output: Any

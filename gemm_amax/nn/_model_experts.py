@@ -59,7 +59,7 @@ class ModelExperts(BlockScaledExperts):
         if not self._has_norm():
             return values
         experts = batching.expert_of_each_row(offs, len(values)).clamp(max=self.num_experts - 1)
-        return dense._apply_post_expert_norm(values.to(dtype), experts).float()
+        return dense._apply_post_expert_norm(values.to(dtype), experts).to(values.dtype)
 
     def extra_repr(self) -> str:
         own = f"activation={type(self._origin.module).__name__}'s"

@@ -38,7 +38,7 @@ class _Combine(torch.autograd.Function):
         rows_grad = weights_grad = None
         if ctx.needs_input_grad[0]:
             with_spare = rows.new_zeros(len(rows) + 1, rows.shape[1])  # for the position -1
-            rows_grad = with_spare.index_put((positions,), grad * weights[..., None])[:-1]
+            rows_grad = with_spare.index_put((positions,), (grad * weights[..., None]).to(rows.dtype))[:-1]
         if ctx.needs_input_grad[2]:
             weights_grad = (
                 (of_choices(rows, positions) * grad).sum(-1).masked_fill(positions < 0, 0).to(weights.dtype)

@@ -54,7 +54,8 @@ class FusedWide(_Fused):
         bare = _bare(problem)
         tokens, tile, work, shares = ready = self.bare.prepare(bare, device)
         config = FusedWideConfig(streaming.weights(bare), tile, self.bare.operand)
-        finish = (tokens.terms, problem.activation, grouping.target(problem))
+        terms = tokens.terms._replace(active=int(problem.epilogue.has_terms))
+        finish = (terms, problem.activation, grouping.target(problem))
         return ready.plan(
             bare, device, (config, tokens.address, AT.b, AT.sfb, *finish, bare.sizes, work, shares)
         )

@@ -4,26 +4,19 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gemm_amax_kernels.common.formats import E4M3, F32, Number
-from gemm_amax_kernels.ragged.config import BATCH_LINES
+from gemm_amax_kernels.ragged.config import FinishingConfig
 from gemm_amax_kernels.sm90.dense.config import GemmConfig
-from gemm_amax_kernels.sm90.wide.config import WideConfig
 from gemm_amax_kernels.streaming.config import SUMS_PITCH, TILE_WEIGHTS
 
 
 @dataclass(frozen=True)
-class FusedWideConfig(WideConfig):
+class FusedWideConfig(FinishingConfig):
     module: ClassVar[str] = "gemm_amax_kernels.fused.wide"
-    batch_lines: ClassVar[int] = BATCH_LINES
-    sums_offset: ClassVar[int] = 0
     is_short_of_registers: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
         return f"fused_{super().name}"
-
-    @property
-    def staging_bytes(self) -> int:
-        return self.batch_lines * SUMS_PITCH
 
 
 @dataclass(frozen=True)

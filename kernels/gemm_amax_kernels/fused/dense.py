@@ -8,20 +8,24 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, GridConstant, Int32, Uint32
 
-from gemm_amax_kernels.common import amax, barriers, memory, scheduler
+from gemm_amax_kernels.common import amax, barriers, convert, memory, scheduler
 from gemm_amax_kernels.common.arguments import Activation, Affine, Schedule, Sizes, Strides
+from gemm_amax_kernels.common.formats import F32
+from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.common.scheduler import Tile
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.fused.config import FusedDenseConfig
-from gemm_amax_kernels.ragged import cases, lines, output
+from gemm_amax_kernels.ragged import activation as activations
+from gemm_amax_kernels.ragged import cases, lines, output, runs
 from gemm_amax_kernels.ragged.config import Target
 from gemm_amax_kernels.ragged.lines import Lines
-from gemm_amax_kernels.ragged.output import Finish
+from gemm_amax_kernels.ragged.output import Finish, Spot
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.dense import epilogue, gemm, multiply
 from gemm_amax_kernels.sm90.dense.epilogue import Factors
 from gemm_amax_kernels.streaming.config import SUMS_PITCH, TILE_WEIGHTS
 
+_CHUNKS = LINE_BYTES // CHUNK_BYTES
 _QUARTERS = 4  # of a warp's part of the tile: its upper and lower rows, in the left and the right half
 
 
@@ -93,10 +97,57 @@ def compute_tiles(
         epilogue.apply_factors(config, acc, fetched)
         for case in cutlass.range_constexpr(cases.ANY + 1):
             if cases.find(finish) == case:
-                top = finish_rows(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
+                finishing = finish_blocks if cases.has_scales(case) else finish_rows
+                top = finishing(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
                 largest = amax.of([largest, top])
         turn += steps
     amax.publish_prepared(largest, finish.target.amax)
+
+
+def finish_blocks(
+    config: FusedDenseConfig,
+    case: int,
+    acc: cute.Tensor,
+    finish: Finish,
+    sizes: Sizes,
+    tile: Tile,
+    warp: Int32,
+) -> Float32:
+    """Lane t of a quad has every fourth gated value of a row's four blocks, and trades them for block t."""
+    buffer = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
+    lane, tops = cute.arch.lane_idx(), []
+    for lower in (0, 8):
+        pairs = [acc[index] for index in range(cute.size(acc)) if wgmma.offset(index)[0] == lower]
+        run = trade(buffer, activations.gate(pairs, finish.activation))
+        row, column = (
+            tile.row + warp * config.warp_rows + lower + (lane >> 2),
+            (tile.column >> 1) + (lane & 3) * runs.LENGTH,
+        )
+        spot = Spot(row, column, (row < sizes.m) & (2 * column < sizes.n))
+        tops.append(runs.store(run, finish, Float32(1), spot, sizes))
+    return amax.of(tops)
+
+
+def trade(buffer: Int32, values: list[Float32]) -> list[Float32]:
+    """Each lane has a line of `buffer`, where the lanes of its quad each leave two chunks."""
+    lane, words = cute.arch.lane_idx(), convert.narrow(values, F32)
+    cute.arch.sync_warp()  # with the readers of the lines before
+    for chunk in range(_CHUNKS):
+        line, byte = (lane & ~3) + chunk // 2, (2 * (lane & 3) + chunk % 2) * CHUNK_BYTES
+        memory.store("shared", buffer + place(line, byte), words[4 * chunk :][:4], CHUNK_BYTES)
+    cute.arch.sync_warp()
+    chunks = [
+        memory.load("shared", buffer + place(lane, chunk * CHUNK_BYTES), CHUNK_BYTES)
+        for chunk in range(_CHUNKS)
+    ]
+    return convert.widen(
+        [chunks[2 * (column % 4) + column // 16][column // 4 % 4] for column in range(runs.LENGTH)], F32
+    )
+
+
+def place(line: Int32, byte: Int32 | int) -> Int32:
+    """Swizzled so that two quads meet all the banks, as they write and as they read."""
+    return line * LINE_BYTES + (byte ^ ((line & 3) * 2 + (line >> 2 & 1)) * CHUNK_BYTES)
 
 
 @cute.jit

@@ -5,19 +5,21 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32
 
-from gemm_amax_kernels.common import amax, barriers
+from gemm_amax_kernels.common import barriers, staging
 from gemm_amax_kernels.common.arguments import Activation, Affine, Bytes, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.fused.config import FusedWideConfig
-from gemm_amax_kernels.ragged import epilogue
+from gemm_amax_kernels.ragged import epilogue, pairs
 from gemm_amax_kernels.ragged.config import Pitches, Target
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.wide import gemm, layout, partials, schedule
+from gemm_amax_kernels.sm90.wide import gemm, partials, schedule
 from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, STEP_K, Shares, Work
 from gemm_amax_kernels.sm90.wide.gemm import Maps
 from gemm_amax_kernels.sm90.wide.schedule import Piece
+
+_ONE_EXPERT = Pitches(Bytes(0), Bytes(0))
 
 
 @cute.jit
@@ -36,7 +38,8 @@ def launch(
 ) -> None:
     """L is 1."""
     maps = gemm.describe(config, tokens.toint(), weights.toint(), scales.toint(), sizes, work)
-    kernel(config, *maps, Finish(terms, activation, target), sizes, work, shares).launch(
+    finish = Finish(terms, activation, target)
+    kernel(config, *maps, *pairs.describe(target, sizes), finish, sizes, work, shares).launch(
         **gemm.launch_options(config, shares.clusters), stream=stream
     )
 
@@ -47,6 +50,8 @@ def kernel(
     token_map: GridConstant[TensorMap],
     weight_map: GridConstant[TensorMap],
     scale_map: GridConstant[TensorMap],
+    plain_map: GridConstant[TensorMap],
+    gated_map: GridConstant[TensorMap],
     finish: Finish,
     sizes: Sizes,
     work: Work,
@@ -58,7 +63,8 @@ def kernel(
     if warp < MATH_WARPS:
         cute.arch.setmaxregister_increase(config.math_registers)
         cute.arch.griddepcontrol_wait()
-        compute_pieces(config, finish, sizes, work, shares)
+        compute_pieces(config, finish, (plain_map, gated_map), sizes, work, shares)
+        staging.drain()
     else:
         cute.arch.setmaxregister_decrease(config.loader_registers)
         if warp == MATH_WARPS:
@@ -71,13 +77,19 @@ def kernel(
 
 @cute.jit
 def compute_pieces(
-    config: Constexpr[FusedWideConfig], finish: Finish, sizes: Sizes, work: Work, shares: Shares
+    config: Constexpr[FusedWideConfig],
+    finish: Finish,
+    c_maps: tuple,
+    sizes: Sizes,
+    work: Work,
+    shares: Shares,
 ) -> None:
     acc = wgmma.accumulators(config.tile_tokens)
     turn = Int32(0)
     for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
         piece = schedule.find_piece(afresh(shares, turn), sizes, config.tile_tokens, index)
         steps = piece.end_step - piece.first_step
+        epilogue.warm(finish.terms, as_tile(piece, sizes), sizes, _ONE_EXPERT)
         gemm.main_loop(config).multiply(config, acc, turn, steps, sizes.k - piece.first_step * STEP_K)
         turn += steps * config.stages_per_step
         piece = schedule.find_piece(afresh(shares, turn), sizes, config.tile_tokens, index)
@@ -85,19 +97,13 @@ def compute_pieces(
             partials.leave(config, acc, work.partials)
         else:
             partials.collect(config, acc, work.partials, afresh(shares, turn), piece.first_step)
-            finish_piece(config, acc, finish, sizes, piece)
+            pairs.finish_tile(config, acc, finish, c_maps, as_tile(piece, sizes), sizes, _ONE_EXPERT)
+
+
+def as_tile(piece: Piece, sizes: Sizes) -> Tile:
+    return Tile(Int32(0), piece.token_row, sizes.m, piece.weight_row, piece.weight_row, steps=Int32(1))
 
 
 def afresh(shares: Shares, turn: Int32) -> Shares:
     """Plus a zero that seems to vary. What follows from them then takes no register of the main loop's."""
     return Shares(*(each + (turn >> 31) for each in shares))
-
-
-def finish_piece(
-    config: FusedWideConfig, acc: cute.Tensor, finish: Finish, sizes: Sizes, piece: Piece
-) -> None:
-    one, rows = Int32(1), layout.thread_rows()
-    tile = Tile(Int32(0), piece.token_row, sizes.m, piece.weight_row, piece.weight_row, steps=one)
-    fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, Pitches(Bytes(0), Bytes(0)))
-    top = epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, parts=one)
-    amax.publish_prepared(top, finish.target.amax)

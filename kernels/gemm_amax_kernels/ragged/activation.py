@@ -16,9 +16,14 @@ def _at_most(a: Float32, b: Float32 | float) -> Float32:
     return ptx.compute(Float32, "min.NaN.f32 $0, $1, $2;", a, Float32(b))
 
 
-def _sigmoid(x: Float32) -> Float32:
-    """Both approximations are within 2 units in the last place."""
-    power = ptx.compute(Float32, "ex2.approx.ftz.f32 $0, $1;", x * -_LOG2_E)
+def _within(a: Float32, limit: Float32) -> Float32:
+    """Cut off at ±limit: the smaller magnitude, with the product of the signs."""
+    return ptx.compute(Float32, "min.NaN.xorsign.abs.f32 $0, $1, $2;", a, Float32(limit))
+
+
+def _sigmoid(x: Float32, slope: Float32 | float) -> Float32:
+    """σ(slope · x). Both approximations are within 2 units in the last place."""
+    power = ptx.compute(Float32, "ex2.approx.ftz.f32 $0, $1;", x * (slope * -_LOG2_E))
     return ptx.compute(Float32, "rcp.approx.ftz.f32 $0, $1;", 1.0 + power)
 
 
@@ -29,8 +34,8 @@ def _function(name: str, x: Float32, alpha: Float32) -> Float32:
     if name == "gelu":
         return x * 0.5 * (1.0 + cute.math.erf(x * math.sqrt(0.5)))
     if name == "gelu_tanh":  # (1 + tanh t) / 2 is σ(2t)
-        return x * _sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
-    return x * _sigmoid(x * alpha)
+        return x * _sigmoid(x * (1.0 + 0.044715 * x * x), math.sqrt(8 / math.pi))
+    return x * _sigmoid(x, alpha)
 
 
 @cute.jit
@@ -42,8 +47,7 @@ def function(values: list[Float32], activation: Activation) -> list[Float32]:
 
 
 def _ups(values: list[Float32], activation: Activation) -> list[Float32]:
-    limit = activation.limit
-    return [convert.at_least(_at_most(up, limit), -limit) + activation.up_offset for up in values[1::2]]
+    return [_within(up, activation.limit) + activation.up_offset for up in values[1::2]]
 
 
 def gate(values: list[Float32], activation: Activation) -> list[Float32]:

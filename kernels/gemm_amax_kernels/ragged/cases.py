@@ -17,18 +17,23 @@ class Case(NamedTuple):
     has_scales: bool = False
 
 
-_COMMON = (
+COMMON = (
     Case("", False, BF16),
     Case("", False, F32),
     Case("silu", True, BF16),
     Case("silu", True, E4M3, True),
 )
-ANY = len(_COMMON)  # the number of the last case, which takes all the rest
+ANY = len(COMMON)  # the number of the last case, which takes all the rest
+
+
+def has_scales(number: int) -> bool:
+    """Whether C is known to have them."""
+    return number != ANY and COMMON[number].has_scales
 
 
 def find(finish: Finish) -> Int32:
     (_, activation, target), found = finish, Int32(ANY)
-    for number, case in enumerate(_COMMON):
+    for number, case in enumerate(COMMON):
         is_it = (activation.function == FUNCTIONS.index(case.function)) & (
             activation.is_gated == int(case.is_gated)
         )
@@ -42,7 +47,7 @@ def fix(finish: Finish, number: int) -> Finish:
     """With constants in place of what the case decides, so that the compiler drops the other branches."""
     if number == ANY:
         return finish
-    (terms, activation, target), case = finish, _COMMON[number]
+    (terms, activation, target), case = finish, COMMON[number]
     activation = activation._replace(
         function=Int32(FUNCTIONS.index(case.function)), is_gated=Int32(case.is_gated)
     )

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Bytes, ScaleRule, Strides
 from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.sm90.rows.config import RowsConfig
 from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
 from gemm_amax_kernels.streaming.config import (
     BARRIER_BYTES,
@@ -19,7 +20,7 @@ ENTRY_BYTES = 16  # in the table of tiles
 LANE_COLUMNS = 4  # of C, which a lane stores at once
 BATCH_LINES = 64  # of sums, which pass through shared memory at a time
 # A full tile is a little over 256 tokens, so that groups of about a power of two do not end in a sliver.
-_WIDTHS = {64: (32, 48, 64), 288: (96, 144, 192, 224, 256, 288)}
+_WIDTHS = {64: (16, 24, 32, 40, 48, 64), 288: (96, 144, 192, 224, 256, 288)}
 _SWIZZLE_BYTES = 1024
 
 
@@ -82,9 +83,13 @@ class TableConfig:
 
 @dataclass(frozen=True)
 class OpeningConfig:
-    tokens: TokensConfig
+    tokens: TokensConfig | RowsConfig
 
-    module: ClassVar[str] = "gemm_amax_kernels.ragged.opening"
+    @property
+    def module(self) -> str:
+        return "gemm_amax_kernels.ragged.opening." + (
+            "rows" if isinstance(self.tokens, RowsConfig) else "tokens"
+        )
 
     @property
     def name(self) -> str:
@@ -135,6 +140,11 @@ class NarrowConfig(StreamConfig):
         return whole - BARRIER_BYTES - self.sums_bytes
 
     @property
+    def stages(self) -> int:
+        """More would only queue up at the memory, and let some CTAs starve others."""
+        return min(super().stages, 8 * self.crews)
+
+    @property
     def sums_offset(self) -> int:
         return self.barrier_offset + BARRIER_BYTES
 
@@ -144,13 +154,26 @@ class NarrowConfig(StreamConfig):
 
 
 @dataclass(frozen=True)
-class RaggedWideConfig(WideConfig):
-    """The sums take the place of C's staging."""
+class FinishingConfig(WideConfig):
+    """It ends in `pairs`. Its staging holds a batch of sums, and all that no stage can use."""
 
+    sums_offset: ClassVar[int] = 0
+
+    @property
+    def batch_lines(self) -> int:
+        return BATCH_LINES // self.ctas_per_sm
+
+    @property
+    def staging_bytes(self) -> int:
+        least = ceil_div(self.batch_lines * SUMS_PITCH, _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+        return (least + (self.room - least) % self.stage_bytes) // _SWIZZLE_BYTES * _SWIZZLE_BYTES
+
+
+@dataclass(frozen=True)
+class RaggedWideConfig(FinishingConfig):
     module: ClassVar[str] = "gemm_amax_kernels.ragged.wide"
     decodes_ahead: ClassVar[bool] = True
     cluster: ClassVar[int] = PAIR
-    sums_offset: ClassVar[int] = 0
 
     @property
     def name(self) -> str:
@@ -162,15 +185,7 @@ class RaggedWideConfig(WideConfig):
 
     @property
     def box_tokens(self) -> int:
-        return self.widths[0] // PAIR if self.ctas_per_sm == 1 else self.tile_tokens // PAIR
-
-    @property
-    def batch_lines(self) -> int:
-        return BATCH_LINES // self.ctas_per_sm
-
-    @property
-    def staging_bytes(self) -> int:
-        return ceil_div(self.batch_lines * SUMS_PITCH, _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+        return self.widths[0] // PAIR
 
 
 RaggedConfig = NarrowConfig | RaggedWideConfig

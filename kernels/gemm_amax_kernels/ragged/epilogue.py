@@ -6,9 +6,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import affine, amax, memory
+from gemm_amax_kernels.common import affine, amax, memory, ptx
+from gemm_amax_kernels.common.affine import ColumnTerms
 from gemm_amax_kernels.common.arguments import Affine, Sizes
-from gemm_amax_kernels.common.formats import E4M3, ceil_div
+from gemm_amax_kernels.common.formats import E4M3, F32, OUTPUTS, ceil_div
 from gemm_amax_kernels.ragged import cases, lines, output
 from gemm_amax_kernels.ragged.config import Pitches
 from gemm_amax_kernels.ragged.lines import Lines
@@ -23,15 +24,33 @@ _PAST_ALL_TOKENS = 2**30
 Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
 
 
+def warm(terms: Affine, tile: Tile, sizes: Sizes, pitches: Pitches) -> None:
+    """Bring the tokens' scales and the bias into L1, before a main loop with no registers to hold them."""
+    thread, own = cute.arch.thread_idx()[0], output.of_expert(terms, tile.expert, sizes.l, pitches)
+    token = cutlass.min(tile.first_line + 2 * thread, sizes.m - 1)
+    column = cutlass.min(cutlass.max(tile.first_column + (thread >> 1), 0), sizes.n - 1)
+    size = cutlass.select_(terms.bias_type == OUTPUTS.index(F32), Int32(4), Int32(2))
+    for start, offset in ((terms.a_rows, 4 * Int64(token)), (own.bias, Int64(column) * Int64(size))):
+        ptx.emit("prefetch.global.L1 [$0];", start + offset, when=start != 0)
+
+
 def fetch(acc: cute.Tensor, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches) -> Fetched:
     """Where there is no such expert, column or token, the terms are those of the nearest."""
-    own = output.of_expert(terms, tile.expert, sizes.l, pitches)
-    columns = [cutlass.max(tile.first_column + row, 0) for row in rows]
     tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, 2 * cute.size(acc), 32)]
-    return Fetched(
-        [affine.fetch_terms(own, column, sizes.n, Int32(0)) for column in columns],
-        [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens],
-    )
+    scales = [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens]
+    return Fetched(_fetch_columns(terms, tile, rows, sizes, pitches), scales)
+
+
+@cute.jit
+def _fetch_columns(
+    terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches
+) -> list[ColumnTerms]:
+    upper, lower = (Float32(1), Float32(0)), (Float32(1), Float32(0))
+    if terms.active:
+        own = output.of_expert(terms, tile.expert, sizes.l, pitches)
+        upper = affine.fetch_terms(own, cutlass.max(tile.first_column + rows[0], 0), sizes.n, Int32(0))
+        lower = affine.fetch_terms(own, cutlass.max(tile.first_column + rows[1], 0), sizes.n, Int32(0))
+    return [upper, lower]
 
 
 @cute.jit
@@ -45,26 +64,32 @@ def finish_tile(
     sizes: Sizes,
     parts: Int32,
 ) -> Float32:
-    """Returns the largest magnitude that the thread stored. A tile with no steps keeps its zeros."""
-    terms = finish.terms
-    if cutlass.const_expr(
-        config.operand == E4M3
-    ):  # folded tokens always have scales, which spares two branches
-        terms = terms._replace(a_rows=Int64(1), active=Int32(1))
-    if tile.steps > 0:
-        apply_terms(config, acc, terms, fetched)
-    count, case = cutlass.min(2 * cute.size(acc), tile.end_line - tile.first_line), cases.find(finish)
-    count, largest = cute.arch.make_warp_uniform(count), Float32(0)
+    """Returns the largest magnitude that the thread stored."""
+    scale(config, acc, fetched, finish.terms, tile)
+    case, count, largest = cases.find(finish), count_lines(acc, tile), Float32(0)
     for number in cutlass.range_constexpr(cases.ANY + 1):
         if case == number:
-            largest = _store_batches(
+            largest = store_batches(
                 config, number, acc, rows, cases.fix(finish, number), tile, count, sizes, parts
             )
     return largest
 
 
 @cute.jit
-def _store_batches(
+def scale(config: Constexpr[Any], acc: cute.Tensor, fetched: Fetched, terms: Affine, tile: Tile) -> None:
+    """A tile with no steps keeps its zeros. Folded tokens always have scales, which spares a branch."""
+    if cutlass.const_expr(config.operand == E4M3):
+        terms = terms._replace(a_rows=Int64(1))
+    if tile.steps > 0:
+        apply_terms(config, acc, terms, fetched)
+
+
+def count_lines(acc: cute.Tensor, tile: Tile) -> Int32:
+    return cute.arch.make_warp_uniform(cutlass.min(2 * cute.size(acc), tile.end_line - tile.first_line))
+
+
+@cute.jit
+def store_batches(
     config: Constexpr[Any],
     case: Constexpr[int],
     acc: cute.Tensor,

@@ -99,8 +99,9 @@ def load_tiles(
     first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
     for patch in cutlass.range(first, end, stride, unroll=1):
         tile = schedule.find_tile(config, table, patch, sizes, work)
-        place = Place(tile.first_line, tile.weight_row, Int32(0), -first_turn, tile.steps)
         for turn in cutlass.range(first_turn, first_turn + tile.steps, unroll=1):
+            step = schedule.step_at(tile, turn - first_turn, work)
+            place = Place(tile.first_line, tile.weight_row, Int32(0), step - turn, tile.steps)
             layout.ring(config).wait_empty(turn)
             gemm.load_stage(config, token_map, weight_maps, place, turn)
         first_turn += tile.steps
@@ -110,17 +111,18 @@ def load_tiles(
 def compute_tiles(
     config: Constexpr[NarrowConfig], table: Int64, finish: Finish, sizes: Sizes, work: Work, warp: Int32
 ) -> None:
+    """Every step counts as whole, since a tensor pads its scales with zeros."""
     first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
     crew, member, largest = warp >> 3 if config.crews > 1 else 0, warp & 7, Float32(0)
     acc, rows = gemm.multiplier(config).accumulators(config.tile_tokens), scaled_weights.thread_rows(member)
-    offsets = scaled_weights.find_offsets(config, member)
+    offsets = gemm.find_offsets(config, member)
     for patch in cutlass.range(first, end, stride, unroll=1):
         tile = schedule.find_tile(config, table, patch, sizes, work)
         steps = cute.arch.make_warp_uniform(tile.steps)
         fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
         acc.fill(0.0)
         for step in cutlass.range((crew - first_turn) & (config.crews - 1), steps, config.crews, unroll=1):
-            gemm.multiply_step(config, acc, first_turn + step, sizes.k - step * STEP_K, offsets)
+            gemm.multiply_step(config, acc, first_turn + step, Int32(STEP_K), offsets)
         gemm.multiplier(config).wait(0)
         first_turn += steps
         if cutlass.const_expr(config.crews > 1):

@@ -9,6 +9,7 @@ from cutlass import Int32, Int64
 from gemm_amax_kernels.common import scheduler
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.common.tma import FETCH_BYTES
 from gemm_amax_kernels.ragged import table as tables
 from gemm_amax_kernels.ragged.config import RaggedConfig, Work
 from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS
@@ -40,6 +41,16 @@ def find_tile(config: RaggedConfig, table: Int64, patch: Int32, sizes: Sizes, wo
     steps = cutlass.select_(has_weights, ceil_div(sizes.k, STEP_K), Int32(0))
     weight_row = patch_row + cute.arch.block_idx()[0] % config.cluster * TILE_WEIGHTS
     return Tile(expert, first_line, end_line, weight_row, weight_row - start, steps)
+
+
+def step_at(tile: Tile, nth: Int32, work: Work) -> Int32:
+    """The order along K, which only the loader knows.
+
+    L2 fetches `FETCH_BYTES` at a time. Where those hold the end of one row and the start of the next, they
+    would be evicted between the first step and the last. So then the steps come from both ends in turn.
+    """
+    from_both_ends = cutlass.select_(nth & 1 == 0, nth >> 1, tile.steps - 1 - (nth >> 1))
+    return cutlass.select_(work.weight_strides.line & (FETCH_BYTES - 1) == 0, nth, from_both_ends)
 
 
 def as_one_matrix(sizes: Sizes) -> Sizes:

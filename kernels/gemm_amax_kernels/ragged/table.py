@@ -43,7 +43,7 @@ def launch(
     groups: Groups,
     stream: CUstream,
 ) -> None:
-    """With null `ends`, the first expert has every row. It also clears amax."""
+    """With null `ends`, the first expert has every row. It also clears any amax."""
     kernel(ends.toint(), table.toint(), amax_word.toint(), groups).launch(
         grid=(1, 1, 1), block=(32, 1, 1), preferred_smem_carveout=100, stream=stream, use_pdl=True
     )
@@ -58,7 +58,7 @@ def kernel(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
 
 @cute.jit
 def fill(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
-    memory.store("global", amax_word, [Uint32(0)], 4, when=cute.arch.lane_idx() == 0)
+    memory.store("global", amax_word, [Uint32(0)], 4, when=(cute.arch.lane_idx() == 0) & (amax_word != 0))
     run = (groups.experts >> 5) + 1
     first = cute.arch.lane_idx() * run
     stop = cutlass.min(first + run, groups.experts + 1)

@@ -13,12 +13,12 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32, Int64
 
-from gemm_amax_kernels.common import amax, barriers, tma
+from gemm_amax_kernels.common import barriers, staging, tma
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import epilogue, schedule
+from gemm_amax_kernels.ragged import epilogue, pairs, schedule
 from gemm_amax_kernels.ragged.config import RaggedWideConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -44,7 +44,8 @@ def launch(
 ) -> None:
     addresses = tokens.toint(), weights.toint(), scales.toint()
     maps = gemm.describe(config, *addresses, schedule.as_one_matrix(sizes), work)
-    kernel(config, *maps, table.toint(), Finish(terms, activation, target), sizes, work).launch(
+    finish = Finish(terms, activation, target)
+    kernel(config, *maps, *pairs.describe(target, sizes), table.toint(), finish, sizes, work).launch(
         **gemm.launch_options(config, work.clusters), preferred_smem_carveout=100, stream=stream
     )
 
@@ -55,6 +56,8 @@ def kernel(
     token_map: GridConstant[TensorMap],
     weight_map: GridConstant[TensorMap],
     scale_map: GridConstant[TensorMap],
+    plain_map: GridConstant[TensorMap],
+    gated_map: GridConstant[TensorMap],
     table: Int64,
     finish: Finish,
     sizes: Sizes,
@@ -66,7 +69,8 @@ def kernel(
 
     if warp < MATH_WARPS:
         cute.arch.setmaxregister_increase(config.math_registers)
-        compute_tiles(config, table, finish, sizes, work)
+        compute_tiles(config, table, finish, (plain_map, gated_map), sizes, work)
+        staging.drain()
     else:
         cute.arch.setmaxregister_decrease(config.loader_registers)
         if warp == MATH_WARPS:
@@ -93,7 +97,8 @@ def load_tiles(
         tile = schedule.find_tile(config, table, patch, sizes, work)
         tokens = ceil_div(width_of(config, tile), PAIR * config.box_tokens) * (PAIR * config.box_tokens)
         for line in cutlass.range(tile.steps * config.stages_per_step, unroll=1):
-            load_stage(config, maps, tile, tokens, line, turn)
+            at = schedule.step_at(tile, line, work) if cutlass.const_expr(config.ctas_per_sm > 1) else line
+            load_stage(config, maps, tile, tokens, at, turn)
             turn += 1
 
 
@@ -115,7 +120,7 @@ def load_stage(
 
 @cute.jit
 def compute_tiles(
-    config: Constexpr[RaggedWideConfig], table: Int64, finish: Finish, sizes: Sizes, work: Work
+    config: Constexpr[RaggedWideConfig], table: Int64, finish: Finish, c_maps: tuple, sizes: Sizes, work: Work
 ) -> None:
     acc = wgmma.accumulators(config.tile_tokens)
     turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
@@ -123,13 +128,12 @@ def compute_tiles(
         tile = schedule.find_tile(config, table, patch, sizes, work)
         steps = cute.arch.make_warp_uniform(tile.steps)
         width = cute.arch.make_warp_uniform(cutlass.select_(steps > 0, width_of(config, tile), Int32(0)))
+        epilogue.warm(finish.terms, tile, sizes, work.pitches)
         multiply(config, len(config.widths), acc, width, turn, steps, sizes.k)
         turn += steps * config.stages_per_step
         # Found again, because the main loop has no registers to keep it in.
-        tile, rows = schedule.find_tile(config, table, patch, sizes, work), layout.thread_rows()
-        fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
-        top = epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, Int32(1))
-        amax.publish_prepared(top, finish.target.amax)
+        tile = schedule.find_tile(config, table, patch, sizes, work)
+        pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, work.pitches)
 
 
 @cute.jit

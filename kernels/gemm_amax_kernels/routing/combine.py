@@ -1,4 +1,4 @@
-"""Sum each token's float32 rows under its routing weights, in the order of its choices, and round once."""
+"""Sum each token's rows under its routing weights, in float32 and in the order of its choices."""
 
 import cutlass
 import cutlass.cute as cute
@@ -6,12 +6,10 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from gemm_amax_kernels.common import affine, convert, memory
-from gemm_amax_kernels.common.formats import F32, WIDE, Number
+from gemm_amax_kernels.common.formats import WIDE, Number
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.routing.config import RoutingConfig, Rows
 from gemm_amax_kernels.routing.rows import AT_ONCE, Copy, find_chunk, find_copies, launch_options
-
-COLUMNS = CHUNK_BYTES // 4
 
 
 @cute.jit
@@ -28,11 +26,12 @@ def launch(
 ) -> None:
     """The types are indices into `formats.WIDE`."""
     addresses = (sorted_rows.toint(), positions.toint(), weights.toint(), y.toint())
-    kernel(*addresses, rows, weight_type, output).launch(**launch_options(rows), stream=stream)
+    kernel(config.rows, *addresses, rows, weight_type, output).launch(**launch_options(rows), stream=stream)
 
 
 @cute.kernel
 def kernel(
+    number: Constexpr[Number],
     sorted_rows: Int64,
     positions: Int64,
     weights: Int64,
@@ -45,24 +44,30 @@ def kernel(
     cute.arch.griddepcontrol_wait()
     token, chunk = find_chunk(rows)
     if chunk < rows.chunks:
-        sums = [Float32(0)] * COLUMNS
+        sums = [Float32(0)] * (8 * CHUNK_BYTES // number.bits)
         for first in cutlass.range(0, rows.k, AT_ONCE, unroll=1):
             sums = add(
-                sums, find_copies(positions, sorted_rows, rows, token, chunk, first), weights, weight_type
+                number,
+                sums,
+                find_copies(positions, sorted_rows, rows, token, chunk, first),
+                weights,
+                weight_type,
             )
         for index in cutlass.range_constexpr(len(WIDE)):
             if output == index:
                 store(WIDE[index], y, Int64(token) * Int64(rows.chunks) + Int64(chunk), sums)
 
 
-def add(sums: list[Float32], copies: list[Copy], weights: Int64, weight_type: Int32) -> list[Float32]:
+def add(
+    number: Number, sums: list[Float32], copies: list[Copy], weights: Int64, weight_type: Int32
+) -> list[Float32]:
     """An absent choice loads zeros for both, so its weight may be a NaN."""
     loaded = [memory.load("global", copy.address, CHUNK_BYTES, when=copy.is_here) for copy in copies]
     factors = [weight_of(copy, weights, weight_type) for copy in copies]
     for words, factor in zip(loaded, factors, strict=True):
         sums = [
             affine.apply(value, (factor, total))
-            for value, total in zip(convert.widen(words, F32), sums, strict=True)
+            for value, total in zip(convert.widen(words, number), sums, strict=True)
         ]
     return sums
 
@@ -77,5 +82,6 @@ def weight_of(copy: Copy, weights: Int64, weight_type: Int32) -> Float32:
 
 
 def store(output: Number, y: Int64, chunk: Int64, sums: list[Float32]) -> None:
-    size = COLUMNS * output.bits // 8
-    memory.store("global", y + chunk * size, convert.narrow(sums, output), size)
+    size, words = len(sums) * output.bits // 8, convert.narrow(sums, output)
+    for byte in range(0, size, CHUNK_BYTES):
+        memory.store("global", y + chunk * size + byte, words[byte // 4 :][:4], min(size, CHUNK_BYTES))

@@ -1,7 +1,9 @@
-"""The routing kernels learn all at run time."""
+"""The routing kernels learn nearly all at run time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from gemm_amax_kernels.common.formats import Number
 
 THREADS = 128  # of `scatter` and `combine`
 
@@ -21,6 +23,7 @@ class Rows(NamedTuple):
 @dataclass(frozen=True)
 class RoutingConfig:
     job: str  # "sort", "scatter" or "combine"
+    rows: Number | None = None  # what `combine` sums
 
     @property
     def module(self) -> str:
@@ -28,4 +31,4 @@ class RoutingConfig:
 
     @property
     def name(self) -> str:
-        return f"routing_{self.job}"
+        return f"routing_{self.job}" + (f"_{self.rows.name}" if self.rows else "")

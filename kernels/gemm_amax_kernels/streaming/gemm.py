@@ -206,7 +206,7 @@ def compute_tile(
     acc = multiplier(config).accumulators(config.tile_tokens)
     acc.fill(0.0)
     crew, member = scheduler.divide(warp, CREW_WARPS)
-    offsets = decoder(config).find_offsets(config, member)
+    offsets = find_offsets(config, member)
     for turn in cutlass.range(crew, place.steps, config.crews, unroll=1):
         multiply_step(config, acc, turn, sizes.k - (place.first_step + turn) * STEP_K, offsets)
     multiplier(config).wait(0)
@@ -225,14 +225,20 @@ def done_reading(config: StreamConfig) -> None:
     (cute.arch.cluster_arrive if config.portable else cute.arch.cluster_arrive_relaxed)()
 
 
-def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, offsets: Any) -> None:
+def find_offsets(config: StreamConfig, warp: Int32) -> tuple[Any, Any]:
+    """Where in a stage the lane reads its weights, and its tokens."""
+    return decoder(config).find_offsets(config, warp), 0 if config.uses_wgmma else warp_mma.find_offset()
+
+
+def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, offsets: tuple) -> None:
     """Each line of K is decoded while the MMAs of the one before it run."""
     ring = layout.ring(config)
     ring.wait_full(turn)
-    loaded = decoder(config).read(config, layout.stage(config, turn), k_left, offsets)
+    loaded = decoder(config).read(config, layout.stage(config, turn), k_left, offsets[0])
     for line in range(LINES_PER_STEP):
         rows = decoder(config).decode(config, loaded, line)
-        multiplier(config).multiply_registers(config.operand, acc, rows, token_line(config, turn, line))
+        tokens = token_line(config, turn, line) + offsets[1]
+        multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
         multiplier(config).wait(1)
         if config.uses_wgmma and line == 0:  # so the last MMAs of the crew's previous stage are done
             previous = turn - config.crews

@@ -18,19 +18,24 @@ def accumulators(n: int) -> cute.Tensor:
     return cute.make_rmem_tensor(n // 8 * _SUMS, Float32)
 
 
+def find_offset() -> Int32:
+    """Of the lane's first chunk in a line of 8 tokens. Through a shuffle, so it is worked out once."""
+    lane = cute.arch.lane_idx()
+    return cute.arch.shuffle_sync(memory.swizzled(lane & 7, (lane >> 3) * CHUNK_BYTES), lane)
+
+
 def multiply_registers(number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32) -> None:
-    """`wgmma.multiply_registers`, but done on return."""
+    """`wgmma.multiply_registers`, but done on return. `b` includes `find_offset`."""
     for eight in range(cute.size(acc) // _SUMS):
         _multiply(number, acc, eight * _SUMS, rows, b + eight * SWIZZLE_BYTES if eight else b)
 
 
 def _multiply(number: Number, acc: cute.Tensor, first: int, rows: list[list[Uint32]], b: Int32) -> None:
-    lane = cute.arch.lane_idx()
     operands = (ptx.operands(0, 4), ptx.operands(4, 4), ptx.operands(8, 2), ptx.operands(10, 4))
     mma = f"mma.sync.aligned.m16n8k16.row.col.f32.{number.name}.{number.name}.f32 {', '.join(operands)};"
     pairs = []
     for byte in range(0, LINE_BYTES, 4 * CHUNK_BYTES):
-        pairs += memory.load_matrices(b + memory.swizzled(lane & 7, byte + (lane >> 3) * CHUNK_BYTES))
+        pairs += memory.load_matrices(b ^ byte)
     sums = [acc[first + index] for index in range(_SUMS)]
     for pair in range(0, len(pairs), 2):
         a = [row[pair + index] for index in (0, 1) for row in rows]

@@ -131,21 +131,22 @@ for _handler, _table in ((_integer, _UNIFORMLY_TYPED), (_floating, _FLOATING)):
         instruction(_pattern, 1 + _sources)(functools.partial(_handler, _function))
 
 
+def _extreme(op: Op, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    keep_nan = bool(op.fields["nan"])
+    if op.fields["which"] == "max":
+        return floats.maximum(a, b, keep_nan)
+    return -floats.maximum(-a, -b, keep_nan)
+
+
 @instruction(f"(<which>min|max)(<nan>.NaN)?.{_FLOAT}", 3, 4)
 def float_extreme(warp: Warp, op: Op) -> None:
+    _floating(lambda *values: functools.reduce(functools.partial(_extreme, op), values), warp, op)
+
+
+@instruction(f"(<which>min|max)(<nan>.NaN)?.xorsign.abs.{_FLOAT}", 3)
+def extreme_magnitude(warp: Warp, op: Op) -> None:
     def pick(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        keep_nan = bool(op.fields["nan"])
-        if op.fields["which"] == "max":
-            return floats.maximum(a, b, keep_nan)
-        return -floats.maximum(-a, -b, keep_nan)
-
-    _floating(lambda *values: functools.reduce(pick, values), warp, op)
-
-
-@instruction(f"max(<nan>.NaN)?.xorsign.abs.{_FLOAT}", 3)
-def largest_magnitude(warp: Warp, op: Op) -> None:
-    def pick(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        magnitude = floats.maximum(np.abs(a), np.abs(b), bool(op.fields["nan"]))
+        magnitude = _extreme(op, np.abs(a), np.abs(b))
         return np.where(np.signbit(a) ^ np.signbit(b), -magnitude, magnitude)
 
     _floating(pick, warp, op)

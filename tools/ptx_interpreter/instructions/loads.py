@@ -84,6 +84,12 @@ def load(warp: Warp, op: Op) -> None:
         warp.write(result, values.copy())
 
 
+@instruction("prefetch.(<space>global).L1", 1)
+def prefetch(warp: Warp, op: Op) -> None:
+    """No cache is modelled, so it must be as safe as a load."""
+    list(_places(warp, op, op.operands[0], 1, is_write=False))
+
+
 @instruction(f"st(.volatile)?{_SPACE}{_HINTS}{_DATA}", 2)
 def store(warp: Warp, op: Op) -> None:
     values = [read_as(warp, source, op.fields["type"]) for source in _vector(op, op.operands[1])]

@@ -7,14 +7,13 @@ of that span, so a run lies wholly in one expert. TMA could not stop at a group'
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32
 
-from gemm_amax_kernels.common import affine, amax, convert, memory, scales
+from gemm_amax_kernels.common import affine, amax
 from gemm_amax_kernels.common.arguments import Affine, Sizes
-from gemm_amax_kernels.common.formats import MXFP8, NVFP4
 from gemm_amax_kernels.ragged import activation as activations
-from gemm_amax_kernels.ragged import output
-from gemm_amax_kernels.ragged.config import Pitches, Target
+from gemm_amax_kernels.ragged import output, runs
+from gemm_amax_kernels.ragged.config import Pitches
 from gemm_amax_kernels.ragged.native.config import NativeConfig
 from gemm_amax_kernels.ragged.native.walk import RaggedWalk
 from gemm_amax_kernels.ragged.output import Finish, Spot
@@ -78,7 +77,8 @@ def store_tile(
             cta.release_accumulator(config, tile_turn)
         if is_wanted:
             spot = Spot(token, column >> gated, token < tile.end_line)
-            largest = amax.of([largest, store_run(values, finish, whole, spot, sizes)])
+            run = activations.apply(values, finish.activation)
+            largest = amax.of([largest, runs.store(run, finish, whole, spot, sizes, native_fp4=True)])
     return largest
 
 
@@ -96,44 +96,3 @@ def read_chunk(
     if when:
         values = finish_chunk(config, tcgen05.load_chunk(acc + offset), terms.active, row_scale, offset)
     return values
-
-
-@cute.jit
-def store_run(values: list[Float32], finish: Finish, whole: Float32, spot: Spot, sizes: Sizes) -> Float32:
-    run = activations.apply(values, finish.activation)
-    tops = [amax.of(run[: NVFP4.size]), amax.of(run[NVFP4.size :])]
-    if finish.target.scales != 0:
-        run = scaled(run, tops, whole, finish.target, spot, sizes.m, sizes.n >> finish.activation.is_gated)
-    output.store([run], finish.target, [spot], native_fp4=True)
-    return cutlass.select_(spot.is_inside, amax.of(tops), Float32(0))
-
-
-@cute.jit
-def scaled(
-    run: list[Float32],
-    tops: list[Float32],
-    whole: Float32,
-    target: Target,
-    spot: Spot,
-    rows: Int32,
-    columns: Int32,
-) -> list[Float32]:
-    """Store the scales of two blocks of NVFP4, or of one of an MX format, and divide the values by them."""
-    low, high = Float32(1), Float32(1)
-    if target.bound != 0:
-        first, low = scales.two_level(tops[0], whole)
-        second, high = scales.two_level(tops[1], whole)
-        store_scales(first | second << 8, NVFP4.size, target, spot, rows, columns)
-    else:
-        byte, low = scales.power_of_two(amax.of(tops), target.rule)
-        high = low
-        store_scales(byte, MXFP8.size, target, spot, rows, columns)
-    return [convert.multiply(value, (low, high)[index // NVFP4.size]) for index, value in enumerate(run)]
-
-
-def store_scales(codes: Uint32, block: int, target: Target, spot: Spot, rows: Int32, columns: Int32) -> None:
-    bits = block.bit_length() - 1
-    address = memory.scale_address(
-        target.scales, rows, columns >> bits, spot.token, spot.column >> bits, Int32(0)
-    )
-    memory.store("global", address, [codes], CHUNK_COLUMNS // block, when=spot.is_inside)

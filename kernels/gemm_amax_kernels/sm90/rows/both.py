@@ -37,6 +37,6 @@ def kernel(
     cute.arch.griddepcontrol_launch_dependents()
     cta = cute.arch.block_idx()[0]
     if cta < b_ctas:
-        rewrite.rewrite(config.b, b, cta, amax_word, fresh_amax, spread)
+        rewrite.rewrite(config.b, b, cta, spread, (amax_word, fresh_amax))
     else:
-        rewrite.rewrite(config.a, a, cta - b_ctas, amax_word, fresh_amax, spread)
+        rewrite.rewrite(config.a, a, cta - b_ctas, spread)

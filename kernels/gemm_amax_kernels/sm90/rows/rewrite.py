@@ -83,20 +83,21 @@ def kernel(
     config: Constexpr[RowsConfig], job: Job, amax_word: Int64, fresh_amax: Int32, spread: Spread
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
-    rewrite(config, job, cute.arch.block_idx()[0], amax_word, fresh_amax, spread)
+    rewrite(config, job, cute.arch.block_idx()[0], spread, (amax_word, fresh_amax))
 
 
 @cute.jit
 def rewrite(
-    config: Constexpr[RowsConfig], job: Job, cta: Int32, amax_word: Int64, fresh_amax: Int32, spread: Spread
+    config: Constexpr[RowsConfig], job: Job, cta: Int32, spread: Spread, amax_and_fresh: tuple = ()
 ) -> None:
-    """It waits for the kernel before."""
+    """It waits for the kernel before, and prepares any amax."""
     (thread, place, _), threads = cute.arch.thread_idx(), spread.row_threads
     index = Uint32(cta * spread.cta_rows) + Uint32(place)
     exists = index < Uint32(job.sizes.l * job.sizes.m)
     row = find_row(config, job, Int32(index), exists)
     cute.arch.griddepcontrol_wait()
-    amax.prepare(cutlass.select_(place == 0, amax_word, Int64(0)), fresh_amax)
+    if cutlass.const_expr(len(amax_and_fresh)):
+        amax.prepare(cutlass.select_(place == 0, amax_and_fresh[0], Int64(0)), amax_and_fresh[1])
     held = [load_run(config, row, thread + each * threads) for each in range(config.held_runs)]
     top = Uint32(0)
     if cutlass.const_expr(config.makes_scales):

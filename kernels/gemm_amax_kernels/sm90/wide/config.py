@@ -127,9 +127,13 @@ class WideConfig:
         return 2 * TILE_WEIGHTS * self.tile_tokens
 
     @property
+    def room(self) -> int:
+        """For the staging and the stages."""
+        return _SHARED_BYTES[self.ctas_per_sm] - FOLD_TABLE_BYTES - _BARRIER_BYTES
+
+    @property
     def stages(self) -> int:
-        room = _SHARED_BYTES[self.ctas_per_sm] - self.staging_bytes - FOLD_TABLE_BYTES - _BARRIER_BYTES
-        return room // self.stage_bytes
+        return (self.room - self.staging_bytes) // self.stage_bytes
 
     @property
     def table_offset(self) -> int:

@@ -54,7 +54,7 @@ def fetch(config: WideConfig, terms: Affine, sizes: Sizes, piece: Piece) -> Fetc
     )
 
 
-def _tokens(acc: cute.Tensor) -> list[tuple[int, int, int]]:
+def thread_tokens(acc: cute.Tensor) -> list[tuple[int, int, int]]:
     """Each of the thread's tokens, relative to its first, and the accumulators of its upper and lower row."""
     return [(wgmma.offset(index)[1], index, index + 2) for index in range(cute.size(acc)) if index % 4 < 2]
 
@@ -71,14 +71,14 @@ def apply_terms(config: Constexpr[WideConfig], acc: cute.Tensor, terms: Affine, 
 
 
 def _scale_tokens(acc: cute.Tensor, scales: list[Float32]) -> None:
-    for token, *indices in _tokens(acc):
+    for token, *indices in thread_tokens(acc):
         scale = cute.arch.shuffle_sync(scales[token // 32], token % 32 + wgmma.first_of_thread()[1])
         for index in indices:
             acc[index] *= scale
 
 
 def _scale_columns(acc: cute.Tensor, columns: list[affine.ColumnTerms]) -> None:
-    for _, *indices in _tokens(acc):
+    for _, *indices in thread_tokens(acc):
         for index, terms in zip(indices, columns, strict=True):
             acc[index] = affine.apply(acc[index], terms)
 
@@ -97,6 +97,10 @@ def store_tile(
         amax.publish_prepared(_largest(acc, sizes, piece), results.amax_word)
 
 
+def sync_warpgroup() -> None:
+    cute.arch.barrier(barrier_id=_FIRST_BARRIER + (cute.arch.thread_idx()[0] >> 7), number_of_threads=128)
+
+
 def _store_staged(
     config: WideConfig, output: Number, acc: cute.Tensor, c_map: TensorMap, piece: Piece
 ) -> None:
@@ -105,13 +109,13 @@ def _store_staged(
     first, byte = wgmma.first_of_thread()[1], thread & ~3
     in_order = cutlass.select_(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
     staging.drain()
-    cute.arch.barrier(barrier_id=_FIRST_BARRIER + warpgroup, number_of_threads=128)
-    for token, *indices in _tokens(acc):
+    sync_warpgroup()
+    for token, *indices in thread_tokens(acc):
         (pair,) = convert.narrow([acc[index] for index in indices], output)
         address = buffer + memory.swizzled(first + token % 8, byte) + (token - token % 8) * LINE_BYTES
         memory.store("shared", address, [convert.permute(pair, pair, in_order)], 4)
     ptx.emit("fence.proxy.async.shared::cta;")
-    cute.arch.barrier(barrier_id=_FIRST_BARRIER + warpgroup, number_of_threads=128)
+    sync_warpgroup()
     at = (2 * piece.weight_row + warpgroup * LINE_BYTES, piece.token_row, piece.token_batch)
     tma.store(c_map, at, buffer, when=thread == 0)
 
@@ -123,7 +127,7 @@ def _store_directly(
     first, column = piece.token_row + wgmma.first_of_thread()[1], piece.weight_row + layout.first_weight()
     tokens_left, size = cutlass.select_(column < sizes.n, piece.token_end - first, Int32(0)), output.bits // 4
     start = memory.line_address(c, strides, first, piece.token_batch) + Int64(column >> 1) * size
-    for token, upper, lower in _tokens(acc):
+    for token, upper, lower in thread_tokens(acc):
         pair = [
             cutlass.select_(layout.is_swapped(), acc[one], acc[other])
             for one, other in ((lower, upper), (upper, lower))
@@ -142,7 +146,10 @@ def _largest(acc: cute.Tensor, sizes: Sizes, piece: Piece) -> Float32:
     tokens_left, tops = piece.token_end - piece.token_row - wgmma.first_of_thread()[1], []
     for side, row in enumerate(layout.thread_rows()):
         top = amax.of(
-            [cutlass.select_(token < tokens_left, acc[at[side]], Float32(0)) for token, *at in _tokens(acc)]
+            [
+                cutlass.select_(token < tokens_left, acc[at[side]], Float32(0))
+                for token, *at in thread_tokens(acc)
+            ]
         )
         tops.append(cutlass.select_(piece.weight_row + row < sizes.n, top, Float32(0)))
     return amax.of(tops)

@@ -1,4 +1,4 @@
-"""All that the narrow kernel needs first, in one launch: one warp lists the tiles, and the rest rewrite A."""
+"""With the pass of the streaming kernel."""
 
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream

@@ -1,0 +1,233 @@
+"""The common epilogues of the wide main loops, done in registers. `epilogue` takes all others.
+
+For each of its tokens a thread has two neighbouring columns, which under a gate give one value. A
+warpgroup's 32 quads make a line of them in shared memory, and from there:
+
+    a bfloat16 C    TMA stores boxes of 32 lines during the next main loop. It cannot stop at a group's end,
+                    so the threads store what is left, and what the staging has no room for.
+    an MXFP8 C      a line of float32 is one block, which one thread scales and stores.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+
+from gemm_amax_kernels.common import amax, convert, memory, ptx, staging, tma
+from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.common.formats import BF16, F32, ceil_div
+from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
+from gemm_amax_kernels.common.tma import TensorMap
+from gemm_amax_kernels.ragged import activation as activations
+from gemm_amax_kernels.ragged import cases, epilogue, runs
+from gemm_amax_kernels.ragged.cases import Case
+from gemm_amax_kernels.ragged.config import FinishingConfig, Pitches, Target
+from gemm_amax_kernels.ragged.output import Finish, Spot
+from gemm_amax_kernels.ragged.schedule import Tile
+from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.sm90.wide import layout
+from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup, thread_tokens
+
+BOX_LINES = 32
+_QUADS = wgmma.ROWS // 2  # of a warpgroup
+
+
+class Share(NamedTuple):
+    """What a thread has of one token's line. `token` counts from the thread's first."""
+
+    token: int
+    values: list[Float32]
+    words: list[Uint32]
+
+
+def _share_bytes(case: Case) -> int:
+    return (F32 if case.has_scales else case.output).bits // 4 >> case.is_gated
+
+
+def describe(target: Target, sizes: Sizes) -> list[TensorMap]:
+    """C as bfloat16, without and with a gate. If its lines are not whole chunks, neither is used."""
+    line = Bytes(ceil_div(target.line, CHUNK_BYTES) * CHUNK_BYTES)
+    extents, strides = (line, sizes.m, 1), Strides(line, line * Int64(sizes.m))
+    return [tma.describe(target.c, extents, strides, BOX_LINES, LINE_BYTES >> gated) for gated in (0, 1)]
+
+
+@cute.jit
+def finish_tile(
+    config: Constexpr[FinishingConfig],
+    acc: cute.Tensor,
+    finish: Finish,
+    c_maps: tuple,
+    tile: Tile,
+    sizes: Sizes,
+    pitches: Pitches,
+) -> None:
+    rows = layout.thread_rows()
+    epilogue.scale(
+        config, acc, epilogue.fetch(acc, finish.terms, tile, rows, sizes, pitches), finish.terms, tile
+    )
+    found, count, largest = cases.find(finish), epilogue.count_lines(acc, tile), Float32(0)
+    for number in cutlass.range_constexpr(cases.ANY):
+        if found == number:
+            store = _store_blocks if cases.has_scales(number) else _store_boxes
+            largest = store(
+                config, cases.COMMON[number], acc, cases.fix(finish, number), c_maps, tile, count, sizes
+            )
+    if found == cases.ANY:
+        largest = epilogue.store_batches(config, cases.ANY, acc, rows, finish, tile, count, sizes, Int32(1))
+    amax.publish_prepared(largest, finish.target.amax)
+
+
+def _shares(case: Case, acc: cute.Tensor, finish: Finish, box: int) -> list[Share]:
+    tokens = [each for each in thread_tokens(acc) if each[0] // BOX_LINES == box]
+    if case.output == BF16 and not case.is_gated:  # packed first, a pair is put in order by one instruction
+        in_order = cutlass.select_(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
+        pairs = [(token, [acc[index] for index in indices]) for token, *indices in tokens]
+        return [
+            Share(token, pair, [convert.permute(convert.narrow(pair, BF16)[0], 0, in_order)])
+            for token, pair in pairs
+        ]
+    values = [
+        cutlass.select_(layout.is_swapped(), acc[one], acc[other])
+        for _, upper, lower in tokens
+        for one, other in ((lower, upper), (upper, lower))
+    ]
+    if case.is_gated:
+        groups = [[value] for value in activations.gate(values, finish.activation)]
+    else:
+        groups = [values[start : start + 2] for start in range(0, len(values), 2)]
+    number = F32 if case.has_scales else case.output
+    return [
+        Share(token, group, convert.narrow(group if number == F32 else [*group, Float32(0)], number))
+        for (token, _, _), group in zip(tokens, groups, strict=True)
+    ]
+
+
+def _buffer_bytes(config: FinishingConfig) -> int:
+    return config.staging_bytes // 2 & -SWIZZLE_BYTES
+
+
+def _buffer(config: FinishingConfig) -> Int32:
+    return layout.staging(config) + (cute.arch.thread_idx()[0] >> 7) * _buffer_bytes(config)
+
+
+def _first_column(tile: Tile) -> Int32:
+    """The warpgroup's, before any gate."""
+    return tile.first_column + (cute.arch.thread_idx()[0] >> 7) * wgmma.ROWS
+
+
+def _leave(config: FinishingConfig, case: Case, shares: list[Share], first_line: int) -> None:
+    size, first = _share_bytes(case), wgmma.first_of_thread()[1]
+    byte, line_bytes = (cute.arch.thread_idx()[0] >> 2) % _QUADS * size, _QUADS * size
+    starts = [_buffer(config) + memory.swizzled(first + odd, byte, line_bytes) for odd in (0, 1)]
+    for token, _, words in shares:
+        memory.store("shared", starts[token % 2] + ((token & -2) - first_line) * line_bytes, words, size)
+
+
+@cute.jit
+def _store_boxes(
+    config: Constexpr[FinishingConfig],
+    case: Constexpr[Case],
+    acc: cute.Tensor,
+    finish: Finish,
+    c_maps: tuple,
+    tile: Tile,
+    count: Int32,
+    sizes: Sizes,
+) -> Float32:
+    """Returns the largest magnitude that the thread stored."""
+    box_bytes = cutlass.const_expr(BOX_LINES * _QUADS * _share_bytes(case))
+    room = cutlass.const_expr(_buffer_bytes(config) // box_bytes if case.output == BF16 else 0)
+    start, target = _first_column(tile), finish.target
+    suits_tma = (start >= 0) & (start < sizes.n) & (target.line & (CHUNK_BYTES - 1) == 0)
+    staged = cutlass.select_(suits_tma, cutlass.min(count >> 5, room), Int32(0))
+    staged, largest = cute.arch.make_warp_uniform(staged), Float32(0)
+    column, first = tile.first_column + layout.first_weight(), wgmma.first_of_thread()[1]
+    has_column = (column >= 0) & (column < sizes.n)
+    own = target.c + Int64(tile.first_line + first) * target.line + Int64(column >> 1) * _share_bytes(case)
+    tokens_left = cutlass.select_(has_column, count - first, Int32(0))
+    if cutlass.const_expr(room):
+        staging.drain()
+        sync_warpgroup()
+    for box in cutlass.range_constexpr(ceil_div(config.tile_tokens, BOX_LINES)):
+        if box * BOX_LINES < count:
+            largest = amax.of(
+                [
+                    largest,
+                    _store_box(config, case, acc, finish, box, box < room, box < staged, own, tokens_left),
+                ]
+            )
+    if cutlass.const_expr(room):
+        ptx.emit("fence.proxy.async.shared::cta;")
+        sync_warpgroup()
+        for box in cutlass.range((cute.arch.thread_idx()[0] >> 5) & 3, staged, 4, unroll=1):
+            at = ((start >> 1) * _share_bytes(case), tile.first_line + box * BOX_LINES, 0)
+            tma.store(
+                c_maps[case.is_gated], at, _buffer(config) + box * box_bytes, when=cute.arch.lane_idx() == 0
+            )
+    return cutlass.select_(has_column, largest, Float32(0))
+
+
+@cute.jit
+def _store_box(
+    config: Constexpr[FinishingConfig],
+    case: Constexpr[Case],
+    acc: cute.Tensor,
+    finish: Finish,
+    box: Constexpr[int],
+    has_room: Constexpr[bool],
+    is_staged: cutlass.Boolean,
+    own: Int64,
+    tokens_left: Int32,
+) -> Float32:
+    shares, top = _shares(case, acc, finish, box), Float32(0)
+    if cutlass.const_expr(not has_room):
+        top = _store_directly(case, shares, own, finish.target.line, tokens_left)
+    elif is_staged:
+        _leave(config, case, shares, 0)
+        top = amax.of([value for share in shares for value in share.values])
+    else:
+        top = _store_directly(case, shares, own, finish.target.line, tokens_left)
+    return top
+
+
+def _store_directly(case: Case, shares: list[Share], own: Int64, line: Int64, tokens_left: Int32) -> Float32:
+    tops = []
+    for token, values, words in shares:
+        memory.store("global", own + token * line, words, _share_bytes(case), when=token < tokens_left)
+        tops.append(cutlass.select_(token < tokens_left, amax.of(values), Float32(0)))
+    return amax.of(tops)
+
+
+@cute.jit
+def _store_blocks(
+    config: Constexpr[FinishingConfig],
+    case: Constexpr[Case],
+    acc: cute.Tensor,
+    finish: Finish,
+    c_maps: tuple,
+    tile: Tile,
+    count: Int32,
+    sizes: Sizes,
+) -> Float32:
+    """N is a multiple of a warpgroup's columns."""
+    thread, start, largest = cute.arch.thread_idx()[0] & 127, _first_column(tile), Float32(0)
+    for first in cutlass.range_constexpr(0, config.tile_tokens, 128):
+        if (first < count) & (start >= 0) & (start < sizes.n):
+            sync_warpgroup()  # with the readers of the lines before
+            for line in cutlass.range_constexpr(first, min(first + 128, config.tile_tokens), BOX_LINES):
+                _leave(config, case, _shares(case, acc, finish, line // BOX_LINES), first)
+            sync_warpgroup()
+            if first + (thread & -32) < count:
+                spot = Spot(tile.first_line + first + thread, start >> 1, first + thread < count)
+                largest = amax.of(
+                    [largest, runs.store(_read_line(config, thread), finish, Float32(1), spot, sizes)]
+                )
+    return largest
+
+
+def _read_line(config: FinishingConfig, line: Int32) -> list[Float32]:
+    addresses = [_buffer(config) + memory.swizzled(line, byte) for byte in range(0, LINE_BYTES, CHUNK_BYTES)]
+    return convert.widen(
+        [word for each in addresses for word in memory.load("shared", each, CHUNK_BYTES)], F32
+    )
