@@ -64,7 +64,7 @@ def plan(signature: Signature, formats: Sequence[str], activations: Sequence[Act
     steps = zip((parts[:4], parts[4:]), formats, activations, dtypes, strict=True)
     for (b, sfb, bits, bias), format, activation, dtype in steps:
         whole = bits and bits._replace(dtype=torch.float32)
-        options = grouped_product.Options(None, format, False, dtype, None, fast, activation)
+        options = grouped_product.Options(None, format, False, dtype, None, fast, activation, True)
         found = grouped_product.plan((values[-1], b, ends, None, sfb, None, whole, None, bias, None), options)
         if found is None or found[0].sizes.k != values[-1].shape[1]:
             return None

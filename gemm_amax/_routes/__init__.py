@@ -15,7 +15,7 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes.dequantizing import Dequantizing
 from gemm_amax._routes.in_place import StreamingInPlace
 from gemm_amax._routes.quantize import Dequantize, Quantize
-from gemm_amax._routes.ragged import RaggedFast, RaggedNarrow, RaggedWide
+from gemm_amax._routes.ragged import RaggedFast, RaggedInPlace, RaggedNarrow, RaggedWide
 from gemm_amax._routes.reference.groupwise import ReferenceGroupwise
 from gemm_amax._routes.reference.product import ReferenceProduct
 from gemm_amax._routes.reference.quantize import ReferenceDequantize, ReferenceQuantize
@@ -53,6 +53,7 @@ _HOPPER: list[Route[Any]] = [
     StreamingInPlace(),
     Wide(),
     WideFast(),
+    RaggedInPlace(),
     RaggedNarrow(),
     RaggedWide(),
     RaggedFast(),

@@ -13,6 +13,7 @@ from gemm_amax_kernels.ragged.config import LANE_COLUMNS, Groups, Pitches, Table
 _MORE = GroupedBuffers(
     *launches.addresses(len(Buffers._fields + GroupedBuffers._fields))[len(Buffers._fields) :]
 )
+ENDS = _MORE.ends
 LARGEST_COUNT = 2**30  # of B's rows, of token lines, and of patches. The kernels add to them in 31 bits.
 
 
@@ -55,4 +56,4 @@ def pitches(problem: GroupedProblem) -> Pitches:
 
 def listing(table: int, groups: Groups) -> Launch:
     """It fills the table, and clears amax."""
-    return TableConfig(), _MORE.ends, table, AT.amax, groups
+    return TableConfig(), ENDS, table, AT.amax, groups

@@ -25,7 +25,9 @@ from gemm_amax_kernels.common.formats import (
 )
 from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
 from gemm_amax_kernels.ragged.config import (
+    ClearConfig,
     Groups,
+    InPlaceConfig,
     NarrowConfig,
     OpeningConfig,
     RaggedConfig,
@@ -62,9 +64,6 @@ class _Ragged(Route[GroupedProblem]):
     @abstractmethod
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens: ...
 
-    @abstractmethod
-    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch: ...
-
     def _all_gemms(self) -> list[KernelConfig]:
         kinds = [ScaledWeights(format.blocking, format.element) for format in self.formats]
         return [config for kind in kinds for config in self._gemms(kind)]
@@ -93,11 +92,9 @@ class _Ragged(Route[GroupedProblem]):
             return NEVER
         return time + (costs.rewriting(m * k * (problem.a.number.bits + 16)) if self._rewrites(dense) else 0)
 
-    def plan(self, problem: GroupedProblem, device: Device) -> Plan:
-        sizes, dense = problem.sizes, _all_rows(problem)
-        tokens = self._tokens(dense, device)
+    def _product(self, problem: GroupedProblem, device: Device, tokens: rows.Tokens, groups_at: int) -> Launch:
         _, config, groups = self._choose(problem, device)
-        patches, table = _patches(sizes.n, config.cluster), WORKSPACE + tokens.workspace_bytes
+        patches = _patches(problem.sizes.n, config.cluster)
         work = Work(
             min(groups.most_tiles * patches, max(1, device.sm_count * config.ctas_per_sm // config.cluster)),
             patches,
@@ -107,16 +104,55 @@ class _Ragged(Route[GroupedProblem]):
             problem.strides.b,
             grouping.pitches(problem),
         )
-        terms = tokens.terms._replace(
-            active=int(problem.epilogue.has_terms)
-        )  # the tokens' scales do not need it
+        # The tokens' scales are applied even if the terms are not active.
+        terms = tokens.terms._replace(active=int(problem.epilogue.has_terms))
         finish = (terms, problem.activation, grouping.target(problem))
-        product = (config, tokens.address, AT.b, AT.sfb, table, *finish, sizes, work)
-        launches = [self._opening(dense, tokens, grouping.listing(table, groups)), product]
+        return config, tokens.address, AT.b, AT.sfb, groups_at, *finish, problem.sizes, work
+
+
+class _AfterAnOpening(_Ragged):
+    @abstractmethod
+    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch: ...
+
+    def plan(self, problem: GroupedProblem, device: Device) -> Plan:
+        dense, (_, _, groups) = _all_rows(problem), self._choose(problem, device)
+        tokens = self._tokens(dense, device)
+        table = WORKSPACE + tokens.workspace_bytes
+        opening = self._opening(dense, tokens, grouping.listing(table, groups))
+        launches = [opening, self._product(problem, device, tokens, table)]
         return Launches(device, launches, tokens.workspace_bytes + groups.table_bytes)
 
 
-class RaggedNarrow(_Ragged):
+class RaggedInPlace(_Ragged):
+    def serves(self, problem: GroupedProblem) -> bool:
+        return problem.a == wide.IN_PLACE
+
+    def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]:
+        return [InPlaceConfig(weights, 8, two_crews=two_crews) for two_crews in (False, True)]
+
+    def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
+        return [ClearConfig(), *self._gemms(streaming.weights(_all_rows(problem)))]
+
+    def all_kernels(self) -> list[KernelConfig]:
+        return [ClearConfig(), *self._all_gemms()]
+
+    def _rewrites(self, problem: Problem) -> bool:
+        return False
+
+    def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
+        return wide.tokens(problem, BF16, device)
+
+    def estimate(self, problem: GroupedProblem, device: Device) -> float:
+        fits = self._choose(problem, device)[2].table_bytes <= InPlaceConfig.table_bytes
+        return super().estimate(problem, device) if fits else NEVER
+
+    def plan(self, problem: GroupedProblem, device: Device) -> Plan:
+        product = self._product(problem, device, self._tokens(_all_rows(problem), device), grouping.ENDS)
+        clearing = [(ClearConfig(), AT.amax)] if problem.epilogue.amax else []
+        return Launches(device, [*clearing, (*product, int(problem.in_a_layer))])
+
+
+class RaggedNarrow(_AfterAnOpening):
     def __init__(self, portable: bool = False) -> None:
         self._portable = portable
 
@@ -151,7 +187,7 @@ class RaggedNarrow(_Ragged):
         return NEVER if self._portable and has_large_groups else super().estimate(problem, device)
 
 
-class RaggedWide(_Ragged):
+class RaggedWide(_AfterAnOpening):
     operand: Number = BF16
     tiles: tuple[int, ...] = (288,)
 

@@ -24,7 +24,6 @@ from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 
 # A box has at most 256 elements to a side, so long runs of bytes need the widest element.
 RUN_UNIT = 8
-FETCH_BYTES = 256  # what L2 fetches at a time of a `streamed` matrix
 _SWIZZLES = {32: TensorMapSwizzle.s32b, 64: TensorMapSwizzle.s64b, 128: TensorMapSwizzle.s128b}
 _LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 

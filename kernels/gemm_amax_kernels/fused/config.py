@@ -13,6 +13,20 @@ from gemm_amax_kernels.streaming.config import SUMS_PITCH, TILE_WEIGHTS
 class FusedWideConfig(FinishingConfig):
     module: ClassVar[str] = "gemm_amax_kernels.fused.wide"
     is_short_of_registers: ClassVar[bool] = True
+    note_bytes: ClassVar[int] = 16
+    notes: ClassVar[int] = 16  # The loader can be a piece ahead for each stage, and one more.
+
+    @property
+    def room(self) -> int:
+        return super().room - self.notes * self.note_bytes
+
+    @property
+    def notes_offset(self) -> int:
+        return super().shared_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.notes_offset + self.notes * self.note_bytes
 
     @property
     def name(self) -> str:

@@ -95,8 +95,9 @@ def compute_tiles(
         fetched = epilogue.fetch_factors(config, factors, sizes, tile, warp)
         multiply.promote(config, acc, turn, steps, warp, ctas)
         epilogue.apply_factors(config, acc, fetched)
-        for case in cutlass.range_constexpr(cases.ANY + 1):
-            if cases.find(finish) == case:
+        for index in cutlass.range_constexpr(len(cases.GATED) + 1):
+            case = (*cases.GATED, cases.ANY)[index]
+            if cases.find(finish, cases.GATED) == case:
                 finishing = finish_blocks if cases.has_scales(case) else finish_rows
                 top = finishing(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
                 largest = amax.of([largest, top])

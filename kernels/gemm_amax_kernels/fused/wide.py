@@ -1,20 +1,24 @@
-"""The wide kernel's loader, main loops and sharing of K, with activations, gates and block-scaled outputs."""
+"""The wide kernel's loader, main loops and sharing of K, with activations, gates and block-scaled outputs.
+
+Finding a piece takes a chain of divisions, and the math warps have no registers to keep one in. So the loader,
+which finds it anyway, leaves them a note in shared memory.
+"""
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, GridConstant, Int32
+from cutlass import Constexpr, GridConstant, Int32, Uint32
 
-from gemm_amax_kernels.common import barriers, staging
+from gemm_amax_kernels.common import barriers, memory, staging
 from gemm_amax_kernels.common.arguments import Activation, Affine, Bytes, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.fused.config import FusedWideConfig
-from gemm_amax_kernels.ragged import epilogue, pairs
+from gemm_amax_kernels.ragged import cases, epilogue, pairs
 from gemm_amax_kernels.ragged.config import Pitches, Target
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.wide import gemm, partials, schedule
+from gemm_amax_kernels.sm90.wide import gemm, layout, partials, schedule
 from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, STEP_K, Shares, Work
 from gemm_amax_kernels.sm90.wide.gemm import Maps
 from gemm_amax_kernels.sm90.wide.schedule import Piece
@@ -69,7 +73,7 @@ def kernel(
         cute.arch.setmaxregister_decrease(config.loader_registers)
         if warp == MATH_WARPS:
             with cute.arch.elect_one():
-                gemm.load_pieces(config, Maps(token_map, weight_map, scale_map), sizes, shares)
+                gemm.load_pieces(config, Maps(token_map, weight_map, scale_map), sizes, shares, leave_note)
         cute.arch.sync_warp()
     # A CTA's barriers must exist for as long as its neighbour may arrive on them.
     barriers.meet_cluster()
@@ -87,17 +91,36 @@ def compute_pieces(
     acc = wgmma.accumulators(config.tile_tokens)
     turn = Int32(0)
     for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
-        piece = schedule.find_piece(afresh(shares, turn), sizes, config.tile_tokens, index)
+        layout.ring(config).wait_full(turn)
+        piece = read_note(config, index, sizes)
         steps = piece.end_step - piece.first_step
-        epilogue.warm(finish.terms, as_tile(piece, sizes), sizes, _ONE_EXPERT)
         gemm.main_loop(config).multiply(config, acc, turn, steps, sizes.k - piece.first_step * STEP_K)
         turn += steps * config.stages_per_step
-        piece = schedule.find_piece(afresh(shares, turn), sizes, config.tile_tokens, index)
+        piece = read_note(config, index, sizes)
         if piece.end_step < shares.steps:
             partials.leave(config, acc, work.partials)
         else:
-            partials.collect(config, acc, work.partials, afresh(shares, turn), piece.first_step)
-            pairs.finish_tile(config, acc, finish, c_maps, as_tile(piece, sizes), sizes, _ONE_EXPERT)
+            if piece.first_step > 0:
+                partials.collect(config, acc, work.partials, afresh(shares, turn), piece.first_step)
+            tile = as_tile(piece, sizes)
+            fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(), sizes, _ONE_EXPERT)
+            pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, fetched, cases.GATED)
+
+
+def _note(config: FusedWideConfig, index: Int32) -> Int32:
+    return memory.shared_base() + config.notes_offset + (index & (config.notes - 1)) * config.note_bytes
+
+
+def leave_note(config: FusedWideConfig, index: Int32, piece: Piece) -> None:
+    """For the math warps, which may read it once the piece's first stage is full."""
+    numbers = (piece.token_row, piece.weight_row, piece.first_step, piece.end_step)
+    memory.store("shared", _note(config, index), list(map(Uint32, numbers)), config.note_bytes)
+
+
+def read_note(config: FusedWideConfig, index: Int32, sizes: Sizes) -> Piece:
+    words = memory.load("shared", _note(config, index), config.note_bytes)
+    token_row, weight_row, *steps = (cute.arch.make_warp_uniform(Int32(word)) for word in words)
+    return Piece(token_row, sizes.m, Int32(0), weight_row, Int32(0), *steps)
 
 
 def as_tile(piece: Piece, sizes: Sizes) -> Tile:

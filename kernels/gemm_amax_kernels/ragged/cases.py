@@ -24,6 +24,10 @@ COMMON = (
     Case("silu", True, E4M3, True),
 )
 ANY = len(COMMON)  # the number of the last case, which takes all the rest
+ALL = tuple(range(ANY))
+# All that a fused `gemm` can meet, with the MLP's first. On an H100, code past a kernel's first 64 KB or so
+# comes from memory only as it is reached, which takes some 8 µs for an epilogue.
+GATED = tuple(number for number in reversed(ALL) if COMMON[number].is_gated)
 
 
 def has_scales(number: int) -> bool:
@@ -31,9 +35,10 @@ def has_scales(number: int) -> bool:
     return number != ANY and COMMON[number].has_scales
 
 
-def find(finish: Finish) -> Int32:
+def find(finish: Finish, among: tuple[int, ...] = ALL) -> Int32:
     (_, activation, target), found = finish, Int32(ANY)
-    for number, case in enumerate(COMMON):
+    for number in among:
+        case = COMMON[number]
         is_it = (activation.function == FUNCTIONS.index(case.function)) & (
             activation.is_gated == int(case.is_gated)
         )

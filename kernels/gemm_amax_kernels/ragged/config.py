@@ -17,6 +17,7 @@ from gemm_amax_kernels.streaming.config import (
 )
 
 ENTRY_BYTES = 16  # in the table of tiles
+FETCH_BYTES = 256  # what L2 fetches at a time of the weights, which are `streamed`
 LANE_COLUMNS = 4  # of C, which a lane stores at once
 BATCH_LINES = 64  # of sums, which pass through shared memory at a time
 # A full tile is a little over 256 tokens, so that groups of about a power of two do not end in a sliver.
@@ -82,6 +83,12 @@ class TableConfig:
 
 
 @dataclass(frozen=True)
+class ClearConfig:
+    module: ClassVar[str] = "gemm_amax_kernels.ragged.clear"
+    name: ClassVar[str] = "ragged_clear"
+
+
+@dataclass(frozen=True)
 class OpeningConfig:
     tokens: TokensConfig | RowsConfig
 
@@ -142,7 +149,7 @@ class NarrowConfig(StreamConfig):
     @property
     def stages(self) -> int:
         """More would only queue up at the memory, and let some CTAs starve others."""
-        return min(super().stages, 8 * self.crews)
+        return min(super().stages, 4 * self.crews)
 
     @property
     def sums_offset(self) -> int:
@@ -151,6 +158,28 @@ class NarrowConfig(StreamConfig):
     @property
     def shared_bytes(self) -> int:
         return self.sums_offset + self.sums_bytes
+
+
+@dataclass(frozen=True)
+class InPlaceConfig(NarrowConfig):
+    """For tiles of 8 tokens. The table follows the sums."""
+
+    in_place: bool = True
+
+    module: ClassVar[str] = "gemm_amax_kernels.ragged.in_place"
+    table_bytes: ClassVar[int] = 1024 * ENTRY_BYTES
+
+    @property
+    def room_for_stages(self) -> int:
+        return super().room_for_stages - self.table_bytes
+
+    @property
+    def table_offset(self) -> int:
+        return self.sums_offset + self.sums_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.table_offset + self.table_bytes
 
 
 @dataclass(frozen=True)
@@ -182,6 +211,11 @@ class RaggedWideConfig(FinishingConfig):
     @property
     def widths(self) -> tuple[int, ...]:
         return _WIDTHS[self.tile_tokens]
+
+    @property
+    def has_spare_registers(self) -> bool:
+        """To keep the tokens' scales in, during the main loop."""
+        return self.ctas_per_sm > 1 and self.weights.element.bits == 4
 
     @property
     def box_tokens(self) -> int:

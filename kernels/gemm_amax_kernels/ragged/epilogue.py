@@ -36,13 +36,17 @@ def warm(terms: Affine, tile: Tile, sizes: Sizes, pitches: Pitches) -> None:
 
 def fetch(acc: cute.Tensor, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches) -> Fetched:
     """Where there is no such expert, column or token, the terms are those of the nearest."""
+    scales = fetch_scales(acc, terms, tile, sizes)
+    return Fetched(fetch_columns(terms, tile, rows, sizes, pitches), scales)
+
+
+def fetch_scales(acc: cute.Tensor, terms: Affine, tile: Tile, sizes: Sizes) -> list[Float32]:
     tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, 2 * cute.size(acc), 32)]
-    scales = [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens]
-    return Fetched(_fetch_columns(terms, tile, rows, sizes, pitches), scales)
+    return [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens]
 
 
 @cute.jit
-def _fetch_columns(
+def fetch_columns(
     terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches
 ) -> list[ColumnTerms]:
     upper, lower = (Float32(1), Float32(0)), (Float32(1), Float32(0))

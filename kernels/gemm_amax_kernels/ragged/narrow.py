@@ -7,6 +7,8 @@ The ring runs on from one tile to the next, so weights arrive during an epilogue
 share an SM.
 """
 
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -18,6 +20,7 @@ from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import epilogue, schedule
 from gemm_amax_kernels.ragged.config import NarrowConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
+from gemm_amax_kernels.ragged.table import Table
 from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
 from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K
 from gemm_amax_kernels.streaming.epilogue import add_parts
@@ -49,15 +52,18 @@ def launch(
         Finish(terms, activation, target),
         sizes,
         work,
-    ).launch(
-        grid=(work.clusters, 1, 1),
-        block=(gemm.count_threads(config), 1, 1),
-        smem=config.shared_bytes,
-        min_blocks_per_mp=config.ctas_per_sm,
-        preferred_smem_carveout=100,
-        stream=stream,
-        use_pdl=True,
-    )
+    ).launch(**launch_options(config, work), stream=stream)
+
+
+def launch_options(config: NarrowConfig, work: Work) -> dict[str, Any]:
+    return {
+        "grid": (work.clusters, 1, 1),
+        "block": (gemm.count_threads(config), 1, 1),
+        "smem": config.shared_bytes,
+        "min_blocks_per_mp": config.ctas_per_sm,
+        "preferred_smem_carveout": 100,
+        "use_pdl": True,
+    }
 
 
 @cute.kernel
@@ -109,7 +115,7 @@ def load_tiles(
 
 @cute.jit
 def compute_tiles(
-    config: Constexpr[NarrowConfig], table: Int64, finish: Finish, sizes: Sizes, work: Work, warp: Int32
+    config: Constexpr[NarrowConfig], table: Table, finish: Finish, sizes: Sizes, work: Work, warp: Int32
 ) -> None:
     """Every step counts as whole, since a tensor pads its scales with zeros."""
     first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)

@@ -22,12 +22,12 @@ from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import activation as activations
 from gemm_amax_kernels.ragged import cases, epilogue, runs
 from gemm_amax_kernels.ragged.cases import Case
-from gemm_amax_kernels.ragged.config import FinishingConfig, Pitches, Target
+from gemm_amax_kernels.ragged.config import FinishingConfig, Target
 from gemm_amax_kernels.ragged.output import Finish, Spot
 from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
-from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup, thread_tokens
+from gemm_amax_kernels.sm90.wide.epilogue import Fetched, sync_warpgroup, thread_tokens
 
 BOX_LINES = 32
 _QUADS = wgmma.ROWS // 2  # of a warpgroup
@@ -60,20 +60,18 @@ def finish_tile(
     c_maps: tuple,
     tile: Tile,
     sizes: Sizes,
-    pitches: Pitches,
+    fetched: Fetched,
+    among: Constexpr[tuple] = cases.ALL,
 ) -> None:
-    rows = layout.thread_rows()
-    epilogue.scale(
-        config, acc, epilogue.fetch(acc, finish.terms, tile, rows, sizes, pitches), finish.terms, tile
-    )
-    found, count, largest = cases.find(finish), epilogue.count_lines(acc, tile), Float32(0)
-    for number in cutlass.range_constexpr(cases.ANY):
-        if found == number:
-            store = _store_blocks if cases.has_scales(number) else _store_boxes
-            largest = store(
-                config, cases.COMMON[number], acc, cases.fix(finish, number), c_maps, tile, count, sizes
-            )
+    epilogue.scale(config, acc, fetched, finish.terms, tile)
+    found, count, largest = cases.find(finish, among), epilogue.count_lines(acc, tile), Float32(0)
+    for index in cutlass.range_constexpr(len(among)):
+        case, fixed = cases.COMMON[among[index]], cases.fix(finish, among[index])
+        if found == among[index]:
+            store = _store_blocks if case.has_scales else _store_boxes
+            largest = store(config, case, acc, fixed, c_maps, tile, count, sizes)
     if found == cases.ANY:
+        rows = layout.thread_rows()
         largest = epilogue.store_batches(config, cases.ANY, acc, rows, finish, tile, count, sizes, Int32(1))
     amax.publish_prepared(largest, finish.target.amax)
 

@@ -4,14 +4,13 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Int32
 
 from gemm_amax_kernels.common import scheduler
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.common.tma import FETCH_BYTES
 from gemm_amax_kernels.ragged import table as tables
-from gemm_amax_kernels.ragged.config import RaggedConfig, Work
+from gemm_amax_kernels.ragged.config import FETCH_BYTES, RaggedConfig, Work
 from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS
 
 
@@ -26,12 +25,12 @@ class Tile(NamedTuple):
     steps: Int32
 
 
-def own_patches(config: RaggedConfig, table: Int64, work: Work) -> tuple[Int32, Int32, Int32]:
+def own_patches(config: RaggedConfig, table: tables.Table, work: Work) -> tuple[Int32, Int32, Int32]:
     """As the arguments of `range`."""
     return cute.arch.block_idx()[0] // config.cluster, tables.count(table) * work.patches, work.clusters
 
 
-def find_tile(config: RaggedConfig, table: Int64, patch: Int32, sizes: Sizes, work: Work) -> Tile:
+def find_tile(config: RaggedConfig, table: tables.Table, patch: Int32, sizes: Sizes, work: Work) -> Tile:
     """The patches of some tokens follow each other, so a wave of CTAs has few experts, which stay in L2."""
     entry, across = scheduler.divide(patch, work.patches)
     expert, first_line, end_line = tables.find(table, entry)

@@ -20,18 +20,24 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 from gemm_amax_kernels.common import memory, scheduler
 from gemm_amax_kernels.ragged.config import ENTRY_BYTES, Groups, TableConfig
 
-
-def count(table: Int64) -> Int32:
-    return Int32(memory.load("global", table, 4)[0])
+Table = Int64 | Int32  # its address in global or in shared memory
 
 
-def find(table: Int64, index: Int32) -> list[Int32]:
+def _space(table: Table) -> str:
+    return "global" if isinstance(table, Int64) else "shared"
+
+
+def count(table: Table) -> Int32:
+    return Int32(memory.load(_space(table), table, 4)[0])
+
+
+def find(table: Table, index: Int32) -> list[Int32]:
     """The expert, the tile's first line, and the end of its group."""
-    return list(map(Int32, memory.load("global", _entry(table, index), ENTRY_BYTES)[:3]))
+    return list(map(Int32, memory.load(_space(table), _entry(table, index), ENTRY_BYTES)[:3]))
 
 
-def _entry(table: Int64, index: Int32) -> Int64:
-    return table + Int64(index + 1) * ENTRY_BYTES
+def _entry(table: Table, index: Int32) -> Table:
+    return table + type(table)(index + 1) * ENTRY_BYTES
 
 
 @cute.jit
@@ -77,12 +83,17 @@ def fill(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
 
     for expert in cutlass.range(first, stop, unroll=1):
         end = end_of(ends, groups, expert, start)
-        for line in cutlass.range(start, end, groups.tile_lines, unroll=1):
-            memory.store(
-                "global", _entry(table, index), list(map(Uint32, (expert, line, end, 0))), ENTRY_BYTES
-            )
-            index += 1
-        start = end
+        index, start = list_group(table, index, expert, start, end, groups.tile_lines), end
+
+
+@cute.jit
+def list_group(table: Table, index: Int32, expert: Int32, start: Int32, end: Int32, tile_lines: Int32) -> Int32:
+    """From entry `index` on. Returns the next free one."""
+    for line in cutlass.range(start, end, tile_lines, unroll=1):
+        words = list(map(Uint32, (expert, line, end, 0)))
+        memory.store(_space(table), _entry(table, index), words, ENTRY_BYTES)
+        index += 1
+    return index
 
 
 def end_of(ends: Int64, groups: Groups, expert: Int32, start: Int32) -> Int32:

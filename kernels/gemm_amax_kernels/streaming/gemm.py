@@ -171,19 +171,24 @@ def warm_stage(config: StreamConfig, weight_maps: tuple, place: Place, turn: Int
 def load_stage(
     config: StreamConfig, token_map: TensorMap, weight_maps: tuple, place: Place, turn: Int32
 ) -> None:
-    step, stage, full = place.first_step + turn, layout.stage(config, turn), layout.ring(config).full(turn)
-    weight_bytes = config.weight_bytes + (config.weights.scale_bytes if is_scaled(config) else 0)
-    landed = layout.landings(config).full(turn) if config.in_place else full
-    barriers.arrive_expecting(full, weight_bytes + (0 if config.in_place else config.token_bytes))
+    step, load = place.first_step + turn, tma.load_locally if config.portable else tma.load
+    landed = (layout.landings if config.in_place else layout.ring)(config).full(turn)
+    load_weights(config, weight_maps, place, step, turn, 0 if config.in_place else config.token_bytes)
     if config.in_place:
         barriers.arrive_expecting(landed, config.token_bytes)
-    boxes = decoder(config).boxes(config.weights, place, step)
-    load = tma.load_locally if config.portable else tma.load
-    for source, at, target in zip(weight_maps, boxes, (stage.weights, stage.scales), strict=False):
-        load(source, at, target, full)
     for line in range(LINES_PER_STEP):
         at = ((step * LINES_PER_STEP + line) * LINE_BYTES, place.token_row, place.batch)
         load(token_map, at, token_line(config, turn, line), landed)
+
+
+def load_weights(config: StreamConfig, maps: tuple, place: Place, step: Int32, turn: Int32, more: int) -> None:
+    """The stage is full when they have come, and `more` bytes."""
+    stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
+    weight_bytes = config.weight_bytes + (config.weights.scale_bytes if is_scaled(config) else 0)
+    barriers.arrive_expecting(full, weight_bytes + more)
+    boxes = decoder(config).boxes(config.weights, place, step)
+    for source, at, target in zip(maps, boxes, (stage.weights, stage.scales), strict=False):
+        (tma.load_locally if config.portable else tma.load)(source, at, target, full)
 
 
 def token_line(config: StreamConfig, turn: Int32, line: int) -> Int32:

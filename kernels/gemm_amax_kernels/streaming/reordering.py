@@ -8,7 +8,7 @@ hold up the math warps that share its scheduler, and the others would wait for t
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.common import barriers, memory, order, ptx
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
@@ -29,17 +29,24 @@ def reorder_tile(config: Constexpr[StreamConfig], place: Place, first_turn: Int3
         barriers.arrive(layout.ring(config).full(turn))
 
 
+def own_token_and_chunk() -> tuple[Int32, Int32]:
+    """Of eight tokens. A thread reads the w-th chunk of each half line, and writes the whole w-th half line."""
+    return cute.arch.lane_idx() & 7, cute.arch.lane_idx() >> 3
+
+
+def _chunk(config: StreamConfig, tokens: Int32, half_line: Int32 | int, index: Int32 | int) -> Int32:
+    within = memory.swizzled(own_token_and_chunk()[0], (half_line & 1) * _HALF_LINE + index * CHUNK_BYTES)
+    return tokens + (half_line >> 1) * config.tile_tokens * LINE_BYTES + within
+
+
 def _reorder(config: StreamConfig, tokens: Int32) -> None:
-    """Eight tokens. A thread reads the w-th chunk of each half line, and writes the whole w-th half line."""
-    token, w = cute.arch.lane_idx() & 7, cute.arch.lane_idx() >> 3
+    chunks = [_chunk(config, tokens, lane, own_token_and_chunk()[1]) for lane in range(4)]
+    write(config, tokens, [memory.load("shared", chunk, CHUNK_BYTES) for chunk in chunks])
 
-    def chunk(half_line: Int32 | int, index: Int32 | int) -> Int32:
-        within = memory.swizzled(token, (half_line & 1) * _HALF_LINE + index * CHUNK_BYTES)
-        return tokens + (half_line >> 1) * config.tile_tokens * LINE_BYTES + within
 
-    runs = [memory.load("shared", chunk(lane, w), CHUNK_BYTES) for lane in range(4)]
+def write(config: StreamConfig, tokens: Int32, runs: list[list[Uint32]]) -> None:
     if config.weights.line_bytes < STEP_K:  # fp4
         runs = [order.four_apart(run) for run in runs]
     cute.arch.sync_warp()
     for index, words in enumerate(zip(*runs, strict=True)):
-        memory.store("shared", chunk(w, index), list(words), CHUNK_BYTES)
+        memory.store("shared", _chunk(config, tokens, own_token_and_chunk()[1], index), list(words), CHUNK_BYTES)

@@ -2,11 +2,11 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32
+from cutlass import Boolean, Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.common import memory
 from gemm_amax_kernels.common.barriers import Ring
-from gemm_amax_kernels.common.memory import LINE_BYTES
+from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.dense.config import GemmConfig
 
@@ -77,6 +77,15 @@ def promote(
             if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
                 operand_ring(config).release_in_cluster(turn, ctas)
             _add(acc, column // 2, partial)
+    if steps < 0:
+        _pin_banks(acc)
+
+
+def _pin_banks(acc: cute.Tensor) -> None:
+    """Stores that never run. They put each sum in the other bank of registers than what is added to it."""
+    for start in range(0, cute.size(acc), 4):
+        words = [acc[start + later ^ 1].bitcast(Uint32) for later in range(4)]
+        memory.store("shared", memory.shared_base() + 4 * start, words, CHUNK_BYTES)
 
 
 def _add(acc: cute.Tensor, start: int, partial: cute.Tensor) -> None:

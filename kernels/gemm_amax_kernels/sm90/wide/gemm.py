@@ -145,10 +145,12 @@ def set_up(config: Constexpr[WideConfig], maps: tuple, warp: Int32) -> None:
 
 
 @cute.jit
-def load_pieces(config: Constexpr[WideConfig], maps: Maps, sizes: Sizes, shares: Shares) -> None:
+def load_pieces(config: Constexpr[WideConfig], maps: Maps, sizes: Sizes, shares: Shares, announce: Constexpr[Any] = None) -> None:
     turn = Int32(0)
     for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
         piece = schedule.find_piece(shares, sizes, config.tile_tokens, index)
+        if cutlass.const_expr(announce):
+            announce(config, index, piece)
         first, end = piece.first_step * config.stages_per_step, piece.end_step * config.stages_per_step
         cute.arch.griddepcontrol_wait()  # as late as can be. After the first time it is free.
         for line in cutlass.range(first, end, unroll=1):

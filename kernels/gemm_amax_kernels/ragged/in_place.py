@@ -1,0 +1,127 @@
+"""`narrow` in one launch, for a few bfloat16 tokens an expert. Each CTA makes a table of its own.
+
+    ends ──▶ table ──▶ loader: weights ──────────full──▶ ring of stages ──▶ 8 math warps ──▶ epilogue
+                   └─▶ 4 warps: tokens, reordered ──┘
+
+In a layer, only A can still be on its way when a CTA starts. Then the table is made, and the ring filled
+with weights, while the kernel before is ending.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, GridConstant, Int32, Int64
+
+from gemm_amax_kernels.common import barriers, memory, tma
+from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
+from gemm_amax_kernels.common.memory import CHUNK_BYTES
+from gemm_amax_kernels.common.tma import TensorMap
+from gemm_amax_kernels.ragged import narrow, own_table, schedule
+from gemm_amax_kernels.ragged.config import Groups, InPlaceConfig, Target, Work
+from gemm_amax_kernels.ragged.output import Finish
+from gemm_amax_kernels.ragged.schedule import Tile
+from gemm_amax_kernels.streaming import gemm, layout, reordering, scaled_weights
+from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K
+from gemm_amax_kernels.streaming.layout import Place
+from gemm_amax_kernels.streaming.scaled_weights import LANE_K
+
+
+@cute.jit
+def launch(
+    config: Constexpr[InPlaceConfig],
+    a: cute.Pointer,
+    weights: cute.Pointer,
+    scales: cute.Pointer,
+    ends: cute.Pointer,
+    terms: Affine,
+    activation: Activation,
+    target: Target,
+    sizes: Sizes,
+    work: Work,
+    in_a_layer: Int32,
+    stream: CUstream,
+) -> None:
+    """The table must have room for the most tiles that M rows can make."""
+    flat = schedule.as_one_matrix(sizes)
+    maps = scaled_weights.describe(config.weights, weights.toint(), scales.toint(), flat, work)
+    finish = Finish(terms, activation, target)
+    kernel(config, *maps, a.toint(), ends.toint(), finish, sizes, work, in_a_layer).launch(
+        **narrow.launch_options(config, work), stream=stream
+    )
+
+
+@cute.kernel
+def kernel(
+    config: Constexpr[InPlaceConfig],
+    weight_map: GridConstant[TensorMap],
+    scale_map: GridConstant[TensorMap],
+    a: Int64,
+    ends: Int64,
+    finish: Finish,
+    sizes: Sizes,
+    work: Work,
+    in_a_layer: Int32,
+) -> None:
+    warp, table = cute.arch.make_warp_uniform(cute.arch.warp_idx()), memory.shared_base() + config.table_offset
+    work = work._replace(parts=Int32(1))
+    cute.arch.griddepcontrol_launch_dependents()
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(weight_map, scale_map)
+        layout.ring(config).init(1 + 32, CREW_WARPS)
+        cute.arch.mbarrier_init_fence()
+    if in_a_layer == 0:
+        cute.arch.griddepcontrol_wait()
+    groups, scratch = Groups(sizes.l, sizes.m, 1, config.tile_tokens), memory.shared_base() + config.sums_offset
+    own_table.fill(gemm.count_threads(config), ends, table, scratch, groups)
+
+    if warp == config.math_warps:
+        with cute.arch.elect_one():
+            load_weights(config, (weight_map, scale_map), table, sizes, work)
+    else:
+        cute.arch.griddepcontrol_wait()
+        if warp < config.math_warps:
+            narrow.compute_tiles(config, table, finish, sizes, work, warp)
+        else:
+            load_tokens(config, a, table, sizes, work, warp - config.math_warps - 1)
+
+
+@cute.jit
+def load_weights(config: Constexpr[InPlaceConfig], maps: tuple, table: Int32, sizes: Sizes, work: Work) -> None:
+    turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
+    for patch in cutlass.range(first, end, stride, unroll=1):
+        tile = schedule.find_tile(config, table, patch, sizes, work)
+        place = Place(tile.first_line, tile.weight_row, Int32(0), Int32(0), tile.steps)
+        for nth in cutlass.range(tile.steps, unroll=1):
+            layout.ring(config).wait_empty(turn)
+            gemm.load_weights(config, maps, place, schedule.step_at(tile, nth, work), turn, 0)
+            turn += 1
+
+
+@cute.jit
+def load_tokens(
+    config: Constexpr[InPlaceConfig], a: Int64, table: Int32, sizes: Sizes, work: Work, member: Int32
+) -> None:
+    """The warps take the steps in turn. Each has its tokens in registers before it waits for their stage."""
+    first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
+    warps = config.reordering_warps
+    for patch in cutlass.range(first, end, stride, unroll=1):
+        tile = schedule.find_tile(config, table, patch, sizes, work)
+        for nth in cutlass.range((member - first_turn) & (warps - 1), tile.steps, warps, unroll=1):
+            pass_on(config, a, tile, schedule.step_at(tile, nth, work), first_turn + nth, sizes, work)
+        first_turn += tile.steps
+
+
+def pass_on(
+    config: InPlaceConfig, a: Int64, tile: Tile, step: Int32, turn: Int32, sizes: Sizes, work: Work
+) -> None:
+    """Past the group's end and past K, the tokens are zeros."""
+    token, chunk = reordering.own_token_and_chunk()
+    row = tile.first_line + token
+    start = a + Int64(row) * work.token_strides.line + chunk * CHUNK_BYTES
+    runs = [
+        memory.load("global", start + 2 * Int64(k), CHUNK_BYTES, when=(row < tile.end_line) & (k < sizes.k))
+        for k in (step * STEP_K + later for later in range(0, STEP_K, LANE_K))
+    ]
+    layout.ring(config).wait_empty(turn)
+    reordering.write(config, layout.stage(config, turn).tokens, runs)
+    barriers.arrive(layout.ring(config).full(turn))
