@@ -13,7 +13,7 @@ from gemm_amax_kernels.common import barriers, memory, staging
 from gemm_amax_kernels.common.arguments import Activation, Affine, Bytes, Sizes
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.fused.config import FusedWideConfig
-from gemm_amax_kernels.ragged import cases, epilogue, pairs
+from gemm_amax_kernels.ragged import cases, pairs
 from gemm_amax_kernels.ragged.config import Pitches, Target
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -103,8 +103,7 @@ def compute_pieces(
             if piece.first_step > 0:
                 partials.collect(config, acc, work.partials, afresh(shares, turn), piece.first_step)
             tile = as_tile(piece, sizes)
-            fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(), sizes, _ONE_EXPERT)
-            pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, fetched, cases.GATED)
+            pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, _ONE_EXPERT, cases.GATED)
 
 
 def _note(config: FusedWideConfig, index: Int32) -> Int32:

@@ -201,6 +201,7 @@ class FinishingConfig(WideConfig):
 @dataclass(frozen=True)
 class RaggedWideConfig(FinishingConfig):
     module: ClassVar[str] = "gemm_amax_kernels.ragged.wide"
+    shares_steps: ClassVar[bool] = False
     decodes_ahead: ClassVar[bool] = True
     cluster: ClassVar[int] = PAIR
 
@@ -211,11 +212,6 @@ class RaggedWideConfig(FinishingConfig):
     @property
     def widths(self) -> tuple[int, ...]:
         return _WIDTHS[self.tile_tokens]
-
-    @property
-    def has_spare_registers(self) -> bool:
-        """To keep the tokens' scales in, during the main loop."""
-        return self.ctas_per_sm > 1 and self.weights.element.bits == 4
 
     @property
     def box_tokens(self) -> int:

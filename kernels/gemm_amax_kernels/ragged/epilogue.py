@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from gemm_amax_kernels.common import affine, amax, memory, ptx
 from gemm_amax_kernels.common.affine import ColumnTerms
 from gemm_amax_kernels.common.arguments import Affine, Sizes
-from gemm_amax_kernels.common.formats import E4M3, F32, OUTPUTS, ceil_div
+from gemm_amax_kernels.common.formats import F32, OUTPUTS, ceil_div
 from gemm_amax_kernels.ragged import cases, lines, output
 from gemm_amax_kernels.ragged.config import Pitches
 from gemm_amax_kernels.ragged.lines import Lines
@@ -36,17 +36,13 @@ def warm(terms: Affine, tile: Tile, sizes: Sizes, pitches: Pitches) -> None:
 
 def fetch(acc: cute.Tensor, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches) -> Fetched:
     """Where there is no such expert, column or token, the terms are those of the nearest."""
-    scales = fetch_scales(acc, terms, tile, sizes)
-    return Fetched(fetch_columns(terms, tile, rows, sizes, pitches), scales)
-
-
-def fetch_scales(acc: cute.Tensor, terms: Affine, tile: Tile, sizes: Sizes) -> list[Float32]:
     tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, 2 * cute.size(acc), 32)]
-    return [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens]
+    scales = [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens]
+    return Fetched(_fetch_columns(terms, tile, rows, sizes, pitches), scales)
 
 
 @cute.jit
-def fetch_columns(
+def _fetch_columns(
     terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches
 ) -> list[ColumnTerms]:
     upper, lower = (Float32(1), Float32(0)), (Float32(1), Float32(0))
@@ -81,9 +77,7 @@ def finish_tile(
 
 @cute.jit
 def scale(config: Constexpr[Any], acc: cute.Tensor, fetched: Fetched, terms: Affine, tile: Tile) -> None:
-    """A tile with no steps keeps its zeros. Folded tokens always have scales, which spares a branch."""
-    if cutlass.const_expr(config.operand == E4M3):
-        terms = terms._replace(a_rows=Int64(1))
+    """A tile with no steps keeps its zeros."""
     if tile.steps > 0:
         apply_terms(config, acc, terms, fetched)
 

@@ -15,19 +15,19 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, convert, memory, ptx, staging, tma
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import BF16, F32, ceil_div
+from gemm_amax_kernels.common.arguments import Affine, Bytes, Sizes, Strides
+from gemm_amax_kernels.common.formats import BF16, E4M3, F32, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged import activation as activations
 from gemm_amax_kernels.ragged import cases, epilogue, runs
 from gemm_amax_kernels.ragged.cases import Case
-from gemm_amax_kernels.ragged.config import FinishingConfig, Target
+from gemm_amax_kernels.ragged.config import FinishingConfig, Pitches, Target
 from gemm_amax_kernels.ragged.output import Finish, Spot
 from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
-from gemm_amax_kernels.sm90.wide.epilogue import Fetched, sync_warpgroup, thread_tokens
+from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup, thread_tokens
 
 BOX_LINES = 32
 _QUADS = wgmma.ROWS // 2  # of a warpgroup
@@ -60,10 +60,12 @@ def finish_tile(
     c_maps: tuple,
     tile: Tile,
     sizes: Sizes,
-    fetched: Fetched,
+    pitches: Pitches,
     among: Constexpr[tuple] = cases.ALL,
 ) -> None:
-    epilogue.scale(config, acc, fetched, finish.terms, tile)
+    rows = layout.thread_rows()
+    fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, pitches)
+    epilogue.scale(config, acc, fetched, _with_one_branch_less(config, finish.terms), tile)
     found, count, largest = cases.find(finish, among), epilogue.count_lines(acc, tile), Float32(0)
     for index in cutlass.range_constexpr(len(among)):
         case, fixed = cases.COMMON[among[index]], cases.fix(finish, among[index])
@@ -71,9 +73,14 @@ def finish_tile(
             store = _store_blocks if case.has_scales else _store_boxes
             largest = store(config, case, acc, fixed, c_maps, tile, count, sizes)
     if found == cases.ANY:
-        rows = layout.thread_rows()
         largest = epilogue.store_batches(config, cases.ANY, acc, rows, finish, tile, count, sizes, Int32(1))
     amax.publish_prepared(largest, finish.target.amax)
+
+
+def _with_one_branch_less(config: FinishingConfig, terms: Affine) -> Affine:
+    """Folded tokens always have scales. And scales of one can carry a gain, which takes fewer registers."""
+    has_scales = config.operand == E4M3 or (config.gain and config.is_short_of_registers)
+    return terms._replace(a_rows=Int64(1)) if has_scales else terms
 
 
 def _shares(case: Case, acc: cute.Tensor, finish: Finish, box: int) -> list[Share]:

@@ -25,7 +25,6 @@ from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import gemm, layout
 from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, PAIR
-from gemm_amax_kernels.sm90.wide.epilogue import Fetched
 from gemm_amax_kernels.sm90.wide.gemm import Maps
 
 
@@ -129,17 +128,12 @@ def compute_tiles(
         tile = schedule.find_tile(config, table, patch, sizes, work)
         steps = cute.arch.make_warp_uniform(tile.steps)
         width = cute.arch.make_warp_uniform(cutlass.select_(steps > 0, width_of(config, tile), Int32(0)))
-        if cutlass.const_expr(config.has_spare_registers):
-            scales = epilogue.fetch_scales(acc, finish.terms, tile, sizes)
         epilogue.warm(finish.terms, tile, sizes, work.pitches)
         multiply(config, len(config.widths), acc, width, turn, steps, sizes.k)
         turn += steps * config.stages_per_step
         # Found again, because the main loop has no registers to keep it in.
         tile = schedule.find_tile(config, table, patch, sizes, work)
-        if cutlass.const_expr(not config.has_spare_registers):
-            scales = epilogue.fetch_scales(acc, finish.terms, tile, sizes)
-        columns = epilogue.fetch_columns(finish.terms, tile, layout.thread_rows(), sizes, work.pitches)
-        pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, Fetched(columns, scales))
+        pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, work.pitches)
 
 
 @cute.jit

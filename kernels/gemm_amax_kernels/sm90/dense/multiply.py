@@ -2,12 +2,12 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32, Uint32
+from cutlass import Boolean, Constexpr, Int32
 
 from gemm_amax_kernels.common import memory
 from gemm_amax_kernels.common.barriers import Ring
-from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
-from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.common.memory import LINE_BYTES
+from gemm_amax_kernels.sm90 import totals, wgmma
 from gemm_amax_kernels.sm90.dense.config import GemmConfig
 
 # Registers hold the sums of a whole tile and the partial sums of this many of its columns.
@@ -66,7 +66,7 @@ def promote(
     While one warpgroup adds, the other has the tensor cores. It awaits the next stage during its own MMAs.
     """
     partial = wgmma.accumulators(PROMOTED_COLUMNS)
-    acc.fill(0.0)
+    totals.clear(acc, never=steps < 0)
     operand_ring(config).wait_full(first_turn)
     for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
         for column in cutlass.range_constexpr(0, config.tile_n, PROMOTED_COLUMNS):
@@ -77,15 +77,6 @@ def promote(
             if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
                 operand_ring(config).release_in_cluster(turn, ctas)
             _add(acc, column // 2, partial)
-    if steps < 0:
-        _pin_banks(acc)
-
-
-def _pin_banks(acc: cute.Tensor) -> None:
-    """Stores that never run. They put each sum in the other bank of registers than what is added to it."""
-    for start in range(0, cute.size(acc), 4):
-        words = [acc[start + later ^ 1].bitcast(Uint32) for later in range(4)]
-        memory.store("shared", memory.shared_base() + 4 * start, words, CHUNK_BYTES)
 
 
 def _add(acc: cute.Tensor, start: int, partial: cute.Tensor) -> None:
