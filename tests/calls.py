@@ -14,7 +14,7 @@ import torch
 from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_wrapper
 from gemm_amax._core import plan
 from gemm_amax._core.route import NEVER
-from gemm_amax._routes.ragged import RaggedFast, RaggedNarrow, RaggedWide
+from gemm_amax._routes.ragged import RaggedFast, RaggedInPlace, RaggedNarrow, RaggedWide
 from gemm_amax._routes.sm90 import wide_costs
 from gemm_amax._routes.sm90.dense import Dense
 from gemm_amax._routes.sm90.folding import Folding
@@ -124,12 +124,19 @@ class TwoCrews(RaggedNarrow):
         return [config for config in super()._gemms(weights) if config.two_crews]
 
 
+class TwoCrewsInPlace(RaggedInPlace):
+    def _gemms(self, weights):
+        return [config for config in super()._gemms(weights) if config.two_crews]
+
+
 def hoppers_ragged_kernels():
     """A route, a tile, and the kinds of a and b. The portable ones run there too."""
     narrow = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
     for route, tiles, pairs in (
         (RaggedNarrow(), (8, 16, 24, 48, 64), narrow),
         (TwoCrews(), (8, 8), narrow),
+        (RaggedInPlace(), (8, 8), [(torch.bfloat16, "mxfp4"), (torch.bfloat16, "mxfp8")]),
+        (TwoCrewsInPlace(), (8,), [(torch.bfloat16, "nvfp4")]),
         (RaggedNarrow(portable=True), (8, 16, 32), narrow),
         (RaggedWide(), (288, 288), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
         (RaggedFast(), (64, 64, 288, 288), [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]),

@@ -9,10 +9,16 @@ import torch
 
 from gemm_amax import Gated, GemmAmaxSm90, grouped_gemm, quantize
 from gemm_amax._api import batching
-from gemm_amax._routes.ragged import RaggedFast
+from gemm_amax._routes.ragged import RaggedFast, RaggedInPlace
 from tests import quantized, test_fused
 from tests.activations import GPT_OSS, activated
-from tests.calls import hoppers_ragged_kernels, native_class, on_the_ragged_kernel
+from tests.calls import (
+    TwoCrewsInPlace,
+    hoppers_ragged_kernels,
+    native_class,
+    on_the_ragged_kernel,
+    only_route,
+)
 from tests.quantized import (
     Plain,
     as_argument,
@@ -143,6 +149,21 @@ def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair):
         check_within(quantized.FAST_BOUND, first, reference(a, b, ends, bias))
     else:
         check_result(first, reference(a, b, ends, bias), torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [RaggedInPlace(), TwoCrewsInPlace()], ids=["one crew", "two crews"])
+@pytest.mark.parametrize("experts", [1, 415, 416, 671, 672, 900])
+def test_each_cta_clamps_the_ends_of_more_experts_than_it_has_threads(route, experts):
+    if native_class() is not GemmAmaxSm90:
+        pytest.skip("needs Hopper")
+    rng, rows = random.Random(experts), 1000
+    a, b, _ = operands([0] * experts, "cuda", n=8, unused=rows)
+    ends = [e + rng.choice([0, 0, 9, -40, -(2**31)]) for e in range(experts)]
+    ends[-1] = rng.choice([rows - 3, 2**31 - 1])
+    clamped = [min(max(end, 0), rows) for end in itertools.accumulate(ends, max)]
+    with only_route(route):
+        check_result(run(a, b, ends), reference(a, b, clamped), torch.float32)
 
 
 def test_a_gate_and_a_block_scaled_output(device):

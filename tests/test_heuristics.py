@@ -81,7 +81,9 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
             for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
                 matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
     experts = quantize(torch.ones(2, 32, 32), "mxfp8")
-    BlockScaledExperts(experts, experts, activation="relu")(x, torch.zeros(32, 1).long(), torch.ones(32, 1))
+    layer = BlockScaledExperts(experts, experts, activation="relu")
+    for dtype in (torch.float16, torch.bfloat16):
+        layer(x.to(dtype), torch.zeros(32, 1).long(), torch.ones(32, 1))
     assert configs == set(all_kernels(arch))
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from gemm_amax._routes import all_kernels
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
+from gemm_amax_kernels.fused.config import FusedWideConfig
 from gemm_amax_kernels.ragged.config import RaggedConfig
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
 from gemm_amax_kernels.sm90.wide.config import WideConfig
@@ -137,3 +138,12 @@ def test_every_kernel_for_sm120_fits_its_shared_memory():
         assert config.stages % config.crews == 0
         assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
         assert config.shared_bytes <= 99 * 1024
+
+
+def test_a_fused_kernels_loader_overwrites_no_note_that_is_still_needed():
+    configs = [config for config in all_kernels("sm_90a") if isinstance(config, FusedWideConfig)]
+    assert configs
+    for config in configs:
+        assert config.notes >= config.stages + 2
+        assert config.notes_offset % config.note_bytes == 0
+        assert config.shared_bytes <= CAPACITY

@@ -254,6 +254,25 @@ def test_a_graph_follows_the_routing(activations):
         assert_same_bits(y, layer(*call))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_a_product_that_starts_early_has_the_ends_of_its_own_call(tokens):
+    """In one graph the calls follow closely, and all have their ends at one address."""
+    sizes = {"experts": 32, "hidden": 256}
+    layer = make("mxfp4", "cuda", inner=128, **sizes)
+    calls = [routed("cuda", tokens, 4, seed, torch.bfloat16, **sizes) for seed in range(40)]
+    alone = []
+    for call in calls:
+        alone.append(layer(*call))
+        torch.cuda.synchronize()
+    assert_close(alone[0], reference(layer, *calls[0]), 2**-7)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        together = [layer(*call) for call in calls]
+    for _ in range(20):
+        graph.replay()
+        assert_same_bits(torch.stack(together), torch.stack(alone))
+
+
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
 def test_round_trip_through_safetensors(format, assign, tmp_path):

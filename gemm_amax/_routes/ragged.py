@@ -92,7 +92,9 @@ class _Ragged(Route[GroupedProblem]):
             return NEVER
         return time + (costs.rewriting(m * k * (problem.a.number.bits + 16)) if self._rewrites(dense) else 0)
 
-    def _product(self, problem: GroupedProblem, device: Device, tokens: rows.Tokens, groups_at: int) -> Launch:
+    def _product(
+        self, problem: GroupedProblem, device: Device, tokens: rows.Tokens, groups_at: int
+    ) -> Launch:
         _, config, groups = self._choose(problem, device)
         patches = _patches(problem.sizes.n, config.cluster)
         work = Work(

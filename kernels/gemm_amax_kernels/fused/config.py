@@ -14,7 +14,7 @@ class FusedWideConfig(FinishingConfig):
     module: ClassVar[str] = "gemm_amax_kernels.fused.wide"
     is_short_of_registers: ClassVar[bool] = True
     note_bytes: ClassVar[int] = 16
-    notes: ClassVar[int] = 16  # The loader can be a piece ahead for each stage, and one more.
+    notes: ClassVar[int] = 16  # The loader can be ahead by a piece for each stage, and one more.
 
     @property
     def room(self) -> int:

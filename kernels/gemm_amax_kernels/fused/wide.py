@@ -1,7 +1,7 @@
 """The wide kernel's loader, main loops and sharing of K, with activations, gates and block-scaled outputs.
 
-Finding a piece takes a chain of divisions, and the math warps have no registers to keep one in. So the loader,
-which finds it anyway, leaves them a note in shared memory.
+Finding a piece takes a chain of divisions, and the math warps have no registers to keep one in. So the
+loader, which finds it anyway, leaves them a note in shared memory.
 """
 
 import cutlass

@@ -148,7 +148,7 @@ class NarrowConfig(StreamConfig):
 
     @property
     def stages(self) -> int:
-        """More would only queue up at the memory, and let some CTAs starve others."""
+        """More are slower: they only queue up at the memory."""
         return min(super().stages, 4 * self.crews)
 
     @property
@@ -201,7 +201,6 @@ class FinishingConfig(WideConfig):
 @dataclass(frozen=True)
 class RaggedWideConfig(FinishingConfig):
     module: ClassVar[str] = "gemm_amax_kernels.ragged.wide"
-    shares_steps: ClassVar[bool] = False
     decodes_ahead: ClassVar[bool] = True
     cluster: ClassVar[int] = PAIR
 

@@ -62,7 +62,10 @@ def kernel(
     work: Work,
     in_a_layer: Int32,
 ) -> None:
-    warp, table = cute.arch.make_warp_uniform(cute.arch.warp_idx()), memory.shared_base() + config.table_offset
+    warp, table = (
+        cute.arch.make_warp_uniform(cute.arch.warp_idx()),
+        memory.shared_base() + config.table_offset,
+    )
     work = work._replace(parts=Int32(1))
     cute.arch.griddepcontrol_launch_dependents()
     if cute.arch.thread_idx()[0] == 0:
@@ -71,7 +74,10 @@ def kernel(
         cute.arch.mbarrier_init_fence()
     if in_a_layer == 0:
         cute.arch.griddepcontrol_wait()
-    groups, scratch = Groups(sizes.l, sizes.m, 1, config.tile_tokens), memory.shared_base() + config.sums_offset
+    groups, scratch = (
+        Groups(sizes.l, sizes.m, 1, config.tile_tokens),
+        memory.shared_base() + config.sums_offset,
+    )
     own_table.fill(gemm.count_threads(config), ends, table, scratch, groups)
 
     if warp == config.math_warps:
@@ -86,7 +92,9 @@ def kernel(
 
 
 @cute.jit
-def load_weights(config: Constexpr[InPlaceConfig], maps: tuple, table: Int32, sizes: Sizes, work: Work) -> None:
+def load_weights(
+    config: Constexpr[InPlaceConfig], maps: tuple, table: Int32, sizes: Sizes, work: Work
+) -> None:
     turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
     for patch in cutlass.range(first, end, stride, unroll=1):
         tile = schedule.find_tile(config, table, patch, sizes, work)

@@ -19,7 +19,8 @@ def fill(threads: Constexpr[int], ends: Int64, table: Int32, scratch: Int32, gro
     """It ends in a barrier, after which the table is whole and `scratch` is free."""
     thread, highest, count = cute.arch.thread_idx()[0], Int32(0), Int32(0)
     for first in cutlass.range(0, groups.experts + 1, threads, unroll=1):
-        own = tables.end_of(ends, groups, first + thread, Int32(0))
+        # Past L1, which may hold an earlier layer's ends until the CTA has waited.
+        own = tables.end_of(ends, groups, first + thread, Int32(0), "global.cg")
         start, highest = scan("max", own, highest, scratch, threads)
         end = cutlass.max(own, start)
         tiles = Int32(Uint32(end - start + groups.tile_lines - 1) // groups.tile_lines)

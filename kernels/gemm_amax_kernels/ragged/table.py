@@ -11,6 +11,7 @@ One warp does it. Each lane takes a run of groups, and two scans tell it the row
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
@@ -20,7 +21,7 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 from gemm_amax_kernels.common import memory, scheduler
 from gemm_amax_kernels.ragged.config import ENTRY_BYTES, Groups, TableConfig
 
-Table = Int64 | Int32  # its address in global or in shared memory
+Table: TypeAlias = Int64 | Int32  # its address in global or in shared memory
 
 
 def _space(table: Table) -> str:
@@ -87,7 +88,9 @@ def fill(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
 
 
 @cute.jit
-def list_group(table: Table, index: Int32, expert: Int32, start: Int32, end: Int32, tile_lines: Int32) -> Int32:
+def list_group(
+    table: Table, index: Int32, expert: Int32, start: Int32, end: Int32, tile_lines: Int32
+) -> Int32:
     """From entry `index` on. Returns the next free one."""
     for line in cutlass.range(start, end, tile_lines, unroll=1):
         words = list(map(Uint32, (expert, line, end, 0)))
@@ -96,10 +99,10 @@ def list_group(table: Table, index: Int32, expert: Int32, start: Int32, end: Int
     return index
 
 
-def end_of(ends: Int64, groups: Groups, expert: Int32, start: Int32) -> Int32:
+def end_of(ends: Int64, groups: Groups, expert: Int32, start: Int32, space: str = "global") -> Int32:
     """In lines. Whatever `ends` holds, it lies between `start` and the last."""
     exists = (expert < groups.experts) & (ends != 0)
-    (given,) = memory.load("global", ends + Int64(expert) * 4, 4, when=exists)
+    (given,) = memory.load(space, ends + Int64(expert) * 4, 4, when=exists)
     rows = cutlass.select_(exists, cutlass.min(cutlass.max(Int32(given), 0), groups.rows), groups.rows)
     return cutlass.max(rows * groups.parts, start)
 

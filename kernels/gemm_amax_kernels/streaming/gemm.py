@@ -181,7 +181,9 @@ def load_stage(
         load(token_map, at, token_line(config, turn, line), landed)
 
 
-def load_weights(config: StreamConfig, maps: tuple, place: Place, step: Int32, turn: Int32, more: int) -> None:
+def load_weights(
+    config: StreamConfig, maps: tuple, place: Place, step: Int32, turn: Int32, more: int
+) -> None:
     """The stage is full when they have come, and `more` bytes."""
     stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
     weight_bytes = config.weight_bytes + (config.weights.scale_bytes if is_scaled(config) else 0)

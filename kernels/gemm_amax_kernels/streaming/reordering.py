@@ -30,7 +30,7 @@ def reorder_tile(config: Constexpr[StreamConfig], place: Place, first_turn: Int3
 
 
 def own_token_and_chunk() -> tuple[Int32, Int32]:
-    """Of eight tokens. A thread reads the w-th chunk of each half line, and writes the whole w-th half line."""
+    """One of eight, and w. It reads the w-th chunk of each half line, and writes the w-th half line."""
     return cute.arch.lane_idx() & 7, cute.arch.lane_idx() >> 3
 
 
@@ -49,4 +49,6 @@ def write(config: StreamConfig, tokens: Int32, runs: list[list[Uint32]]) -> None
         runs = [order.four_apart(run) for run in runs]
     cute.arch.sync_warp()
     for index, words in enumerate(zip(*runs, strict=True)):
-        memory.store("shared", _chunk(config, tokens, own_token_and_chunk()[1], index), list(words), CHUNK_BYTES)
+        memory.store(
+            "shared", _chunk(config, tokens, own_token_and_chunk()[1], index), list(words), CHUNK_BYTES
+        )

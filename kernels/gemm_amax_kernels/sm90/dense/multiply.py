@@ -7,7 +7,8 @@ from cutlass import Boolean, Constexpr, Int32
 from gemm_amax_kernels.common import memory
 from gemm_amax_kernels.common.barriers import Ring
 from gemm_amax_kernels.common.memory import LINE_BYTES
-from gemm_amax_kernels.sm90 import totals, wgmma
+from gemm_amax_kernels.sm90 import wgmma
+from gemm_amax_kernels.sm90.dense import totals
 from gemm_amax_kernels.sm90.dense.config import GemmConfig
 
 # Registers hold the sums of a whole tile and the partial sums of this many of its columns.

@@ -63,7 +63,6 @@ class WideConfig:
 
     module: ClassVar[str] = "gemm_amax_kernels.sm90.wide.gemm"
     decodes_ahead: ClassVar[bool] = False  # see `exact`
-    shares_steps: ClassVar[bool] = True  # between clusters
     is_short_of_registers: ClassVar[bool] = False  # see `partials`
 
     @property

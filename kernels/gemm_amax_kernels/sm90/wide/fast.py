@@ -16,7 +16,7 @@ from cutlass import Constexpr, Float32, Int32, Uint32
 from gemm_amax_kernels.common import convert, memory, ptx
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E2M1, E4M3, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
-from gemm_amax_kernels.sm90 import folding, totals, wgmma
+from gemm_amax_kernels.sm90 import folding, wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.config import FOLD_TABLE_BYTES, PAIR, WideConfig
 
@@ -59,10 +59,7 @@ def multiply(
     width = cutlass.const_expr(2 * cute.size(acc))
     partial = wgmma.accumulators(width if width <= _TOKENS_AT_ONCE else width // ceil_div(width, _PART))
     offsets, last_turn = _find_offsets(config), first_turn + steps - 1
-    if cutlass.const_expr(config.shares_steps):
-        acc.fill(0.0)  # `partials` does what `totals` would
-    else:
-        totals.clear(acc, never=steps < 0)
+    acc.fill(0.0)
     folds = _read_folds(config, offsets, first_turn)
     blocks = _read_blocks(config, offsets, first_turn)
     for turn in cutlass.range(first_turn, last_turn + 1, unroll=1):

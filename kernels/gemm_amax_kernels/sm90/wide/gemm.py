@@ -145,7 +145,10 @@ def set_up(config: Constexpr[WideConfig], maps: tuple, warp: Int32) -> None:
 
 
 @cute.jit
-def load_pieces(config: Constexpr[WideConfig], maps: Maps, sizes: Sizes, shares: Shares, announce: Constexpr[Any] = None) -> None:
+def load_pieces(
+    config: Constexpr[WideConfig], maps: Maps, sizes: Sizes, shares: Shares, announce: Constexpr[Any] = None
+) -> None:
+    """It calls any `announce(config, index, piece)` before it loads a piece."""
     turn = Int32(0)
     for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
         piece = schedule.find_piece(shares, sizes, config.tile_tokens, index)
