@@ -113,7 +113,7 @@ GROUPED_CASES = [
     (37, 21, 75, ("mxfp8", "mxfp8"), [-4, 9, 5, 2**31 - 1], [0, 9, 9, 37]),
 ]
 # Tokens, how many experts each chooses, and the formats of the weights and of the activations.
-EXPERTS_CASES = [(1, 3, "nvfp4", None), (37, 2, "mxfp4", "mxfp8")]
+EXPERTS_CASES = [(1, 3, "nvfp4", None), (37, 2, "mxfp4", "mxfp8"), (70, 2, "mxfp8", None)]
 # M, N, K, the group size, and the types of the input and the weight.
 FP8_CASES = [
     (1, 144, 4130, 16, torch.bfloat16, torch.uint8),  # K is split

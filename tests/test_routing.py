@@ -13,6 +13,8 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 CASES = [
     (1, 1, 8, 1, BF16, torch.int64, F32),
     (3, 11, 1032, 4, F16, torch.int32, BF16),
+    (16, 8, 8, 70, BF16, torch.int64, F32),  # the most that one launch takes, with CTAs that have no token
+    (43, 3, 1032, 4, F16, torch.int32, BF16),
     (67, 5, 12, 9, F32, torch.int64, F16),
     (2, 4, 39, 3, BF16, torch.int64, BF16),
     pytest.param(530, 8, 8, 2, BF16, torch.int64, F32, marks=pytest.mark.slow),  # two batches for each warp

@@ -17,6 +17,7 @@ from api_base.launches import Launches
 from api_base.tensors import TensorDesc, contiguous_strides, describe
 from gemm_amax._api import grouped_product, routing
 from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import Amax
 from gemm_amax_kernels.common.arguments import Activation
 
 _APART = 256  # bytes: each intermediate result starts a line of L2
@@ -64,7 +65,8 @@ def plan(signature: Signature, formats: Sequence[str], activations: Sequence[Act
     steps = zip((parts[:4], parts[4:]), formats, activations, dtypes, strict=True)
     for (b, sfb, bits, bias), format, activation, dtype in steps:
         whole = bits and bits._replace(dtype=torch.float32)
-        options = grouped_product.Options(None, format, False, dtype, None, fast, activation, True)
+        options = grouped_product.Options(None, format, False, dtype, None, fast, activation, Amax.UNWANTED)
+        options = options._replace(follows_a_product=values[-1] is not rows)
         found = grouped_product.plan((values[-1], b, ends, None, sfb, None, whole, None, bias, None), options)
         if found is None or found[0].sizes.k != values[-1].shape[1]:
             return None

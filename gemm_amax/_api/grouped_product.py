@@ -35,7 +35,8 @@ class Options(NamedTuple):
     out_format: str | None
     fast: bool
     activation: Activation
-    in_a_layer: bool = False  # see `GroupedProblem`. Nobody wants amax there.
+    amax: Amax = Amax.FRESH
+    follows_a_product: bool = False  # see `GroupedProblem`
 
 
 def empty_results(like: Tensor, shape: tuple[int, int], dtype: torch.dtype, format: str | None) -> Results:
@@ -106,10 +107,9 @@ def _describe(signature: Signature, options: Options) -> GroupedProblem:
         _one_matrix(rows, (n >> options.activation.is_gated) * output.bits // 8),
     )
     factors = (_extent(a_global), _extent(b_global), options.has_factor, _extent(alpha))
-    amax = Amax.UNWANTED if options.in_a_layer else Amax.FRESH
-    epilogue = Epilogue(output, amax, *factors, bias and formats.number_of(bias.dtype))
+    epilogue = Epilogue(output, options.amax, *factors, bias and formats.number_of(bias.dtype))
     kind = (tokens, Operand.of(weights), epilogue, options.activation, format, options.fast, bool(offs))
-    return GroupedProblem(Sizes(rows, n, k, experts), strides, *kind, options.in_a_layer)
+    return GroupedProblem(Sizes(rows, n, k, experts), strides, *kind, options.follows_a_product)
 
 
 def _one_matrix(lines: int, line_bytes: int) -> Strides:

@@ -135,7 +135,7 @@ class GroupedProblem(NamedTuple):
     out_format: Format | None
     fast: bool
     has_ends: bool  # or else it is a `gemm`, with one expert
-    in_a_layer: bool = False  # All but A was written before a `scatter` that came earlier in the stream.
+    follows_a_product: bool = False  # with ends, and all but A was written before that one
 
 
 class GroupedBuffers(NamedTuple):

@@ -151,7 +151,7 @@ class RaggedInPlace(_Ragged):
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
         product = self._product(problem, device, self._tokens(_all_rows(problem), device), grouping.ENDS)
         clearing = [(ClearConfig(), AT.amax)] if problem.epilogue.amax else []
-        return Launches(device, [*clearing, (*product, int(problem.in_a_layer))])
+        return Launches(device, [*clearing, (*product, int(problem.follows_a_product))])
 
 
 class RaggedNarrow(_AfterAnOpening):

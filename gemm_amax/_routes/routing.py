@@ -1,4 +1,4 @@
-"""Around a layer's two products, on any supported GPU: two launches before them, and one after."""
+"""Around a layer's two products, on any supported GPU: one or two launches before them, and one after."""
 
 from api_base import launches
 from api_base.device import Device
@@ -9,9 +9,9 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import CombineProblem, ScatterProblem
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax_kernels.common.formats import BF16, F32, WIDE, ceil_div
-from gemm_amax_kernels.routing.config import THREADS, Choices, RoutingConfig, Rows
+from gemm_amax_kernels.routing.config import FEW_CHOICES, THREADS, Choices, RoutingConfig, Rows
 
-_SORT, _SCATTER = RoutingConfig("sort"), RoutingConfig("scatter")
+_SORT, _SCATTER, _DEAL = map(RoutingConfig, ("sort", "scatter", "deal"))
 _COMBINES = {number: RoutingConfig("combine", number) for number in (BF16, F32)}
 _LARGEST_COUNT = 2**30  # of choices, of chunks in a row, and of CTAs. The kernels add to them in 31 bits.
 
@@ -34,14 +34,17 @@ class Scatter(Route[ScatterProblem]):
         return self.all_kernels()
 
     def all_kernels(self) -> list[KernelConfig]:
-        return [_SORT, _SCATTER]
+        return [_SORT, _SCATTER, _DEAL]
 
     def estimate(self, problem: ScatterProblem, device: Device) -> float:
         return _estimate(problem)
 
     def plan(self, problem: ScatterProblem, device: Device) -> Plan:
         (x, index, rows, ends, positions), (tokens, k, _, experts) = launches.addresses(5), problem.sizes
-        sort = (_SORT, index, ends, positions, Choices(tokens * k, experts, problem.index_bytes))
+        choices = Choices(tokens * k, experts, problem.index_bytes)
+        if choices.total <= FEW_CHOICES and experts * FEW_CHOICES <= _LARGEST_COUNT:
+            return Launches(device, [(_DEAL, x, index, rows, ends, positions, choices, _rows(problem))])
+        sort = (_SORT, index, ends, positions, choices)
         return Launches(device, [sort, (_SCATTER, x, positions, rows, _rows(problem))])
 
 

@@ -167,6 +167,7 @@ class InPlaceConfig(NarrowConfig):
     in_place: bool = True
 
     module: ClassVar[str] = "gemm_amax_kernels.ragged.in_place"
+    all_lanes_arrive: ClassVar[bool] = True  # or racecheck does not see what orders the next stores of tokens
     table_bytes: ClassVar[int] = 1024 * ENTRY_BYTES
 
     @property

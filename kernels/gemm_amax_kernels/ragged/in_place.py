@@ -3,8 +3,8 @@
     ends ──▶ table ──▶ loader: weights ──────────full──▶ ring of stages ──▶ 8 math warps ──▶ epilogue
                    └─▶ 4 warps: tokens, reordered ──┘
 
-In a layer, only A can still be on its way when a CTA starts. Then the table is made, and the ring filled
-with weights, while the kernel before is ending.
+In a layer's second product, only A can still be on its way when a CTA starts. So the table is made, and the
+ring filled with weights, while the first product is ending.
 """
 
 import cutlass
@@ -38,14 +38,14 @@ def launch(
     target: Target,
     sizes: Sizes,
     work: Work,
-    in_a_layer: Int32,
+    follows_a_product: Int32,
     stream: CUstream,
 ) -> None:
     """The table must have room for the most tiles that M rows can make."""
     flat = schedule.as_one_matrix(sizes)
     maps = scaled_weights.describe(config.weights, weights.toint(), scales.toint(), flat, work)
     finish = Finish(terms, activation, target)
-    kernel(config, *maps, a.toint(), ends.toint(), finish, sizes, work, in_a_layer).launch(
+    kernel(config, *maps, a.toint(), ends.toint(), finish, sizes, work, follows_a_product).launch(
         **narrow.launch_options(config, work), stream=stream
     )
 
@@ -60,31 +60,24 @@ def kernel(
     finish: Finish,
     sizes: Sizes,
     work: Work,
-    in_a_layer: Int32,
+    follows_a_product: Int32,
 ) -> None:
-    warp, table = (
-        cute.arch.make_warp_uniform(cute.arch.warp_idx()),
-        memory.shared_base() + config.table_offset,
-    )
-    work = work._replace(parts=Int32(1))
-    cute.arch.griddepcontrol_launch_dependents()
+    warp, work = cute.arch.make_warp_uniform(cute.arch.warp_idx()), work._replace(parts=Int32(1))
+    table, scratch = memory.shared_base() + config.table_offset, memory.shared_base() + config.sums_offset
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map)
-        layout.ring(config).init(1 + 32, CREW_WARPS)
+        layout.ring(config).init(1 + 32, 32 * CREW_WARPS)
         cute.arch.mbarrier_init_fence()
-    if in_a_layer == 0:
+    if follows_a_product == 0:
         cute.arch.griddepcontrol_wait()
-    groups, scratch = (
-        Groups(sizes.l, sizes.m, 1, config.tile_tokens),
-        memory.shared_base() + config.sums_offset,
-    )
+    groups = Groups(sizes.l, sizes.m, 1, config.tile_tokens)
     own_table.fill(gemm.count_threads(config), ends, table, scratch, groups)
 
     if warp == config.math_warps:
         with cute.arch.elect_one():
             load_weights(config, (weight_map, scale_map), table, sizes, work)
     else:
-        cute.arch.griddepcontrol_wait()
+        schedule.wait_and_let_start()
         if warp < config.math_warps:
             narrow.compute_tiles(config, table, finish, sizes, work, warp)
         else:

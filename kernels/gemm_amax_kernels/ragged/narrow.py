@@ -83,8 +83,7 @@ def kernel(
         layout.ring(config).init(1, CREW_WARPS)
         cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
-    cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
+    schedule.wait_and_let_start()
 
     if warp < config.math_warps:
         compute_tiles(config, table, finish, sizes, work, warp)

@@ -25,6 +25,12 @@ class Tile(NamedTuple):
     steps: Int32
 
 
+def wait_and_let_start() -> None:
+    """In this order, so that whatever follows a product finds all ended that came before the product."""
+    cute.arch.griddepcontrol_wait()
+    cute.arch.griddepcontrol_launch_dependents()
+
+
 def own_patches(config: RaggedConfig, table: tables.Table, work: Work) -> tuple[Int32, Int32, Int32]:
     """As the arguments of `range`."""
     return cute.arch.block_idx()[0] // config.cluster, tables.count(table) * work.patches, work.clusters

@@ -65,7 +65,7 @@ def kernel(
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     gemm.set_up(config, (weight_map, scale_map, token_map), warp)
-    cute.arch.griddepcontrol_wait()
+    schedule.wait_and_let_start()
 
     if warp < MATH_WARPS:
         cute.arch.setmaxregister_increase(config.math_registers)

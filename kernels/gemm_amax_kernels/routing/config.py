@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from gemm_amax_kernels.common.formats import Number
 
-THREADS = 128  # of `scatter` and `combine`
+THREADS = 128  # of `scatter`, `deal` and `combine`
+FEW_CHOICES = 128  # the most for `deal`: four to a lane
 
 
 class Choices(NamedTuple):
@@ -22,7 +23,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class RoutingConfig:
-    job: str  # "sort", "scatter" or "combine"
+    job: str  # "sort", "scatter", "deal" or "combine"
     rows: Number | None = None  # what `combine` sums
 
     @property

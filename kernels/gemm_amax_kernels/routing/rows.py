@@ -1,7 +1,8 @@
-"""What `scatter` and `combine` share. A thread has one token, and one chunk of each of its sorted rows."""
+"""What the kernels on rows share. A thread has one token, and one chunk of each of its sorted rows."""
 
 from typing import Any, NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32
 
@@ -21,8 +22,8 @@ class Copy(NamedTuple):
     is_here: Boolean
 
 
-def launch_options(rows: Rows) -> dict[str, Any]:
-    grid = (rows.tokens * ceil_div(rows.chunks, THREADS), 1, 1)
+def launch_options(rows: Rows, least_ctas: Int32 | int = 1) -> dict[str, Any]:
+    grid = (cutlass.max(rows.tokens * ceil_div(rows.chunks, THREADS), least_ctas), 1, 1)
     return {"grid": grid, "block": (THREADS, 1, 1), "preferred_smem_carveout": 100, "use_pdl": True}
 
 

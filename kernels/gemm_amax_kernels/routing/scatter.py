@@ -1,8 +1,4 @@
-"""Copy each token to the rows of its choices. It is read once. Rows that are no one's stay as they are.
-
-It lets the next launch start only once all before it have ended. So a layer's products can read the groups'
-ends and their weights without waiting.
-"""
+"""Copy each token to the rows of its choices. It is read once. Rows that are no one's stay as they are."""
 
 import cutlass
 import cutlass.cute as cute
@@ -31,8 +27,8 @@ def launch(
 
 @cute.kernel
 def kernel(x: Int64, positions: Int64, sorted_rows: Int64, rows: Rows) -> None:
-    cute.arch.griddepcontrol_wait()
     cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
     token, chunk = find_chunk(rows)
     if chunk < rows.chunks:
         words = memory.load(

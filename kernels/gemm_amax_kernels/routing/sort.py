@@ -11,11 +11,10 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import memory, ptx
 from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.routing.config import Choices, RoutingConfig
+from gemm_amax_kernels.routing.config import FEW_CHOICES, Choices, RoutingConfig
 
 MOST_WARPS = 32  # so that each has a lane
-AT_ONCE = 4  # loads that a lane has in flight
-BATCH = 32 * AT_ONCE
+BATCH = FEW_CHOICES  # whose loads a warp has in flight
 COUNTS_BYTES = 8  # a warp's two
 ABSENT = -1
 
@@ -59,7 +58,7 @@ def kernel(index: Int64, ends: Int64, positions: Int64, choices: Choices, warps:
 def read(index: Int64, choices: Choices, first: Int32) -> list[Int32]:
     """The lane's part of a batch. Past the last choice, and for an index outside [0, E), it is `ABSENT`."""
     found = []
-    for choice in _of_lane(first):
+    for choice in of_lane(first):
         address, exists = index + Int64(choice) * Int64(choices.index_bytes), choice < choices.total
         (low,) = memory.load("global", address, 4, when=exists)
         (high,) = memory.load("global", address + 4, 4, when=exists & (choices.index_bytes == 8))
@@ -68,7 +67,7 @@ def read(index: Int64, choices: Choices, first: Int32) -> list[Int32]:
     return found
 
 
-def _of_lane(first: Int32) -> list[Int32]:
+def of_lane(first: Int32) -> list[Int32]:
     return [first + later + cute.arch.lane_idx() for later in range(0, BATCH, 32)]
 
 
@@ -80,25 +79,25 @@ def tally(batch: list[Int32], earlier: Int32, own: Int32) -> tuple[Int32, Int32]
     return earlier, own
 
 
-def _total(value: Int32) -> Int32:
+def total(value: Int32) -> Int32:
     return ptx.fetch([Int32], "redux.sync.add.s32 $0, $1, 0xffffffff;", Int32(value))[0]
 
 
 def join_warps(earlier: Int32, own: Int32, warp: Int32, warps: Int32) -> tuple[Int32, Int32]:
     """The position of the warp's first own choice, and the end of the group."""
-    lane, counts = cute.arch.lane_idx(), [Uint32(_total(each)) for each in (earlier, own)]
+    lane, counts = cute.arch.lane_idx(), [Uint32(total(each)) for each in (earlier, own)]
     memory.store("shared", memory.shared_base() + warp * COUNTS_BYTES, counts, COUNTS_BYTES, when=lane == 0)
     cute.arch.sync_threads()
     earlier, own = memory.load(
         "shared", memory.shared_base() + lane * COUNTS_BYTES, COUNTS_BYTES, when=lane < warps
     )
-    return _total(earlier + cutlass.select_(lane < warp, own, Uint32(0))), _total(earlier + own)
+    return total(earlier + cutlass.select_(lane < warp, own, Uint32(0))), total(earlier + own)
 
 
 def number(positions: Int64, batch: list[Int32], first: Int32, count: Int32, position: Int32) -> Int32:
     """Returns the next free position. The first CTA also marks the absent choices."""
     expert, lower_lanes = cute.arch.block_idx()[0], (Uint32(1) << Uint32(cute.arch.lane_idx())) - 1
-    for choice, chosen in zip(_of_lane(first), batch, strict=True):
+    for choice, chosen in zip(of_lane(first), batch, strict=True):
         is_own = chosen == expert
         owners = Uint32(cute.arch.vote_ballot_sync(is_own))
         word = cutlass.select_(is_own, position + Int32(cute.arch.popc(owners & lower_lanes)), Int32(ABSENT))

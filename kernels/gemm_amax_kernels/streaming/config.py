@@ -78,6 +78,7 @@ class StreamConfig:
     in_place: bool = False
 
     module: ClassVar[str] = "gemm_amax_kernels.streaming.gemm"
+    all_lanes_arrive: ClassVar[bool] = False  # when a stage is free again
 
     @property
     def name(self) -> str:

@@ -251,4 +251,4 @@ def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: I
             previous = turn - config.crews
             barriers.arrive(ring.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))
     if not config.uses_wgmma:
-        barriers.arrive(ring.empty(turn), when=cute.arch.lane_idx() == 0)
+        barriers.arrive(ring.empty(turn), when=None if config.all_lanes_arrive else cute.arch.lane_idx() == 0)

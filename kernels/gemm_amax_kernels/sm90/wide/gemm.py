@@ -116,6 +116,7 @@ def kernel(
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     set_up(config, (weight_map, scale_map, token_map, c_map), warp)
+    cute.arch.griddepcontrol_launch_dependents()
 
     if warp < MATH_WARPS:
         cute.arch.setmaxregister_increase(config.math_registers)
@@ -141,7 +142,6 @@ def set_up(config: Constexpr[WideConfig], maps: tuple, warp: Int32) -> None:
     if warp == 1:
         main_loop(config).set_up(config)
     barriers.sync_cluster()
-    cute.arch.griddepcontrol_launch_dependents()
 
 
 @cute.jit
