@@ -84,7 +84,7 @@ def load(warp: Warp, op: Op) -> None:
         warp.write(result, values.copy())
 
 
-@instruction("prefetch.(<space>global).L1", 1)
+@instruction("prefetch.(<space>global).L[12]", 1)
 def prefetch(warp: Warp, op: Op) -> None:
     """No cache is modelled, so it must be as safe as a load."""
     list(_places(warp, op, op.operands[0], 1, is_write=False))
