@@ -59,6 +59,7 @@ class StandIn:
         self.relaxed = Relaxed.LOADS_BEFORE_ARRIVAL if arch == "sm_90a" else OUR_RELAXED_RULES
         self.edit = lambda ptx: ptx
         self.traces, self.configs, self.through_dlpack = [], [], []  # of each launch
+        self._tensors = self._overlap = None  # of the last plan
 
     def install(self, monkeypatch):
         run = Launches.run
@@ -79,6 +80,9 @@ class StandIn:
             [each[0] for each in plan.launches],
             [],
         )
+        if tensors is self._tensors:  # a chain's plans share theirs, and torch runs nothing between them
+            memory.overlap = self._overlap
+        self._tensors, self._overlap = tensors, memory.overlap
         with contextlib.ExitStack() as stack:
             for built in (library(config, self.arch) for config in dict.fromkeys(configs)):
                 self.seed += 1

@@ -57,14 +57,16 @@ FILL_TENSOR = f"""{ALLOCATE} {INIT}
 REMOTE_STORE = "mapa.shared::cluster.u32 a, smem, 1; @cta0 st.shared::cluster.u32 [a], 1;"
 
 
-def interpret(body, seed=0, warps=1, ctas=1, **changes):
+def interpret(body, seed=0, warps=1, ctas=1, earlier=(), **changes):
+    """The `earlier` bodies are launched first, in the same way."""
     buffer = torch.zeros(256, dtype=torch.int32)
     memory = GlobalMemory()
     memory.allow(buffer.data_ptr(), 1024)
     parameters = TensorMap(buffer.data_ptr(), 0, (1024,), (), (128,), 0).encode()
     parameters += struct.pack("Q", buffer.data_ptr())
     launch = Launch((ctas, 1, 1), (32 * warps, 1, 1), parameters, (ctas, 1, 1), shared_bytes=1024)
-    run(parse(KERNEL.replace("BODY", body))["test"], replace(launch, **changes), memory, seed)
+    for each in (*earlier, body):
+        run(parse(KERNEL.replace("BODY", each))["test"], replace(launch, **changes), memory, seed)
     return buffer.numpy().view(np.uint32)
 
 
@@ -217,6 +219,33 @@ def test_reports_between_warps_on_every_schedule(kind, options, faulty, sound, s
     assert caught.value.kind is kind
 
 
+HOLD, LET_START = "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"
+READ, WRITE = "ld.global.u32 a, [buffer];", "st.global.u32 [buffer], 1;"
+WRITE_BESIDE = "st.global.u32 [buffer+4], 1;"
+
+
+@pytest.mark.parametrize(
+    ("before", "early", "is_sound"),
+    [
+        (HOLD + LET_START + WRITE_BESIDE, READ, True),
+        (HOLD + WRITE_BESIDE, READ, True),
+        (HOLD + LET_START + WRITE_BESIDE, WRITE, False),
+        (HOLD + LET_START + WRITE, READ, False),
+        (HOLD + FILL + "fence.proxy.async;" + STORE + DRAIN, READ, False),
+        (LET_START + HOLD + WRITE_BESIDE, READ, False),
+        ("", READ, False),
+    ],
+)
+def test_an_early_launch_may_read_what_no_unfinished_one_writes(before, early, is_sound):
+    options = {"earlier": [HOLD + WRITE, before], "starts_early": True}
+    interpret(HOLD + early, **options)
+    if is_sound:
+        assert interpret(early, **options)[:2].tolist() == [1, 1]
+    else:
+        with pytest.raises(Fault, match=r"before griddepcontrol\.wait"):
+            interpret(early, **options)
+
+
 def test_an_endless_loop_is_reported(monkeypatch):
     monkeypatch.setattr("tools.ptx_interpreter.launch.MAX_STEPS", 1000)
     with pytest.raises(Fault, match="does not end"):
@@ -268,6 +297,10 @@ def test_launch_limits(changes):
         ("shr.u32 b, -8, 32;", 0),
         ("shl.b32 b, 1, 256;", 0),
         ("min.s32 b, -1, 1;", -1),
+        ("min.relu.s32 b, -1, 1;", 0),
+        ("min.relu.s32 b, 3, 2;", 2),
+        ("max.relu.s32 b, -3, -2;", 0),
+        ("max.relu.s32 b, -3, 2;", 2),
         ("min.u32 b, -1, 1;", 1),
         ("bfe.s32 b, 0xF0, 4, 4;", -1),
         ("bfi.b32 b, 0xAB, 0x1001, 4, 4;", 0x10B1),

@@ -16,6 +16,7 @@ from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
 from tests.calls import TwoCrews, on_the_ragged_kernel
 from tests.cases import assert_identical
+from tests.interpreted.edits import editing
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
 from tests.test_grouped import SENSELESS, operands, reference, run
 from tools.ptx_interpreter import Fault, Kind, Relaxed
@@ -23,6 +24,7 @@ from tools.ptx_interpreter import Fault, Kind, Relaxed
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SLOW = pytest.mark.slow
+WAIT, LET_START = "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"
 
 
 def kernels(gpu):
@@ -215,6 +217,13 @@ def check_a_layer(gpu, format, activations):
 
 def test_a_warm_layer_keeps_its_plans(hopper):
     layers.check_the_chain("cpu", "nvfp4", BF16, 1, experts=2, hidden=32, inner=32)
+
+
+def test_a_product_that_lets_the_next_start_before_it_has_waited_is_caught(hopper):
+    """The second one would read the groups' ends while they are being written."""
+    hopper.edit = editing(lambda ptx: ptx.replace(WAIT, LET_START + WAIT), "in_place")
+    with pytest.raises(Fault, match=r"before griddepcontrol\.wait"):
+        layers.check_the_chain("cpu", "nvfp4", BF16, 1, experts=2, hidden=32, inner=32)
 
 
 def test_a_layer_on_hopper(hopper):

@@ -6,9 +6,10 @@
     instructions  what each instruction does
     machine       CTAs, clusters and their three memories
     ordering      who has synchronised with whom, which finds races whatever the schedule
+    overlap       which global memory a launch that starts early may read before it waits
 
 It does not model time, the rounding inside one MMA, the scopes of fences and barriers, races between the
-lanes of a warp, or races in global memory. Clusters run one after another.
+lanes of a warp, or a launch's own races in global memory. Clusters run one after another.
 """
 
 from tools.ptx_interpreter.faults import Fault, Kind, Relaxed

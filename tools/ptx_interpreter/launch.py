@@ -128,6 +128,7 @@ def run(
     counts = [size // step for size, step in zip(launch.grid, launch.cluster, strict=True)]
     places = list(itertools.product(*map(range, counts)))
     knows = 0 if launch.starts_early else EARLIER_GRIDS
+    memory.overlap.begin_launch(launch.starts_early)
     for place in rng.sample(places, len(places)):
         size = math.prod(launch.cluster)
         cluster = Cluster(size, launch.shared_bytes, launch.parameters, memory, relaxed, rng)
@@ -138,4 +139,5 @@ def run(
         ]
         with np.errstate(all="ignore"):
             _run_cluster(cluster, warps, trace)
+    memory.overlap.end_launch()
     return trace

@@ -6,6 +6,7 @@ import numpy as np
 
 from tools.ptx_interpreter.faults import Fault, Kind, require
 from tools.ptx_interpreter.ordering import Access, Cells, Ledger
+from tools.ptx_interpreter.overlap import Overlap
 
 # As on hardware, a shared address holds its CTA's rank above the offset, and the first KiB is the system's.
 RANK_SHIFT = 24
@@ -30,6 +31,7 @@ class GlobalMemory:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[int, int], np.ndarray] = {}
+        self.overlap = Overlap()
 
     def allow(self, address: int, size: int) -> None:
         """The caller keeps the memory alive."""

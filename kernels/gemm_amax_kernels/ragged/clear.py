@@ -11,7 +11,7 @@ from gemm_amax_kernels.ragged.config import ClearConfig
 @cute.jit
 def launch(config: Constexpr[ClearConfig], amax_word: cute.Pointer, stream: CUstream) -> None:
     kernel(amax_word.toint()).launch(
-        grid=(1, 1, 1), block=(1, 1, 1), preferred_smem_carveout=100, stream=stream, use_pdl=True
+        grid=(1, 1, 1), block=(32, 1, 1), preferred_smem_carveout=100, stream=stream, use_pdl=True
     )
 
 
@@ -19,4 +19,4 @@ def launch(config: Constexpr[ClearConfig], amax_word: cute.Pointer, stream: CUst
 def kernel(amax_word: Int64) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
-    memory.store("global", amax_word, [Uint32(0)], 4)
+    memory.store("global", amax_word, [Uint32(0)], 4, when=cute.arch.lane_idx() == 0)

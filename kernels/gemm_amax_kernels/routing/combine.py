@@ -5,8 +5,8 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.common import affine, convert, memory, ptx
-from gemm_amax_kernels.common.formats import F32, WIDE, Number
+from gemm_amax_kernels.common import affine, convert, memory
+from gemm_amax_kernels.common.formats import WIDE, Number
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.routing.config import RoutingConfig, Rows
 from gemm_amax_kernels.routing.rows import AT_ONCE, Copy, find_chunk, find_copies, launch_options
@@ -41,9 +41,8 @@ def kernel(
     output: Int32,
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
-    token, chunk = find_chunk(rows)
-    warm(positions, weights, Int64(token * rows.k), weight_type)
     cute.arch.griddepcontrol_wait()
+    token, chunk = find_chunk(rows)
     if chunk < rows.chunks:
         sums = [Float32(0)] * (8 * CHUNK_BYTES // number.bits)
         for first in cutlass.range(0, rows.k, AT_ONCE, unroll=1):
@@ -57,13 +56,6 @@ def kernel(
         for index in cutlass.range_constexpr(len(WIDE)):
             if output == index:
                 store(WIDE[index], y, Int64(token) * Int64(rows.chunks) + Int64(chunk), sums)
-
-
-def warm(positions: Int64, weights: Int64, choice: Int64, weight_type: Int32) -> None:
-    """The products' weights have pushed them out of L2."""
-    size = cutlass.select_(weight_type == WIDE.index(F32), Int64(4), Int64(2))
-    for address in (positions + choice * 4, weights + choice * size):
-        ptx.emit("prefetch.global.L2 [$0];", address, when=cute.arch.thread_idx()[0] == 0)
 
 
 def add(

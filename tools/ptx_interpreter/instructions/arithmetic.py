@@ -61,6 +61,8 @@ _UNIFORMLY_TYPED: dict[str, tuple[int, Function]] = {
     f"mad.hi.{_INTEGER}": (3, lambda a, b, c: _high(a, b) + c),
     f"min.{_INTEGER}": (2, np.minimum),
     f"max.{_INTEGER}": (2, np.maximum),
+    "min.relu.(<type>s32)": (2, lambda a, b: np.minimum(a, b).clip(min=0)),
+    "max.relu.(<type>s32)": (2, lambda a, b: np.maximum(a, b).clip(min=0)),
     "neg.(<type>s16|s32|s64)": (1, np.negative),
     "abs.(<type>s16|s32|s64)": (1, np.abs),
     f"and.{_BITS}": (2, np.bitwise_and),

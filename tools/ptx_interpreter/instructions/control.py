@@ -38,7 +38,6 @@ def trap(warp: Warp, op: Op) -> None:
 
 @instruction("bar.warp.sync", 1, together="mask")
 @instruction("setmaxnreg.(inc|dec).sync.aligned.u32", 1, together="warp")
-@instruction("griddepcontrol.launch_dependents", 0)
 @instruction("nanosleep.u32", 1)
 def no_effect(warp: Warp, op: Op) -> None:
     """These change when things happen, and nothing else that is modelled."""
@@ -47,6 +46,12 @@ def no_effect(warp: Warp, op: Op) -> None:
 @instruction("griddepcontrol.wait", 0)
 def wait_for_earlier_grids(warp: Warp, op: Op) -> None:
     warp.knows |= EARLIER_GRIDS
+    warp.cluster.memory.overlap.wait()
+
+
+@instruction("griddepcontrol.launch_dependents", 0)
+def let_later_grids_start(warp: Warp, op: Op) -> None:
+    warp.cluster.memory.overlap.let_start(bool(warp.knows & EARLIER_GRIDS))
 
 
 @instruction("elect.sync", 2, together="mask")

@@ -34,9 +34,9 @@ def resolve(warp: Warp, operand: Address, space: str | None) -> tuple[str, np.nd
     return space.partition("::")[0], addresses
 
 
-def require_earlier_grids(warp: Warp) -> None:
-    detail = "global memory is used before griddepcontrol.wait, in a launch that may start early"
-    require(warp.knows & EARLIER_GRIDS, detail, Kind.RACE)
+def touch_global(warp: Warp, start: int, stop: int, is_write: bool) -> np.ndarray:
+    warp.cluster.memory.overlap.touch(start, stop, is_write, bool(warp.knows & EARLIER_GRIDS))
+    return warp.cluster.memory.view(start, stop)
 
 
 def _places(
@@ -54,9 +54,8 @@ def _places(
         require(indices.max() < len(data), "past the kernel's parameters", Kind.OUT_OF_BOUNDS)
         yield lanes, data, indices
     elif space == "global":
-        require_earlier_grids(warp)
         for lane, address in zip(lanes[:, None], addresses.tolist(), strict=True):
-            yield lane, warp.cluster.memory.view(address, address + size), np.arange(size)[None]
+            yield lane, touch_global(warp, address, address + size, is_write), np.arange(size)[None]
     else:
         ranks = addresses >> RANK_SHIFT
         for rank in sorted(set(ranks.tolist())):
@@ -84,7 +83,7 @@ def load(warp: Warp, op: Op) -> None:
         warp.write(result, values.copy())
 
 
-@instruction("prefetch.(<space>global).L[12]", 1)
+@instruction("prefetch.(<space>global).L1", 1)
 def prefetch(warp: Warp, op: Op) -> None:
     """No cache is modelled, so it must be as safe as a load."""
     list(_places(warp, op, op.operands[0], 1, is_write=False))

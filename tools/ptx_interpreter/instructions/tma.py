@@ -10,7 +10,7 @@ import numpy as np
 from tools.ptx_interpreter import tensor_map
 from tools.ptx_interpreter.faults import Kind, require, require_aligned
 from tools.ptx_interpreter.instructions.barriers import shared_addresses
-from tools.ptx_interpreter.instructions.loads import require_earlier_grids
+from tools.ptx_interpreter.instructions.loads import touch_global
 from tools.ptx_interpreter.instructions.table import instruction, read_as
 from tools.ptx_interpreter.machine import Cta, Task
 from tools.ptx_interpreter.memory import PARAMETER_WINDOW, swizzle
@@ -50,8 +50,9 @@ def _placement(offset: int, size: int, span: int, is_padded: bool) -> tuple[np.n
 class _Box:
     """One box of a tensor, as bytes with the outermost axis first. `real` is the part inside the tensor."""
 
-    def __init__(self, warp: Warp, map_address: int, corner: Sequence[int], offset: int) -> None:
-        require_earlier_grids(warp)
+    def __init__(
+        self, warp: Warp, map_address: int, corner: Sequence[int], offset: int, is_write: bool
+    ) -> None:
         source = _find_map(warp, map_address)
         require(len(corner) == len(source.sizes), f"the tensor map has rank {len(source.sizes)}")
         before = corner[0] * source.bits
@@ -72,7 +73,7 @@ class _Box:
         if all(counts):
             first = source.address + sum(f * stride for f, stride in zip(firsts, strides, strict=True))
             reach = sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
-            memory = warp.cluster.memory.view(first, first + reach + 1)
+            memory = touch_global(warp, first, first + reach + 1, is_write)
             self.tensor = np.lib.stride_tricks.as_strided(memory, counts, strides)
 
 
@@ -110,7 +111,7 @@ def load_box(warp: Warp, op: Op) -> None:
         paired = "cta_group::2" in op.opcode
         allowed = cluster.pair(named) if paired else [named]
         require(owner in allowed, f"the destination is in {named} and the mbarrier in {owner}")
-        box = _Box(warp, map_address, corner, offset)
+        box = _Box(warp, map_address, corner, offset, is_write=False)
         for target in cluster.select(mask) if multicast else [named]:
             signalled = cluster.pair(target)[owner.rank & 1] if paired else target
             _deliver(warp, op, box, target, signalled, barrier_offset)
@@ -142,7 +143,8 @@ def store_box(warp: Warp, op: Op) -> None:
         copies[tuple(operands)].append(warp.threads[lane])
     for (address, map_address, *corner), threads in copies.items():
         require(min(corner) >= 0, f"a store to the negative coordinates {corner}")
-        read, write = _send(warp, op, _Box(warp, map_address, corner, warp.cluster.locate(address)[1]))
+        box = _Box(warp, map_address, corner, warp.cluster.locate(address)[1], is_write=True)
+        read, write = _send(warp, op, box)
         for thread in threads:
             thread.open_group = (thread.open_group[0] | read, thread.open_group[1] | write)
 
