@@ -253,6 +253,7 @@ def write_transformers_fp8(model, folder, scale_fmt="float", *, block=(64, 64), 
 
     The experts' scales are saved fused. Their elements are saved one by one, unless `fused` or in Llama 4.
     Either way the result has them fused, as `experts.gate_up_proj` and `experts.down_proj`. It is exact.
+    transformers 5.17 saves the scales as it does the elements, and the result then has the file's names.
     """
     from transformers import AutoModelForCausalLM, FineGrainedFP8Config
     from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
@@ -268,10 +269,8 @@ def write_transformers_fp8(model, folder, scale_fmt="float", *, block=(64, 64), 
         narrow.save_pretrained(folder, save_original_format=not fused)
     tensors, state = stored(folder), narrow.state_dict()
     keys = [name.removesuffix("_scale_inv") for name in tensors if name.endswith("_scale_inv")]
-    return {
-        key: _fp8_dequantize(state[key.replace("block_sparse_moe", "mlp")], tensors[key + "_scale_inv"])
-        for key in keys
-    }
+    elements = {key: state.get(key.replace("block_sparse_moe", "mlp"), tensors.get(key)) for key in keys}
+    return {key: _fp8_dequantize(elements[key], tensors[key + "_scale_inv"]) for key in keys}
 
 
 def _fp8_dequantize(elements, scales):
