@@ -178,7 +178,7 @@ def test_a_layer(blackwell, format, activations):
         layers.assert_close(layer(*call), layers.reference(layer, *call))
     names = [config.name.split("_")[0] for config in blackwell.configs]
     inner = [*["ragged"] * 3, *["quantize"] * (activations == "nvfp4"), *["ragged"] * 3]
-    assert names == ["routing", "routing", "quantize", *inner, "routing"]
+    assert names == ["routing", "quantize", *inner, "routing"]
     assert sum(isinstance(config, NativeConfig) for config in blackwell.configs) == 2
 
 
