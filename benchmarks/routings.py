@@ -7,10 +7,16 @@ from benchmarks import graphs
 from benchmarks.mixtures import Experts
 
 
+def _generator() -> torch.Generator:
+    """Every run and suite gets the same groups. With few tokens, times follow how many experts are in use."""
+    return torch.Generator().manual_seed(0)
+
+
 def uniform(experts: Experts, tokens: int) -> Tensor:
     """(tokens, top): distinct experts for each token, all as likely."""
     shape = experts.shape
-    return torch.rand(tokens, shape.experts, device=experts.device).topk(shape.top).indices
+    scores = torch.rand(tokens, shape.experts, generator=_generator())
+    return scores.topk(shape.top).indices.to(experts.device)
 
 
 def skewed(experts: Experts, tokens: int) -> Tensor:
@@ -19,9 +25,9 @@ def skewed(experts: Experts, tokens: int) -> Tensor:
     A token thus has that expert several times, which only a product on sorted rows can be given.
     """
     shape = experts.shape
-    index = torch.randint(1, shape.experts, (tokens * shape.top,), device=experts.device)
+    index = torch.randint(1, shape.experts, (tokens * shape.top,), generator=_generator())
     index[::2] = 0
-    return index.view(tokens, shape.top)
+    return index.view(tokens, shape.top).to(experts.device)
 
 
 def bytes_in_use(experts: Experts, index: Tensor) -> int:
