@@ -130,6 +130,13 @@ def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
             )
 
 
+def test_no_sm_has_room_for_more_than_its_share_of_a_ragged_kernels_ctas():
+    configs = [config for config in all_kernels("sm_90a") if isinstance(config, RaggedConfig)]
+    assert {config.ctas_per_sm for config in configs} == {1, 2}
+    for config in configs:
+        assert (CAPACITY + 1024) // (config.shared_bytes + 1024) == config.ctas_per_sm
+
+
 def test_every_kernel_for_sm120_fits_its_shared_memory():
     configs = [config for config in all_kernels("sm_120a") if isinstance(config, StreamConfig)]
     assert configs

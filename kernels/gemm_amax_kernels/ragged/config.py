@@ -23,6 +23,7 @@ BATCH_LINES = 64  # of sums, which pass through shared memory at a time
 # A full tile is a little over 256 tokens, so that groups of about a power of two do not end in a sliver.
 _WIDTHS = {64: (16, 24, 32, 40, 48, 64), 288: (96, 144, 192, 224, 256, 288)}
 _SWIZZLE_BYTES = 1024
+_SM_SHARED_BYTES = 228 * 1024  # on Hopper
 
 
 class Groups(NamedTuple):
@@ -156,8 +157,13 @@ class NarrowConfig(StreamConfig):
         return self.barrier_offset + BARRIER_BYTES
 
     @property
-    def shared_bytes(self) -> int:
+    def used_bytes(self) -> int:
         return self.sums_offset + self.sums_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        """No room for one more CTA, or a launch that starts early would crowd the SMs that are free first."""
+        return max(self.used_bytes, 0 if self.portable else _SM_SHARED_BYTES // (self.ctas_per_sm + 1))
 
 
 @dataclass(frozen=True)
@@ -179,7 +185,7 @@ class InPlaceConfig(NarrowConfig):
         return self.sums_offset + self.sums_bytes
 
     @property
-    def shared_bytes(self) -> int:
+    def used_bytes(self) -> int:
         return self.table_offset + self.table_bytes
 
 
