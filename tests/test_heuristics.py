@@ -17,10 +17,10 @@ from gemm_amax._api.quantizers import empty_parts, part_shapes
 from gemm_amax._build import ARCHS, all_kernels
 from gemm_amax._core import heuristics
 from gemm_amax._core.plan import InPyTorch
-from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem, ProductStrides, Tiling
+from gemm_amax._core.problem import Amax, Epilogue, GroupedProblem, Operand, Problem, ProductStrides, Tiling
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
-from gemm_amax_kernels.common.arguments import Sizes, Strides
+from gemm_amax_kernels.common.arguments import Activation, Sizes, Strides
 from gemm_amax_kernels.common.formats import BF16, E4M3, FORMATS, MXFP8
 from tests.calls import compiled, forget_plans
 from tests.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
@@ -103,6 +103,24 @@ def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
     problem = Problem(
         Sizes(m, 8192, 8192, 1), strides, operand, operand, Epilogue(BF16, Amax.FRESH), precision == "fast"
     )
+    plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
+    assert plan.launches[-1][0].name == kernel
+
+
+@pytest.mark.parametrize(
+    ("each", "k", "kernel"),
+    [
+        (16, 768, "ragged_stream_mxfp4_e2m1_bf16_24"),
+        (16, 4096, "ragged_wide_mxfp4_e2m1_e4m3_64"),
+        (48, 768, "ragged_wide_mxfp4_e2m1_e4m3_64"),
+        (256, 768, "ragged_wide_mxfp4_e2m1_e4m3_288"),
+    ],
+)
+def test_fast_groups_with_few_rows_and_a_short_k_stay_on_the_streaming_loop(configs, each, k, kernel):
+    a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS["mxfp4"])
+    strides = ProductStrides(Strides(k, 0), Strides(k // 2, 0), Strides(4096, 0))
+    kind = (a, b, Epilogue(BF16, Amax.FRESH), Activation(), None, True, True)
+    problem = GroupedProblem(Sizes(128 * each, 2048, k, 128), strides, *kind)
     plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
     assert plan.launches[-1][0].name == kernel
 

@@ -11,6 +11,7 @@ _LAUNCHES = 3.0
 _NARROW_STEP, _TWO_CREWS_STEP = {8: 0.33, 16: 0.38, 24: 0.41, 32: 0.45, 48: 0.5, 64: 0.55}, 0.35
 _EXACT_STEP, _FAST_STEP = (0.7, 0.0027), {64: (0.29, 0.0022), 288: (0.33, 0.0023)}
 _EPILOGUE = {1: (0.7, 0.014), 2: (0.4, 0.008)}  # by the CTAs of an SM, which hide each other's
+_WIDE_TILE = 0.9  # what a tile of the wide loops takes besides, which tells where K is short
 # Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used.
 _REFETCHING = 1.15
 
@@ -27,10 +28,10 @@ def time(
 ) -> float:
     """A tile of tokens meets `across` tiles of weights, whose rows have `line_bytes`."""
     tiles, ctas = grouping.likely_tiles(groups), config.ctas_per_sm
-    width = config.tile_tokens
+    width, (fixed, per_line) = config.tile_tokens, _EPILOGUE[ctas]
     if not isinstance(config, NarrowConfig):
         width = next((each for each in config.widths if each >= groups.rows / tiles), width)
-    fixed, per_line = _EPILOGUE[ctas]
+        fixed += _WIDE_TILE
     step = _step(config, width) * (
         _REFETCHING if ctas == 2 and width == 8 and line_bytes % FETCH_BYTES else 1
     )
