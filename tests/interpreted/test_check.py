@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from gemm_amax import _routes
+from gemm_amax._api import grouped_product
 from gemm_amax._build import ARCHS
 from gemm_amax._check import trial
 from gemm_amax._check.cases import CASES
-from gemm_amax._core.problem import GroupedProblem
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 CPU = torch.device("cpu")
@@ -33,11 +33,14 @@ def test_every_route_takes_a_case(cases, blackwell, arch, monkeypatch):
     def reached(*arguments):
         raise Reached
 
+    def not_composed(*arguments):
+        raise NotImplementedError
+
     blackwell.arch = arch
     monkeypatch.setattr(trial._Alone, "plan", reached)
+    monkeypatch.setattr(grouped_product, "_by_passes", not_composed)  # or a case that is not taken would run
     for index, route in enumerate(_routes.TABLE[arch].routes):
         own = [case for case in cases if case.problem_type is route.problem_type]
-        own = own[::-1] if route.problem_type is GroupedProblem else own  # one that is not taken would run
         with pytest.raises(Reached):
             [trial.run(CPU, index, case) for case in own]
 
