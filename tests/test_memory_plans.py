@@ -126,6 +126,7 @@ def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
                 config.barrier_offset + 16 * config.stages
                 <= config.sums_offset
                 < sums_end
+                <= config.used_bytes
                 <= config.shared_bytes
             )
 

@@ -16,7 +16,7 @@ from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
 from tests.calls import TwoCrews, on_the_ragged_kernel
 from tests.cases import assert_identical
-from tests.interpreted.edits import editing
+from tests.interpreted.edits import editing, replace
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
 from tests.test_grouped import SENSELESS, operands, reference, run
 from tools.ptx_interpreter import Fault, Kind, Relaxed
@@ -24,7 +24,6 @@ from tools.ptx_interpreter import Fault, Kind, Relaxed
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SLOW = pytest.mark.slow
-WAIT, LET_START = "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"
 
 
 def kernels(gpu):
@@ -221,7 +220,8 @@ def test_a_warm_layer_keeps_its_plans(hopper):
 
 def test_a_product_that_lets_the_next_start_before_it_has_waited_is_caught(hopper):
     """The second one would read the groups' ends while they are being written."""
-    hopper.edit = editing(lambda ptx: ptx.replace(WAIT, LET_START + WAIT), "in_place")
+    too_early = replace(r"griddepcontrol\.wait;", r"griddepcontrol.launch_dependents; \g<0>")
+    hopper.edit = editing(too_early, "in_place")
     with pytest.raises(Fault, match=r"before griddepcontrol\.wait"):
         layers.check_the_chain("cpu", "nvfp4", BF16, 1, experts=2, hidden=32, inner=32)
 
