@@ -11,7 +11,7 @@ from gemm_amax_kernels.common import convert, ptx
 from gemm_amax_kernels.common.formats import E2M1, E4M3, E8M0
 
 Blocks = list[list[Uint32]]  # some pairs of each
-_TINY_EXPONENT = 126
+_TINY_EXPONENT, _TINY_BITS = 126, 0x81C081C0
 _BOTH_HALVES = 0x00010001
 _SCALE_OF_TWO = 128  # as E8M0
 _ONE, _ONE_HALF, _SMALLEST_POWER = (bits * _BOTH_HALVES for bits in (0x3F80, 0x3F00, 0x0040))  # as bfloat16
@@ -28,13 +28,27 @@ class Code(NamedTuple):
         return self.word if self.held == 1 else (self.word >> 8 * self.byte) & 0xFF
 
 
-def tiny_pair(codes: Uint32, shift: int) -> Uint32:
-    """The e2m1 elements at bits `shift` and `shift + 16`, as bfloat16 that are 2^126 times too small.
+def tiny_pair(byte: Uint32) -> Uint32:
+    """Two e2m1 elements, as bfloat16 that are 2^126 times too small.
 
-    A multiplication copies a nibble to two places. The mask keeps the sign of one and the rest of the other.
-    So 0xB, which is −1.5, times 0x1040 is 0xB2C0, and the mask leaves 0x80C0, which is −1.5 × 2^-126.
+    0xBA times 0x1001 is 0xBA0BA, which has one in each half. Another multiplication copies each to two
+    places, and the mask keeps the sign of one copy and the rest of the other. So 0xB, which is −1.5, times
+    0x1040 is 0xB2C0, and the mask leaves 0x80C0, which is −1.5 × 2^-126.
     """
-    return ((codes & (0x000F000F << shift)) * ((1 << 12 | 1 << 6) >> shift)) & Uint32(0x81C081C0)
+    return (((byte * 0x1001) & 0x000F000F) * 0x1040) & Uint32(_TINY_BITS)
+
+
+def tiny_pairs(word: Uint32) -> list[Uint32]:
+    """The same for elements i and i + 4 of eight.
+
+    Each half's upper byte has two signs. A selection puts the rest of both elements six bits lower, where
+    they meet neither. Then one element is in its place, and the other four bits below it.
+    """
+    pairs = []
+    for signs, rests in ((word << 8, word << 2), (word, word >> 6)):
+        two = ptx.compute(Uint32, "lop3.b32 $0, $1, $2, 0x88008800, 0xE4;", signs, rests)
+        pairs += [(two << 4) & Uint32(_TINY_BITS), two & Uint32(_TINY_BITS)]
+    return pairs
 
 
 def scale(kind: Any, blocks: Blocks, codes: list[Code]) -> Blocks:

@@ -242,8 +242,7 @@ def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: I
     ring = layout.ring(config)
     ring.wait_full(turn)
     loaded = decoder(config).read(config, layout.stage(config, turn), k_left, offsets[0])
-    for line in range(LINES_PER_STEP):
-        rows = decoder(config).decode(config, loaded, line)
+    for line, rows in enumerate(decoder(config).decode(config, loaded)):
         tokens = token_line(config, turn, line) + offsets[1]
         multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
         multiplier(config).wait(1)

@@ -5,6 +5,7 @@ of each. Those n serve as its upper and lower row. Groups are multiples of 16, s
 scale at each k.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cutlass
@@ -92,8 +93,12 @@ def read(config: Any, stage: Stage, k_left: Int32, warp: Int32) -> Loaded:
     return Loaded(words, stage.scales + warp * config.weights.scale_pitch + 4 * wgmma.first_of_thread()[1])
 
 
-def decode(config: Any, loaded: Loaded, half: int) -> list[list[Uint32]]:
-    """The first or the second half of a step for both rows, scaled in float32 and rounded to 16-bit pairs."""
+def decode(config: Any, loaded: Loaded) -> Iterator[list[list[Uint32]]]:
+    """Each half of a step for both rows, scaled in float32 and rounded to 16-bit pairs."""
+    return (_decode(config, loaded, half) for half in (0, 1))
+
+
+def _decode(config: Any, loaded: Loaded, half: int) -> list[list[Uint32]]:
     rows: list[list[Uint32]] = [[], []]
     count = len(loaded.words) // 2
     for index in range(half * count, (half + 1) * count):

@@ -4,6 +4,7 @@ Lane t takes the t-th 32 elements of each step, which is whole blocks and a sing
 them in the cheapest way. The tokens are in the matching `order`.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
@@ -11,7 +12,7 @@ from cutlass import Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import convert, decoding, memory, tma
 from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import ATOM_ROWS, E2M1
+from gemm_amax_kernels.common.formats import ATOM_ROWS, E2M1, MXFP4
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
@@ -19,6 +20,7 @@ from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS
 from gemm_amax_kernels.streaming.layout import Place, Stage
 
 LANE_K = STEP_K // 4
+_HALF_PAIRS = LANE_K // 4
 
 
 def describe(
@@ -82,20 +84,23 @@ def read(config: Any, stage: Stage, k_left: Int32, offsets: Offsets) -> list[Row
     return rows
 
 
-def decode(config: Any, rows: list[Row], half: int) -> list[list[Uint32]]:
-    """The first or the second 16 elements of both rows, as bfloat16 pairs."""
-    kind = config.weights
-    count = len(rows[0].words) // 2
-    words = [row.words[half * count : (half + 1) * count] for row in rows]
-    blocks = LANE_K // kind.blocking.size
-    codes = [decoding.Code(row.codes, half % blocks, blocks) for row in rows]
+def decode(config: Any, rows: list[Row]) -> Iterator[list[list[Uint32]]]:
+    """The first and then the second 16 elements of both rows, as bfloat16 pairs.
+
+    Scaling MXFP4 takes a branch. So where the registers allow, its halves are decoded together.
+    """
+    together = config.weights.blocking == MXFP4 and config.tile_tokens == 8
+    for halves in [(0, 1)] if together else [(0,), (1,)]:
+        decoded = _decode(config.weights, rows, halves)
+        for first in range(0, len(decoded[0]), _HALF_PAIRS):
+            yield [pairs[first : first + _HALF_PAIRS] for pairs in decoded]
+
+
+def _decode(kind: Any, rows: list[Row], halves: tuple[int, ...]) -> list[list[Uint32]]:
+    count, blocks = len(rows[0].words) // 2, LANE_K // kind.blocking.size
+    words = [row.words[halves[0] * count : (halves[-1] + 1) * count] for row in rows]
+    codes = [decoding.Code(row.codes, halves[0] % blocks, blocks) for row in rows]
     if kind.element != E2M1:
         return decoding.scale(kind, [convert.to_bf16x2(each, kind.element) for each in words], codes)
-    return decoding.scale(kind, [_tiny_pairs(each) for each in words], codes)
-
-
-def _tiny_pairs(words: list[Uint32]) -> list[Uint32]:
-    """Elements i and i + 4 of each word."""
-    return [
-        decoding.tiny_pair(codes, shift) for word in words for codes in (word, word >> 8) for shift in (0, 4)
-    ]
+    tiny = [[pair for word in each for pair in decoding.tiny_pairs(word)] for each in words]
+    return decoding.scale(kind, tiny, codes)

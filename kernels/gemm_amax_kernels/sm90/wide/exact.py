@@ -110,8 +110,8 @@ def _read_pairs(config: WideConfig, stage: Stage, row: Int32) -> list[Uint32]:
     for byte in range(0, line_bytes, 4 * size):
         chunk, offset = byte & -memory.CHUNK_BYTES, byte % memory.CHUNK_BYTES
         (stored,) = memory.load("shared", first + memory.swizzled(row, chunk, line_bytes) + offset, size)
-        if element == E2M1:  # 0xBA becomes 0xBA0BA, which has A at bit 0 and B at bit 16
-            pairs.append(decoding.tiny_pair(stored * 0x1001, 0))
+        if element == E2M1:
+            pairs.append(decoding.tiny_pair(stored))
         else:
             pairs.append(convert.to_bf16x2([stored], element)[0])
     return pairs
