@@ -73,6 +73,6 @@ def plan(signature: Signature, formats: Sequence[str], activations: Sequence[Act
         plans.append(found[1])
         values.append(fresh(dtype, index.numel, b.shape[1] >> activation.is_gated))
     positions = fresh(torch.int32, *index.shape)
-    plans.append(routing.plan_combine((values[-1], positions, weights), x.dtype))
+    plans.append(routing.plan_combine((values[-1], positions, weights), x.dtype, follows_a_product=True))
     between = (rows, ends, positions, *values[1:])
     return Chain(plans, x, between) if all(isinstance(each, Launches) for each in plans) else None

@@ -48,14 +48,15 @@ def scatter(passed: Passed, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return results
 
 
-def plan_combine(signature: Signature, dtype: torch.dtype) -> Plan:
+def plan_combine(signature: Signature, dtype: torch.dtype, follows_a_product: bool = False) -> Plan:
     rows, positions, weights = map(describe, signature)
     checks.dtype("rows", rows, (torch.bfloat16, torch.float32))
     checks.dtype("positions", positions, (torch.int32,))
     checks.shape("rows", rows, (positions.numel, rows.shape[-1]))
     checks.shape("weights", weights, positions.shape)
-    (tokens, k), numbers = positions.shape, map(formats.number_of, (rows.dtype, weights.dtype, dtype))
-    problem = CombineProblem((tokens, k, rows.shape[1] * rows.dtype.itemsize), None, *numbers)
+    row, weight, output = map(formats.number_of, (rows.dtype, weights.dtype, dtype))
+    sizes = (positions.shape[0], positions.shape[1], rows.shape[1] * rows.dtype.itemsize)
+    problem = CombineProblem(sizes, None, row, weight, output, follows_a_product)
     return _routes.plan(problem, _routes.supported_device(rows.device, _WHO))
 
 

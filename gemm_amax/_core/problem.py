@@ -198,6 +198,7 @@ class CombineProblem(NamedTuple):
     rows: Number
     weight: Number
     output: Number
+    follows_a_product: bool = False  # with ends, and all but the rows was written before that
 
 
 AnyProblem = (

@@ -62,4 +62,5 @@ class Combine(Route[CombineProblem]):
 
     def plan(self, problem: CombineProblem, device: Device) -> Plan:
         types = WIDE.index(problem.weight), WIDE.index(problem.output)
-        return Launches(device, [(_COMBINES[problem.rows], *launches.addresses(4), _rows(problem), *types)])
+        arguments = (*launches.addresses(4), _rows(problem), *types, int(problem.follows_a_product))
+        return Launches(device, [(_COMBINES[problem.rows], *arguments)])

@@ -1,4 +1,7 @@
-"""Sum each token's rows under its routing weights, in float32 and in the order of its choices."""
+"""Sum each token's rows under its routing weights, in float32 and in the order of its choices.
+
+After a product, only the rows can still be on their way. So positions and weights are read while it ends.
+"""
 
 import cutlass
 import cutlass.cute as cute
@@ -22,11 +25,14 @@ def launch(
     rows: Rows,
     weight_type: Int32,
     output: Int32,
+    follows_a_product: Int32,
     stream: CUstream,
 ) -> None:
     """The types are indices into `formats.WIDE`."""
     addresses = (sorted_rows.toint(), positions.toint(), weights.toint(), y.toint())
-    kernel(config.rows, *addresses, rows, weight_type, output).launch(**launch_options(rows), stream=stream)
+    kernel(config.rows, *addresses, rows, weight_type, output, follows_a_product).launch(
+        **launch_options(rows), stream=stream
+    )
 
 
 @cute.kernel
@@ -39,9 +45,11 @@ def kernel(
     rows: Rows,
     weight_type: Int32,
     output: Int32,
+    follows_a_product: Int32,
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
-    cute.arch.griddepcontrol_wait()
+    if follows_a_product == 0:
+        cute.arch.griddepcontrol_wait()
     token, chunk = find_chunk(rows)
     if chunk < rows.chunks:
         sums = [Float32(0)] * (8 * CHUNK_BYTES // number.bits)
@@ -62,8 +70,9 @@ def add(
     number: Number, sums: list[Float32], copies: list[Copy], weights: Int64, weight_type: Int32
 ) -> list[Float32]:
     """An absent choice loads zeros for both, so its weight may be a NaN."""
-    loaded = [memory.load("global", copy.address, CHUNK_BYTES, when=copy.is_here) for copy in copies]
     factors = [weight_of(copy, weights, weight_type) for copy in copies]
+    cute.arch.griddepcontrol_wait()
+    loaded = [memory.load("global", copy.address, CHUNK_BYTES, when=copy.is_here) for copy in copies]
     for words, factor in zip(loaded, factors, strict=True):
         sums = [
             affine.apply(value, (factor, total))
@@ -76,7 +85,7 @@ def weight_of(copy: Copy, weights: Int64, weight_type: Int32) -> Float32:
     weight = Float32(0)
     for index, number in enumerate(WIDE):
         size, is_chosen = number.bits // 8, copy.is_here & (weight_type == index)
-        words = memory.load("global", weights + copy.choice * size, size, when=is_chosen)
+        words = memory.load("global.cg", weights + copy.choice * size, size, when=is_chosen)
         weight = cutlass.select_(is_chosen, convert.widen(words, number)[0], weight)
     return weight
 

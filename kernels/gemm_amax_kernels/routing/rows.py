@@ -36,10 +36,11 @@ def find_chunk(rows: Rows) -> tuple[Int32, Int32]:
 def find_copies(
     positions: Int64, sorted_rows: Int64, rows: Rows, token: Int32, chunk: Int32, first: Int32
 ) -> list[Copy]:
+    """Past L1, which may hold an earlier layer's positions until the CTA has waited."""
     copies = []
     for nth in (first + later for later in range(AT_ONCE)):
         choice = Int64(token * rows.k + nth)
-        position = Int32(memory.load("global", positions + choice * 4, 4, when=nth < rows.k)[0])
+        position = Int32(memory.load("global.cg", positions + choice * 4, 4, when=nth < rows.k)[0])
         address = sorted_rows + (Int64(position) * Int64(rows.chunks) + Int64(chunk)) * CHUNK_BYTES
         copies.append(
             Copy(choice, address, (nth < rows.k) & (Uint32(position) < Uint32(rows.tokens * rows.k)))
