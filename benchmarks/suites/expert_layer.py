@@ -1,7 +1,8 @@
 """A whole layer of experts, from the router's logits to the combined output.
 
-triton_kernels finds the top k as a part of sorting, so everyone's time includes top-k and its softmax. Both
-shapes get gpt-oss's gate, the only one that it has, and no biases.
+triton_kernels finds the top k as a part of sorting, so everyone's time includes top-k and its softmax, whose
+result is bfloat16 for all, as in gpt-oss. Both shapes get its gate, the only one that triton_kernels has, and
+no biases.
 """
 
 import functools
@@ -33,7 +34,7 @@ Layer = Callable[[Tensor, Tensor], Tensor]
 
 def _route(logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
     largest, index = logits.topk(top, sorted=False)
-    return index, largest.softmax(-1, dtype=torch.float32)
+    return index, largest.softmax(-1)
 
 
 def _block_scaled(experts: Experts) -> Layer:
@@ -54,7 +55,7 @@ def _bfloat16(experts: Experts) -> Layer:
         inner = mixtures.gate(pairs.float()).bfloat16()
         outer = functional.grouped_mm(inner, experts.down.values.mT, offs=ends)
         by_token = torch.empty_like(outer).index_copy_(0, order, outer).view(len(x), top, -1)
-        return torch.bmm(weights.bfloat16()[:, None], by_token)[:, 0]
+        return torch.bmm(weights[:, None], by_token)[:, 0]
 
     return layer
 
