@@ -43,7 +43,7 @@ def launch(
     """L is 1."""
     maps = gemm.describe(config, tokens.toint(), weights.toint(), scales.toint(), sizes, work)
     finish = Finish(terms, activation, target)
-    kernel(config, *maps, *pairs.describe(target, sizes), finish, sizes, work, shares).launch(
+    kernel(config, *maps, *pairs.describe(config, target, sizes), finish, sizes, work, shares).launch(
         **gemm.launch_options(config, shares.clusters), stream=stream
     )
 

@@ -12,6 +12,7 @@ from gemm_amax_kernels.streaming.config import (
     SHARED_BYTES,
     SMALL_SHARED_BYTES,
     SUMS_PITCH,
+    TILE_WEIGHTS,
     StreamConfig,
     TokensConfig,
 )
@@ -198,6 +199,11 @@ class FinishingConfig(WideConfig):
     @property
     def batch_lines(self) -> int:
         return BATCH_LINES // self.ctas_per_sm
+
+    @property
+    def box_lines(self) -> int:
+        """Of a bfloat16 C. The staging holds two boxes, and they need be no more than the tile."""
+        return min(self.staging_bytes // (4 * TILE_WEIGHTS), self.tile_tokens // 2) & -8
 
     @property
     def staging_bytes(self) -> int:

@@ -3,8 +3,7 @@
 For each of its tokens a thread has two neighbouring columns, which under a gate give one value. A
 warpgroup's 32 quads make a line of them in shared memory, and from there:
 
-    a bfloat16 C    TMA stores boxes of 32 lines during the next main loop. It cannot stop at a group's end,
-                    so the threads store what is left, and what the staging has no room for.
+    a bfloat16 C    two boxes of lines take turns. TMA stores one while the other is filled.
     an MXFP8 C      a line of float32 is one block, which one thread scales and stores.
 """
 
@@ -29,7 +28,7 @@ from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup, thread_tokens
 
-BOX_LINES = 32
+_AT_ONCE = 32  # lines, where they make no box
 _QUADS = wgmma.ROWS // 2  # of a warpgroup
 
 
@@ -45,11 +44,17 @@ def _share_bytes(case: Case) -> int:
     return (F32 if case.has_scales else case.output).bits // 4 >> case.is_gated
 
 
-def describe(target: Target, sizes: Sizes) -> list[TensorMap]:
-    """C as bfloat16, without and with a gate. If its lines are not whole chunks, neither is used."""
+def describe(config: FinishingConfig, target: Target, sizes: Sizes) -> list[TensorMap]:
+    """C as bfloat16, without and with a gate. If its lines are not whole chunks, neither is used.
+
+    TMA drops what lies past the end of a matrix. So matrix i is the tile's worth of lines before line i.
+    """
     line = Bytes(ceil_div(target.line, CHUNK_BYTES) * CHUNK_BYTES)
-    extents, strides = (line, sizes.m, 1), Strides(line, line * Int64(sizes.m))
-    return [tma.describe(target.c, extents, strides, BOX_LINES, LINE_BYTES >> gated) for gated in (0, 1)]
+    start, extents = target.c - config.tile_tokens * line, (line, config.tile_tokens, Int64(sizes.m) + 1)
+    return [
+        tma.describe(start, extents, Strides(line, line), config.box_lines, LINE_BYTES >> gated)
+        for gated in (0, 1)
+    ]
 
 
 @cute.jit
@@ -70,7 +75,7 @@ def finish_tile(
     for index in cutlass.range_constexpr(len(among)):
         case, fixed = cases.COMMON[among[index]], cases.fix(finish, among[index])
         if found == among[index]:
-            store = _store_blocks if case.has_scales else _store_boxes
+            store = _store_blocks if case.has_scales else _store_plain
             largest = store(config, case, acc, fixed, c_maps, tile, count, sizes)
     if found == cases.ANY:
         largest = epilogue.store_batches(config, cases.ANY, acc, rows, finish, tile, count, sizes, Int32(1))
@@ -83,8 +88,8 @@ def _with_one_branch_less(config: FinishingConfig, terms: Affine) -> Affine:
     return terms._replace(a_rows=Int64(1)) if has_scales else terms
 
 
-def _shares(case: Case, acc: cute.Tensor, finish: Finish, box: int) -> list[Share]:
-    tokens = [each for each in thread_tokens(acc) if each[0] // BOX_LINES == box]
+def _shares(case: Case, acc: cute.Tensor, finish: Finish, first: int, lines: int = _AT_ONCE) -> list[Share]:
+    tokens = [each for each in thread_tokens(acc) if first <= each[0] < first + lines]
     if case.output == BF16 and not case.is_gated:  # packed first, a pair is put in order by one instruction
         in_order = cutlass.select_(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
         pairs = [(token, [acc[index] for index in indices]) for token, *indices in tokens]
@@ -130,7 +135,7 @@ def _leave(config: FinishingConfig, case: Case, shares: list[Share], first_line:
 
 
 @cute.jit
-def _store_boxes(
+def _store_plain(
     config: Constexpr[FinishingConfig],
     case: Constexpr[Case],
     acc: cute.Tensor,
@@ -141,67 +146,93 @@ def _store_boxes(
     sizes: Sizes,
 ) -> Float32:
     """Returns the largest magnitude that the thread stored."""
-    box_bytes = cutlass.const_expr(BOX_LINES * _QUADS * _share_bytes(case))
-    room = cutlass.const_expr(_buffer_bytes(config) // box_bytes if case.output == BF16 else 0)
-    start, target = _first_column(tile), finish.target
-    suits_tma = (start >= 0) & (start < sizes.n) & (target.line & (CHUNK_BYTES - 1) == 0)
-    staged = cutlass.select_(suits_tma, cutlass.min(count >> 5, room), Int32(0))
-    staged, largest = cute.arch.make_warp_uniform(staged), Float32(0)
-    column, first = tile.first_column + layout.first_weight(), wgmma.first_of_thread()[1]
-    has_column = (column >= 0) & (column < sizes.n)
-    own = target.c + Int64(tile.first_line + first) * target.line + Int64(column >> 1) * _share_bytes(case)
-    tokens_left = cutlass.select_(has_column, count - first, Int32(0))
-    if cutlass.const_expr(room):
-        staging.drain()
-        sync_warpgroup()
-    for box in cutlass.range_constexpr(ceil_div(config.tile_tokens, BOX_LINES)):
-        if box * BOX_LINES < count:
-            largest = amax.of(
-                [
-                    largest,
-                    _store_box(config, case, acc, finish, box, box < room, box < staged, own, tokens_left),
-                ]
-            )
-    if cutlass.const_expr(room):
-        ptx.emit("fence.proxy.async.shared::cta;")
-        sync_warpgroup()
-        for box in cutlass.range((cute.arch.thread_idx()[0] >> 5) & 3, staged, 4, unroll=1):
-            at = ((start >> 1) * _share_bytes(case), tile.first_line + box * BOX_LINES, 0)
-            tma.store(
-                c_maps[case.is_gated], at, _buffer(config) + box * box_bytes, when=cute.arch.lane_idx() == 0
-            )
-    return cutlass.select_(has_column, largest, Float32(0))
+    start, column = _first_column(tile), tile.first_column + layout.first_weight()
+    has_column, largest = (column >= 0) & (column < sizes.n), Float32(0)
+    tokens_left = cutlass.select_(has_column, count - wgmma.first_of_thread()[1], Int32(0))
+    if (start > -wgmma.ROWS) & (start < sizes.n):
+        if cutlass.const_expr(case.output != BF16):
+            largest = _store_directly(config, case, acc, finish, tile, count, tokens_left)
+        elif (start >= 0) & (finish.target.line & (CHUNK_BYTES - 1) == 0):
+            largest = _store_boxes(config, case, acc, finish, c_maps, tile, count, tokens_left)
+        else:
+            largest = _store_directly(config, case, acc, finish, tile, count, tokens_left)
+    return largest
 
 
 @cute.jit
-def _store_box(
+def _store_boxes(
     config: Constexpr[FinishingConfig],
     case: Constexpr[Case],
     acc: cute.Tensor,
     finish: Finish,
-    box: Constexpr[int],
-    has_room: Constexpr[bool],
-    is_staged: cutlass.Boolean,
-    own: Int64,
+    c_maps: tuple,
+    tile: Tile,
+    count: Int32,
     tokens_left: Int32,
 ) -> Float32:
-    shares, top = _shares(case, acc, finish, box), Float32(0)
-    if cutlass.const_expr(not has_room):
-        top = _store_directly(case, shares, own, finish.target.line, tokens_left)
-    elif is_staged:
-        _leave(config, case, shares, 0)
-        top = amax.of([value for share in shares for value in share.values])
-    else:
-        top = _store_directly(case, shares, own, finish.target.line, tokens_left)
-    return top
+    lines, largest = cutlass.const_expr(config.box_lines), Float32(0)
+    staging.drain()
+    sync_warpgroup()
+    for first in cutlass.range_constexpr(0, config.tile_tokens, lines):
+        if first < count:
+            shares = _shares(case, acc, finish, first, lines)
+            _leave(config, case, shares, first - first % (2 * lines))
+            _send(config, case, c_maps[case.is_gated], tile, count, first)
+            if finish.target.amax != 0:
+                if first + lines <= count:
+                    largest = amax.of([largest, _largest(shares)])
+                else:
+                    largest = amax.of([largest, _largest(shares, tokens_left)])
+    return cutlass.select_(tokens_left > 0, largest, Float32(0))
 
 
-def _store_directly(case: Case, shares: list[Share], own: Int64, line: Int64, tokens_left: Int32) -> Float32:
-    tops = []
-    for token, values, words in shares:
+def _send(
+    config: FinishingConfig, case: Case, c_map: TensorMap, tile: Tile, count: Int32, first: int
+) -> None:
+    """The box from the tile's line `first` on. After it, the other box is free."""
+    lines, size = config.box_lines, _share_bytes(case)
+    if 0 < first < config.tile_tokens - lines:
+        staging.drain()
+    ptx.emit("fence.proxy.async.shared::cta;")
+    sync_warpgroup()
+    at = ((_first_column(tile) >> 1) * size, config.tile_tokens - count + first, tile.first_line + count)
+    box = _buffer(config) + first % (2 * lines) * _QUADS * size
+    tma.store(c_map, at, box, when=cute.arch.thread_idx()[0] & 127 == 0)
+
+
+def _largest(shares: list[Share], tokens_left: Int32 | None = None) -> Float32:
+    if tokens_left is None:
+        return amax.of([value for share in shares for value in share.values])
+    return amax.of(
+        [cutlass.select_(token < tokens_left, amax.of(values), Float32(0)) for token, values, _ in shares]
+    )
+
+
+@cute.jit
+def _store_directly(
+    config: Constexpr[FinishingConfig],
+    case: Constexpr[Case],
+    acc: cute.Tensor,
+    finish: Finish,
+    tile: Tile,
+    count: Int32,
+    tokens_left: Int32,
+) -> Float32:
+    line, pair = finish.target.line, (tile.first_column + layout.first_weight()) >> 1
+    own = finish.target.c + Int64(tile.first_line + wgmma.first_of_thread()[1]) * line
+    own, largest = own + Int64(pair) * _share_bytes(case), Float32(0)
+    for first in cutlass.range_constexpr(0, config.tile_tokens, _AT_ONCE):
+        if first < count:
+            largest = amax.of(
+                [largest, _store(case, _shares(case, acc, finish, first), own, line, tokens_left)]
+            )
+    return largest
+
+
+def _store(case: Case, shares: list[Share], own: Int64, line: Int64, tokens_left: Int32) -> Float32:
+    for token, _, words in shares:
         memory.store("global", own + token * line, words, _share_bytes(case), when=token < tokens_left)
-        tops.append(cutlass.select_(token < tokens_left, amax.of(values), Float32(0)))
-    return amax.of(tops)
+    return _largest(shares, tokens_left)
 
 
 @cute.jit
@@ -220,8 +251,8 @@ def _store_blocks(
     for first in cutlass.range_constexpr(0, config.tile_tokens, 128):
         if (first < count) & (start >= 0) & (start < sizes.n):
             sync_warpgroup()  # with the readers of the lines before
-            for line in cutlass.range_constexpr(first, min(first + 128, config.tile_tokens), BOX_LINES):
-                _leave(config, case, _shares(case, acc, finish, line // BOX_LINES), first)
+            for line in cutlass.range_constexpr(first, min(first + 128, config.tile_tokens), _AT_ONCE):
+                _leave(config, case, _shares(case, acc, finish, line), first)
             sync_warpgroup()
             if first + (thread & -32) < count:
                 spot = Spot(tile.first_line + first + thread, start >> 1, first + thread < count)

@@ -45,7 +45,7 @@ def launch(
     addresses = tokens.toint(), weights.toint(), scales.toint()
     maps = gemm.describe(config, *addresses, schedule.as_one_matrix(sizes), work)
     finish = Finish(terms, activation, target)
-    kernel(config, *maps, *pairs.describe(target, sizes), table.toint(), finish, sizes, work).launch(
+    kernel(config, *maps, *pairs.describe(config, target, sizes), table.toint(), finish, sizes, work).launch(
         **gemm.launch_options(config, work.clusters), preferred_smem_carveout=100, stream=stream
     )
 
