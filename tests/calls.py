@@ -129,17 +129,23 @@ class TwoCrewsInPlace(RaggedInPlace):
         return [config for config in super()._gemms(weights) if config.two_crews]
 
 
+class TwoCrewsFast(RaggedFast):
+    def _gemms(self, weights):
+        return [config for config in super()._gemms(weights) if getattr(config, "two_crews", False)]
+
+
 def hoppers_ragged_kernels():
     """A route, a tile, and the kinds of a and b. The portable ones run there too."""
     narrow = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
     for route, tiles, pairs in (
-        (RaggedNarrow(), (8, 16, 24, 48, 64), narrow),
+        (RaggedNarrow(), (8, 16, 32, 48, 64), narrow),
         (TwoCrews(), (8, 8), narrow),
         (RaggedInPlace(), (8, 8), [(torch.bfloat16, "mxfp4"), (torch.bfloat16, "mxfp8")]),
         (TwoCrewsInPlace(), (8,), [(torch.bfloat16, "nvfp4")]),
         (RaggedNarrow(portable=True), (8, 16, 32), narrow),
         (RaggedWide(), (288, 288), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
         (RaggedFast(), (64, 64, 288, 288), [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]),
+        (TwoCrewsFast(), (64, 64), [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")]),
     ):
         yield from ((route, tile, pair) for tile, pair in zip(tiles, itertools.cycle(pairs)))
 

@@ -5,10 +5,12 @@ Operands are built and results checked on the CPU, so the GPU runs little but th
 
 import functools
 import itertools
+from unittest import mock
 
 import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm90, gemm, gemm_amax_wrapper, grouped_gemm, quantize
+from gemm_amax._routes import ragged_costs
 from gemm_amax._routes.in_place import StreamingInPlace
 from gemm_amax._routes.sm90.fused import FusedFolding
 from gemm_amax._routes.streaming import PortableStreaming
@@ -198,6 +200,7 @@ def run_groups():
         quantized.check_result((c.cpu(), amax.cpu()), test_grouped.reference(a, b, clamped or ends))
 
 
+@mock.patch.object(ragged_costs, "FEW_WAVES", 0)
 def run_ragged_kernels():
     for route, tile, pair in hoppers_ragged_kernels():
         print("ragged", type(route).__name__, tile, pair, flush=True)

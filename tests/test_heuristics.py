@@ -110,13 +110,14 @@ def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
 @pytest.mark.parametrize(
     ("each", "k", "kernel"),
     [
-        (16, 768, "ragged_stream_mxfp4_e2m1_bf16_24"),
-        (16, 4096, "ragged_wide_mxfp4_e2m1_e4m3_64"),
-        (48, 768, "ragged_wide_mxfp4_e2m1_e4m3_64"),
+        (2, 768, "ragged_stream_mxfp4_e2m1_bf16_8"),
+        (16, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
+        (16, 4096, "ragged_stream_mxfp4_e2m1_e4m3_64_two_crews"),
+        (48, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
         (256, 768, "ragged_wide_mxfp4_e2m1_e4m3_288"),
     ],
 )
-def test_fast_groups_with_few_rows_and_a_short_k_stay_on_the_streaming_loop(configs, each, k, kernel):
+def test_the_kernel_of_fast_groups_follows_their_rows_and_k(configs, each, k, kernel):
     a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS["mxfp4"])
     strides = ProductStrides(Strides(k, 0), Strides(k // 2, 0), Strides(4096, 0))
     kind = (a, b, Epilogue(BF16, Amax.FRESH), Activation(), None, True, True)

@@ -121,9 +121,10 @@ def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
         if isinstance(config, WideConfig):
             assert sums_end <= config.staging_bytes
             assert config.staging_bytes % 1024 == 0
+            assert 2 * config.box_lines * 128 <= config.staging_bytes // 2 // 1024 * 1024
         else:
             assert (
-                config.barrier_offset + 16 * config.stages
+                config.barrier_offset + 16 * config.stages + 4 * (16 + 32)  # with the ring of notes
                 <= config.sums_offset
                 < sums_end
                 <= config.used_bytes

@@ -24,7 +24,7 @@ def patches(n: int, columns: int) -> int:
 
 def likely_tiles(groups: Groups) -> float:
     """If each row goes to a random expert. The groups' sizes then vary by the root of their mean."""
-    used = min(groups.rows, groups.experts)
+    used = groups.experts * (1 - (1 - 1 / groups.experts) ** groups.rows)
     mean = groups.rows / used
     spread = math.sqrt(mean * (1 - 1 / groups.experts))
     sizes = [

@@ -12,7 +12,7 @@ from gemm_amax._core.problem import Amax, GroupedProblem, Problem
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import groups as grouping
 from gemm_amax._routes import ragged_costs, streaming
-from gemm_amax._routes.slots import AT
+from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs, rows, wide
 from gemm_amax_kernels.common.formats import (
     BF16,
@@ -29,6 +29,7 @@ from gemm_amax_kernels.ragged.config import (
     Groups,
     InPlaceConfig,
     NarrowConfig,
+    NarrowFastConfig,
     OpeningConfig,
     RaggedConfig,
     RaggedWideConfig,
@@ -36,6 +37,8 @@ from gemm_amax_kernels.ragged.config import (
     Work,
 )
 from gemm_amax_kernels.streaming.config import TILE_WEIGHTS
+
+_WORD_BYTES = 4
 
 
 def _all_rows(problem: GroupedProblem) -> Problem:
@@ -150,8 +153,12 @@ class RaggedInPlace(_Ragged):
 
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
         product = self._product(problem, device, self._tokens(_all_rows(problem), device), grouping.ENDS)
-        clearing = [(ClearConfig(), AT.amax)] if problem.epilogue.amax else []
-        return Launches(device, [*clearing, (*product, int(problem.follows_a_product))])
+        _, config, groups = self._choose(problem, device)
+        waves = ragged_costs.likely_waves(config, groups, _patches(problem.sizes.n, 1), device.sm_count)
+        claims = WORKSPACE if waves > ragged_costs.FEW_WAVES else NULL
+        clearing = [(ClearConfig(), AT.amax, claims)] if problem.epilogue.amax or claims else []
+        launches = [*clearing, (*product, claims, int(problem.follows_a_product))]
+        return Launches(device, launches, _WORD_BYTES if claims else 0)
 
 
 class RaggedNarrow(_AfterAnOpening):
@@ -162,7 +169,7 @@ class RaggedNarrow(_AfterAnOpening):
         if self._portable:
             return [NarrowConfig(weights, tile, portable=True) for tile in (8, 16, 32)]
         return [
-            *(NarrowConfig(weights, tile) for tile in (8, 16, 24, 48, 64)),
+            *(NarrowConfig(weights, tile) for tile in (8, 16, 32, 48, 64)),
             NarrowConfig(weights, 8, two_crews=True),
         ]
 
@@ -191,7 +198,6 @@ class RaggedNarrow(_AfterAnOpening):
 
 class RaggedWide(_AfterAnOpening):
     operand: Number = BF16
-    tiles: tuple[int, ...] = (288,)
 
     def serves(self, problem: GroupedProblem) -> bool:
         stored = rows.stored(tuple(self.formats))
@@ -199,7 +205,7 @@ class RaggedWide(_AfterAnOpening):
         return problem.has_ends and takes_a and problem.b in stored
 
     def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]:
-        return [RaggedWideConfig(weights, tile, self.operand) for tile in self.tiles]
+        return [RaggedWideConfig(weights, operand=self.operand)]
 
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
         dense = _all_rows(problem)
@@ -227,8 +233,13 @@ class RaggedWide(_AfterAnOpening):
 
 class RaggedFast(RaggedWide):
     operand = E4M3
-    tiles = (64, 288)
     formats = rows.FOLDABLE
+
+    def _gemms(self, weights: ScaledWeights) -> Sequence[RaggedConfig]:
+        return [
+            *(NarrowFastConfig(weights, two_crews=two) for two in (False, True)),
+            *super()._gemms(weights),
+        ]
 
     def serves(self, problem: GroupedProblem) -> bool:
         return problem.fast and super().serves(problem)

@@ -1,39 +1,65 @@
 """How long a ragged kernel takes, in µs, if each row goes to a random expert. Fitted on Hopper."""
 
 import math
+from typing import NamedTuple
 
 from gemm_amax._routes import groups as grouping
 from gemm_amax_kernels.common.formats import BF16
-from gemm_amax_kernels.ragged.config import FETCH_BYTES, Groups, NarrowConfig, RaggedConfig
+from gemm_amax_kernels.ragged.config import (
+    FETCH_BYTES,
+    Groups,
+    NarrowConfig,
+    NarrowFastConfig,
+    RaggedConfig,
+    RaggedWideConfig,
+)
 
+
+class _Tile(NamedTuple):
+    """An SM's time for each step of a tile, and for the rest. Both may grow with the tile's width."""
+
+    step: float
+    step_per_line: float
+    rest: float
+    rest_per_line: float
+
+
+FEW_WAVES = 2  # In so few, claiming tiles gains nothing.
 _LAUNCHES = 3.0
-# An SM's time for a step of one tile. For the wide loops it grows with the width that the tile takes.
-_NARROW_STEP, _TWO_CREWS_STEP = {8: 0.33, 16: 0.38, 24: 0.41, 32: 0.45, 48: 0.5, 64: 0.55}, 0.35
-_EXACT_STEP, _FAST_STEP = (0.7, 0.0027), {64: (0.29, 0.0022), 288: (0.33, 0.0023)}
-_EPILOGUE = {1: (0.7, 0.014), 2: (0.4, 0.008)}  # by the CTAs of an SM, which hide each other's
-_WIDE_TILE = 0.9  # what a tile of the wide loops takes besides, which tells where K is short
+_LAST_CLAIM = 0.6  # the waves by which CTAs that claim their tiles end later than an even share would
+_NARROW_STEP, _TWO_CREWS_STEP = {8: 0.34, 16: 0.38, 32: 0.41, 48: 0.46, 64: 0.55}, 0.35
+_NARROW_REST = {1: (0.7, 0.014), 2: (0.4, 0.008)}  # by the CTAs of an SM, which hide each other's
+_NARROW_FAST = {1: _Tile(0.37, 0, 0.3, 0.04), 2: _Tile(0.38, 0, 0, 0.02)}
+_WIDE_EXACT, _WIDE_FAST = _Tile(0.7, 0.0027, 1.6, 0.014), _Tile(0.33, 0.0023, 1.6, 0.014)
 # Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used.
-_REFETCHING = 1.15
+_REFETCHING = 1.06
 
 
-def _step(config: RaggedConfig, width: float) -> float:
-    if isinstance(config, NarrowConfig):
-        return _TWO_CREWS_STEP if config.two_crews else _NARROW_STEP[config.tile_tokens]
-    fixed, per_line = _EXACT_STEP if config.operand == BF16 else _FAST_STEP[config.tile_tokens]
-    return fixed + per_line * width
+def _tile(config: RaggedConfig) -> _Tile:
+    if isinstance(config, RaggedWideConfig):
+        return _WIDE_EXACT if config.operand == BF16 else _WIDE_FAST
+    if config.is_fast:
+        return _NARROW_FAST[config.ctas_per_sm]
+    step = _TWO_CREWS_STEP if config.two_crews else _NARROW_STEP[config.tile_tokens]
+    return _Tile(step, 0, *_NARROW_REST[config.ctas_per_sm])
+
+
+def likely_waves(config: RaggedConfig, groups: Groups, across: int, sm_count: int) -> float:
+    """A tile of tokens meets `across` tiles of weights."""
+    return grouping.likely_tiles(groups) * across / (sm_count * config.ctas_per_sm)
 
 
 def time(
     config: RaggedConfig, groups: Groups, across: int, steps: int, line_bytes: int, sm_count: int
 ) -> float:
-    """A tile of tokens meets `across` tiles of weights, whose rows have `line_bytes`."""
-    tiles, ctas = grouping.likely_tiles(groups), config.ctas_per_sm
-    width, (fixed, per_line) = config.tile_tokens, _EPILOGUE[ctas]
-    if not isinstance(config, NarrowConfig):
-        width = next((each for each in config.widths if each >= groups.rows / tiles), width)
-        fixed += _WIDE_TILE
-    step = _step(config, width) * (
-        _REFETCHING if ctas == 2 and width == 8 and line_bytes % FETCH_BYTES else 1
-    )
-    waves = math.ceil(tiles * across / (sm_count * ctas))
-    return _LAUNCHES + waves * ctas * (steps * step + fixed + per_line * width)
+    """The rows of the weights have `line_bytes`."""
+    width, waves = config.tile_tokens, likely_waves(config, groups, across, sm_count)
+    if isinstance(config, (NarrowFastConfig, RaggedWideConfig)):
+        lines = groups.rows / grouping.likely_tiles(groups)
+        width = next((each for each in config.widths if each >= lines), width)
+    claims = isinstance(config, NarrowConfig) and waves > FEW_WAVES
+    waves, tile = waves + _LAST_CLAIM if claims else math.ceil(waves), _tile(config)
+    if config.ctas_per_sm == 2 and line_bytes % FETCH_BYTES:
+        tile = tile._replace(step=tile.step * _REFETCHING)
+    each = steps * (tile.step + tile.step_per_line * width) + tile.rest + tile.rest_per_line * width
+    return _LAUNCHES + waves * config.ctas_per_sm * each

@@ -14,7 +14,7 @@ from gemm_amax_kernels.ragged.config import RaggedConfig
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
-from tests.calls import TwoCrews, on_the_ragged_kernel
+from tests.calls import TwoCrews, TwoCrewsFast, TwoCrewsInPlace, on_the_ragged_kernel
 from tests.cases import assert_identical
 from tests.interpreted.edits import editing, replace
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
@@ -48,7 +48,7 @@ def check_terms(gpu, sizes, pair, tile, dtype, route=None, n=72, k=160):
     [
         ((BF16, "nvfp4"), 8, BF16),
         ((F16, "mxfp8"), 16, F16),
-        pytest.param(("mxfp8", "mxfp4"), 24, F32, marks=SLOW),
+        pytest.param(("mxfp8", "mxfp4"), 32, F32, marks=SLOW),
         pytest.param(("nvfp4", "nvfp4"), 64, torch.float8_e4m3fn, marks=SLOW),
         pytest.param(("mxfp8_e5m2", "mxfp8_e5m2"), 48, torch.float8_e5m2, marks=SLOW),
         pytest.param((F16, "mxfp4"), 48, BF16, marks=SLOW),
@@ -62,7 +62,6 @@ def test_on_hopper(hopper, pair, tile, dtype):
 @pytest.mark.parametrize(
     ("pair", "tile", "dtype", "route"),
     [
-        (("mxfp8", "mxfp4"), 64, F32, ragged.RaggedFast()),
         pytest.param((BF16, "nvfp4"), 288, BF16, ragged.RaggedWide(), marks=SLOW),
         pytest.param(("nvfp4", "nvfp4"), 288, F16, ragged.RaggedWide(), marks=SLOW),
         pytest.param((BF16, "mxfp8"), 288, F32, ragged.RaggedWide(), marks=SLOW),
@@ -74,6 +73,38 @@ def test_the_wide_main_loops(hopper, pair, tile, dtype, route):
     """These scales are so close that folding loses nothing, and the interpreter's FP8 sums keep all bits."""
     with mock.patch.object(route, "serves", return_value=True):
         check_terms(hopper, [3, 0, tile + 3 * tile // 5], pair, tile, dtype, route, n=136)
+
+
+@pytest.mark.parametrize(
+    ("route", "pair"),
+    [(ragged.RaggedFast(), ("mxfp8", "mxfp4")), pytest.param(TwoCrewsFast(), ("mxfp8", "mxfp8"), marks=SLOW)],
+    ids=["one crew", "two crews"],
+)
+def test_the_narrow_fast_loop_in_every_width(hopper, route, pair):
+    with mock.patch.object(route, "serves", return_value=True):
+        check_terms(hopper, [17, 0, 32, 33, 48, 49, 65], pair, 64, BF16, route, n=8, k=288)
+
+
+@SLOW
+@pytest.mark.parametrize("activation", [None, GPT_OSS], ids=str)
+def test_a_wide_tiles_boxes_stop_at_the_end_of_its_group(hopper, activation):
+    """Another cluster has the next group, so a box that ran on would be a race."""
+    hopper.sm_count = 4
+    a, b, ends = operands([97, 200, 1], "cpu", n=64, k=32)
+    with on_the_ragged_kernel(288, ragged.RaggedWide()):
+        wide, amax = run(a, b, ends, activation=activation)
+        assert_same_bits(run(a, b, ends, BF16, activation=activation), (wide.bfloat16(), amax))
+    check_within(1e-6, (wide, amax), activated(reference(a, b, ends), activation))
+
+
+@pytest.mark.parametrize(("experts", "claims"), [(2, 0), (7, 7)])
+def test_in_place_the_ctas_claim_their_tiles_unless_the_waves_are_few(hopper, experts, claims):
+    """Each claim but a CTA's last gets a tile, and its first tile takes none."""
+    hopper.sm_count = 2
+    a, b, ends = operands([1] * experts, "cpu", (BF16, "mxfp4"), n=128, k=32)
+    with on_the_ragged_kernel(8, TwoCrewsInPlace()):
+        check_result(run(a, b, ends), reference(a, b, ends), F32)
+    assert hopper.traces[-1].count("atom") == claims
 
 
 def test_two_crews_share_the_steps_of_each_tile(hopper):
@@ -171,7 +202,7 @@ def test_a_block_scaled_output_is_the_float32_one_quantized(hopper, format, acti
 
 
 @pytest.mark.parametrize(
-    ("kind", "tile"), [(F16, 8), ("nvfp4", 16), pytest.param(BF16, 24, marks=SLOW)], ids=label
+    ("kind", "tile"), [(F16, 8), ("nvfp4", 16), pytest.param(BF16, 32, marks=SLOW)], ids=label
 )
 def test_gemm_with_a_gate_is_one_group(hopper, kind, tile):
     a = quantized.exact_operand((3, tile // 2 - 1, 32), kind, "cpu")

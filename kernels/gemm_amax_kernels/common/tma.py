@@ -136,10 +136,10 @@ def load(
         ptx.emit(f"{_LOAD}.multicast::cluster{operands}, $6;", *inputs, Uint16(ctas), when=~alone)
 
 
-def load_locally(source: TensorMap, at: tuple, smem: Int32, barrier: Int32) -> None:
+def load_locally(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, when: Any = None) -> None:
     """`load`, naming this CTA's memory. For the cluster's, ptxas calls a routine with a stack on SM120."""
     text = _LOAD.replace("shared::cluster", "shared::cta") + " [$0], [$1, {$2, $3, $4}], [$5];"
-    ptx.emit(text, smem, source.get_ptr(), *map(Int32, at), barrier)
+    ptx.emit(text, smem, source.get_ptr(), *map(Int32, at), barrier, when=when)
 
 
 def multicast(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: int, when: Any = None) -> None:

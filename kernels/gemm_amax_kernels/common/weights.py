@@ -2,9 +2,18 @@
 
 from dataclasses import dataclass
 
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, E4M3, Blocking, Number
+from gemm_amax_kernels.common.formats import (
+    ATOM_BLOCKS,
+    ATOM_BYTES,
+    E2M1,
+    E4M3,
+    FP4_HEADROOM,
+    Blocking,
+    Number,
+)
 
 STEP_K = 128
+FOLD_TABLE_BYTES = 32 * 8  # see `sm90.folding`
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,12 @@ class ScaledWeights:
         E4M3 scale is 1.75 × 2^8 and bfloat16 ends below 2^128, so a scale can take only 2^119. That leaves 7.
         """
         return 7 if self.blocking.scale == E4M3 else 0
+
+    def gain_as(self, operand: Number) -> int:
+        """The same if the tensor cores multiply `operand`. Folded fp4 is too large."""
+        if operand == E4M3:
+            return -FP4_HEADROOM if self.element == E2M1 else 0
+        return self.gain
 
     @property
     def scale_bytes(self) -> int:

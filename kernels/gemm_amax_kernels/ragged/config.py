@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Bytes, ScaleRule, Strides
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.common.formats import E4M3, Number, ceil_div
+from gemm_amax_kernels.common.weights import FOLD_TABLE_BYTES, ScaledWeights
 from gemm_amax_kernels.sm90.rows.config import RowsConfig
 from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
 from gemm_amax_kernels.streaming.config import (
@@ -20,9 +21,6 @@ from gemm_amax_kernels.streaming.config import (
 ENTRY_BYTES = 16  # in the table of tiles
 FETCH_BYTES = 256  # what L2 fetches at a time of the weights, which are `streamed`
 LANE_COLUMNS = 4  # of C, which a lane stores at once
-BATCH_LINES = 64  # of sums, which pass through shared memory at a time
-# A full tile is a little over 256 tokens, so that groups of about a power of two do not end in a sliver.
-_WIDTHS = {64: (16, 24, 32, 40, 48, 64), 288: (96, 144, 192, 224, 256, 288)}
 _SWIZZLE_BYTES = 1024
 _SM_SHARED_BYTES = 228 * 1024  # on Hopper
 
@@ -109,14 +107,16 @@ class OpeningConfig:
 class NarrowConfig(StreamConfig):
     """The stages stay in use from tile to tile, so the sums have a place of their own, after the barriers.
 
-    A second CTA on the SM does what a second crew would, and also hides the first one's epilogue. Only if
-    the tiles are so few that each CTA has an SM to itself, `two_crews` are quicker.
+    A second CTA on the SM does what a second crew would, and also hides the first one's epilogue. `two_crews`
+    are quicker if the tiles are few, or if their rows end inside a fetch of L2's.
     """
 
+    weights: ScaledWeights
     two_crews: bool = False
 
     module: ClassVar[str] = "gemm_amax_kernels.ragged.narrow"
     cluster: ClassVar[int] = 1
+    is_fast: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -124,7 +124,7 @@ class NarrowConfig(StreamConfig):
 
     @property
     def gain(self) -> int:
-        return self.weights.gain
+        return self.weights.gain_as(self.operand)
 
     @property
     def crews(self) -> int:
@@ -136,12 +136,18 @@ class NarrowConfig(StreamConfig):
         return 2 if self.tile_tokens <= 48 and not self.two_crews else 1
 
     @property
+    def box_tokens(self) -> int:
+        return self.tile_tokens
+
+    @property
     def batch_lines(self) -> int:
-        return 16 if self.tile_tokens in (32, 48) else self.tile_tokens  # what the registers have room for
+        """Of sums, which pass through shared memory at a time: what the registers have room for."""
+        return 16 if self.tile_tokens in (32, 48) else self.tile_tokens
 
     @property
     def sums_bytes(self) -> int:
-        return self.batch_lines * SUMS_PITCH
+        """A second crew's sums pass through them all at once."""
+        return (self.tile_tokens if self.two_crews else self.batch_lines) * SUMS_PITCH
 
     @property
     def room_for_stages(self) -> int:
@@ -191,14 +197,43 @@ class InPlaceConfig(NarrowConfig):
 
 
 @dataclass(frozen=True)
+class NarrowFastConfig(NarrowConfig):
+    """The table that folds fp4 follows the sums."""
+
+    tile_tokens: int = 64
+    operand: Number = E4M3
+
+    is_fast: ClassVar[bool] = True
+    widths: ClassVar[tuple[int, ...]] = (16, 24, 32, 40, 48, 64)
+    box_tokens: ClassVar[int] = 32
+
+    @property
+    def batch_lines(self) -> int:
+        return 16 * self.crews
+
+    @property
+    def ctas_per_sm(self) -> int:
+        return 2 // self.crews
+
+    @property
+    def room_for_stages(self) -> int:
+        return super().room_for_stages - FOLD_TABLE_BYTES
+
+    @property
+    def fold_table_offset(self) -> int:
+        return self.sums_offset + self.sums_bytes
+
+    @property
+    def used_bytes(self) -> int:
+        return self.fold_table_offset + FOLD_TABLE_BYTES
+
+
+@dataclass(frozen=True)
 class FinishingConfig(WideConfig):
     """It ends in `pairs`. Its staging holds a batch of sums, and all that no stage can use."""
 
     sums_offset: ClassVar[int] = 0
-
-    @property
-    def batch_lines(self) -> int:
-        return BATCH_LINES // self.ctas_per_sm
+    batch_lines: ClassVar[int] = 64
 
     @property
     def box_lines(self) -> int:
@@ -213,17 +248,18 @@ class FinishingConfig(WideConfig):
 
 @dataclass(frozen=True)
 class RaggedWideConfig(FinishingConfig):
+    """A full tile is a little over 256 tokens, so that groups of about a power of two end in no sliver."""
+
+    tile_tokens: int = 288
+
     module: ClassVar[str] = "gemm_amax_kernels.ragged.wide"
     decodes_ahead: ClassVar[bool] = True
     cluster: ClassVar[int] = PAIR
+    widths: ClassVar[tuple[int, ...]] = (96, 144, 192, 224, 256, 288)
 
     @property
     def name(self) -> str:
         return f"ragged_{super().name}"
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        return _WIDTHS[self.tile_tokens]
 
     @property
     def box_tokens(self) -> int:

@@ -16,7 +16,7 @@ from gemm_amax_kernels.common import barriers, memory, tma
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import narrow, own_table, schedule
+from gemm_amax_kernels.ragged import narrow, notes, own_table, schedule
 from gemm_amax_kernels.ragged.config import Groups, InPlaceConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -38,16 +38,17 @@ def launch(
     target: Target,
     sizes: Sizes,
     work: Work,
+    claims: cute.Pointer,
     follows_a_product: Int32,
     stream: CUstream,
 ) -> None:
-    """The table must have room for the most tiles that M rows can make."""
+    """The table must have room for the most tiles that M rows can make. `claims` may be null."""
     flat = schedule.as_one_matrix(sizes)
     maps = scaled_weights.describe(config.weights, weights.toint(), scales.toint(), flat, work)
     finish = Finish(terms, activation, target)
-    kernel(config, *maps, a.toint(), ends.toint(), finish, sizes, work, follows_a_product).launch(
-        **narrow.launch_options(config, work), stream=stream
-    )
+    kernel(
+        config, *maps, a.toint(), ends.toint(), finish, sizes, work, claims.toint(), follows_a_product
+    ).launch(**narrow.launch_options(config, work), stream=stream)
 
 
 @cute.kernel
@@ -60,6 +61,7 @@ def kernel(
     finish: Finish,
     sizes: Sizes,
     work: Work,
+    claims: Int64,
     follows_a_product: Int32,
 ) -> None:
     warp, work = cute.arch.make_warp_uniform(cute.arch.warp_idx()), work._replace(parts=Int32(1))
@@ -67,6 +69,7 @@ def kernel(
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map)
         layout.ring(config).init(1 + 32, 32 * CREW_WARPS)
+        notes.init(config)
         cute.arch.mbarrier_init_fence()
     if follows_a_product == 0:
         cute.arch.griddepcontrol_wait()
@@ -75,41 +78,42 @@ def kernel(
 
     if warp == config.math_warps:
         with cute.arch.elect_one():
-            load_weights(config, (weight_map, scale_map), table, sizes, work)
+            load_weights(config, (weight_map, scale_map), table, claims, sizes, work)
     else:
         schedule.wait_and_let_start()
         if warp < config.math_warps:
-            narrow.compute_tiles(config, table, finish, sizes, work, warp)
+            narrow.compute_tiles(config, finish, sizes, work, warp)
         else:
-            load_tokens(config, a, table, sizes, work, warp - config.math_warps - 1)
+            load_tokens(config, a, sizes, work, warp - config.math_warps - 1)
 
 
 @cute.jit
 def load_weights(
-    config: Constexpr[InPlaceConfig], maps: tuple, table: Int32, sizes: Sizes, work: Work
+    config: Constexpr[InPlaceConfig], maps: tuple, table: Int32, claims: Int64, sizes: Sizes, work: Work
 ) -> None:
-    turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
-    for patch in cutlass.range(first, end, stride, unroll=1):
+    turn, index = Int32(0), Int32(0)
+    patch, end, _ = schedule.own_patches(config, table, work)
+    while patch < end:
         tile = schedule.find_tile(config, table, patch, sizes, work)
+        notes.send(config, index, tile)
         place = Place(tile.first_line, tile.weight_row, Int32(0), Int32(0), tile.steps)
         for nth in cutlass.range(tile.steps, unroll=1):
             layout.ring(config).wait_empty(turn)
             gemm.load_weights(config, maps, place, schedule.step_at(tile, nth, work), turn, 0)
             turn += 1
+        patch, index = schedule.next_patch(patch, claims, work), index + 1
+    notes.send_end(config, index)
 
 
 @cute.jit
-def load_tokens(
-    config: Constexpr[InPlaceConfig], a: Int64, table: Int32, sizes: Sizes, work: Work, member: Int32
-) -> None:
+def load_tokens(config: Constexpr[InPlaceConfig], a: Int64, sizes: Sizes, work: Work, member: Int32) -> None:
     """The warps take the steps in turn. Each has its tokens in registers before it waits for their stage."""
-    first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
-    warps = config.reordering_warps
-    for patch in cutlass.range(first, end, stride, unroll=1):
-        tile = schedule.find_tile(config, table, patch, sizes, work)
+    first_turn, index, warps = Int32(0), Int32(0), config.reordering_warps
+    while notes.has_tile(config, index):
+        tile = notes.take(config, index)
         for nth in cutlass.range((member - first_turn) & (warps - 1), tile.steps, warps, unroll=1):
             pass_on(config, a, tile, schedule.step_at(tile, nth, work), first_turn + nth, sizes, work)
-        first_turn += tile.steps
+        first_turn, index = first_turn + tile.steps, index + 1
 
 
 def pass_on(

@@ -3,8 +3,8 @@
     table ──▶ loader ──full──▶ ring of stages ──▶ 8 math warps ──▶ epilogue ──▶ C, amax
                      ◀─empty──                    decode, multiply
 
-The ring runs on from one tile to the next, so weights arrive during an epilogue. Up to 48 tokens, two CTAs
-share an SM.
+The loader claims the tiles, and names them in `notes`. The ring runs on from one to the next, so weights
+arrive during an epilogue. A fast product has the main loop of `narrow_fast`.
 """
 
 from typing import Any
@@ -16,11 +16,12 @@ from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import amax, memory, tma
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
+from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import epilogue, schedule
+from gemm_amax_kernels.ragged import epilogue, narrow_fast, notes, schedule
+from gemm_amax_kernels.ragged import table as tables
 from gemm_amax_kernels.ragged.config import NarrowConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
-from gemm_amax_kernels.ragged.table import Table
 from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
 from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K
 from gemm_amax_kernels.streaming.epilogue import add_parts
@@ -46,7 +47,7 @@ def launch(
     extents, flat = (work.token_bytes, sizes.m * work.parts, 1), schedule.as_one_matrix(sizes)
     kernel(
         config,
-        tma.describe(tokens.toint(), extents, work.token_strides, config.tile_tokens),
+        tma.describe(tokens.toint(), extents, work.token_strides, config.box_tokens),
         *scaled_weights.describe(config.weights, weights.toint(), scales.toint(), flat, work),
         table.toint(),
         Finish(terms, activation, target),
@@ -81,12 +82,15 @@ def kernel(
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map)
         layout.ring(config).init(1, CREW_WARPS)
+        notes.init(config)
         cute.arch.mbarrier_init_fence()
+    if warp == 1:
+        narrow_fast.set_up(config)
     cute.arch.sync_threads()
     schedule.wait_and_let_start()
 
     if warp < config.math_warps:
-        compute_tiles(config, table, finish, sizes, work, warp)
+        compute_tiles(config, finish, sizes, work, warp)
     else:
         with cute.arch.elect_one():
             load_tiles(config, token_map, (weight_map, scale_map), table, sizes, work)
@@ -101,56 +105,82 @@ def load_tiles(
     sizes: Sizes,
     work: Work,
 ) -> None:
-    first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
-    for patch in cutlass.range(first, end, stride, unroll=1):
+    first_turn, index = Int32(0), Int32(0)
+    patch, end, _ = schedule.own_patches(config, table, work)
+    while patch < end:
         tile = schedule.find_tile(config, table, patch, sizes, work)
+        notes.send(config, index, tile)
         for turn in cutlass.range(first_turn, first_turn + tile.steps, unroll=1):
             step = schedule.step_at(tile, turn - first_turn, work)
             place = Place(tile.first_line, tile.weight_row, Int32(0), step - turn, tile.steps)
             layout.ring(config).wait_empty(turn)
-            gemm.load_stage(config, token_map, weight_maps, place, turn)
-        first_turn += tile.steps
+            if cutlass.const_expr(config.is_fast):
+                narrow_fast.load_stage(
+                    config, token_map, weight_maps, place, turn, tile.end_line - tile.first_line
+                )
+            else:
+                gemm.load_stage(config, token_map, weight_maps, place, turn)
+        first_turn, index = first_turn + tile.steps, index + 1
+        patch = schedule.next_patch(patch, tables.claims(table), work)
+    notes.send_end(config, index)
 
 
 @cute.jit
 def compute_tiles(
-    config: Constexpr[NarrowConfig], table: Table, finish: Finish, sizes: Sizes, work: Work, warp: Int32
+    config: Constexpr[NarrowConfig], finish: Finish, sizes: Sizes, work: Work, warp: Int32
 ) -> None:
-    """Every step counts as whole, since a tensor pads its scales with zeros."""
-    first_turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
-    crew, member, largest = warp >> 3 if config.crews > 1 else 0, warp & 7, Float32(0)
+    first_turn, index = Int32(0), Int32(0)
+    crew, member, largest = warp >> 3 if config.crews > 1 else Int32(0), warp & 7, Float32(0)
     acc, rows = gemm.multiplier(config).accumulators(config.tile_tokens), scaled_weights.thread_rows(member)
-    offsets = gemm.find_offsets(config, member)
-    for patch in cutlass.range(first, end, stride, unroll=1):
-        tile = schedule.find_tile(config, table, patch, sizes, work)
+    offsets = (narrow_fast if cutlass.const_expr(config.is_fast) else gemm).find_offsets(config, member)
+    while notes.has_tile(config, index):
+        tile = notes.read(config, index)
         steps = cute.arch.make_warp_uniform(tile.steps)
         fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
         acc.fill(0.0)
-        for step in cutlass.range((crew - first_turn) & (config.crews - 1), steps, config.crews, unroll=1):
-            gemm.multiply_step(config, acc, first_turn + step, Int32(STEP_K), offsets)
-        gemm.multiplier(config).wait(0)
-        first_turn += steps
+        turns = (first_turn + ((crew - first_turn) & (config.crews - 1)), first_turn + steps)
+        if cutlass.const_expr(config.is_fast):
+            narrow_fast.multiply(config, acc, turns, offsets, epilogue.count_lines(acc, tile))
+        else:
+            multiply(config, acc, turns, offsets)
+        tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
+        first_turn, index = first_turn + steps, index + 1
         if cutlass.const_expr(config.crews > 1):
-            join_crews(config, acc, crew)
+            join_crews(config, acc, crew, tile.end_line - tile.first_line)
         if crew == 0:
             if work.parts == 2:
                 join_parts(acc)
             top = epilogue.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work.parts)
             largest = amax.of([largest, top])
-    if (crew == 0) & (first < end):
+    if (crew == 0) & (index > 0):
         amax.publish_prepared(largest, finish.target.amax)
 
 
-def join_crews(config: NarrowConfig, acc: cute.Tensor, crew: Int32) -> None:
-    """The first gets the second's sums, through the place where its own then go."""
-    size, thread = 4 * cute.size(acc), cute.arch.thread_idx()[0] & (32 * CREW_WARPS - 1)
-    address = memory.shared_base() + config.sums_offset + thread * size
-    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=32 * config.math_warps)
-    words = [acc[index].bitcast(Uint32) for index in range(cute.size(acc))]
-    memory.store("shared", address, words, size, when=crew == 1)
-    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=32 * config.math_warps)
-    for index, word in enumerate(memory.load("shared", address, size, when=crew == 0)):
-        acc[index] += word.bitcast(Float32)
+@cute.jit
+def multiply(config: Constexpr[NarrowConfig], acc: cute.Tensor, turns: tuple, offsets: tuple) -> None:
+    """Every step counts as whole, since a tensor pads its scales with zeros."""
+    for turn in cutlass.range(turns[0], turns[1], config.crews, unroll=1):
+        gemm.multiply_step(config, acc, turn, Int32(STEP_K), offsets)
+    gemm.multiplier(config).wait(0)
+
+
+def join_crews(config: NarrowConfig, acc: cute.Tensor, crew: Int32, lines: Int32) -> None:
+    """The first gets the second's sums, through the place where its own then go. A chunk is of 8 lines."""
+    threads, chunks = 32 * CREW_WARPS, range(cute.size(acc) // 4)
+    start = (
+        memory.shared_base() + config.sums_offset + (cute.arch.thread_idx()[0] & (threads - 1)) * CHUNK_BYTES
+    )
+    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=2 * threads)
+    for chunk in chunks:
+        words = [acc[4 * chunk + later].bitcast(Uint32) for later in range(4)]
+        when = (crew == 1) & (8 * chunk < lines)
+        memory.store("shared", start + chunk * threads * CHUNK_BYTES, words, CHUNK_BYTES, when)
+    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=2 * threads)
+    for chunk in chunks:
+        when = (crew == 0) & (8 * chunk < lines)
+        words = memory.load("shared", start + chunk * threads * CHUNK_BYTES, CHUNK_BYTES, when)
+        for index, word in enumerate(words, 4 * chunk):
+            acc[index] += word.bitcast(Float32)
 
 
 def join_parts(acc: cute.Tensor) -> None:

@@ -1,12 +1,12 @@
-"""The tiles of C that a CTA computes, one after another. Its loader and its math warps each work them out."""
+"""The tiles of C that a CTA computes, one after another."""
 
 from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Int32, Int64
 
-from gemm_amax_kernels.common import scheduler
+from gemm_amax_kernels.common import ptx, scheduler
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.ragged import table as tables
@@ -34,6 +34,15 @@ def wait_and_let_start() -> None:
 def own_patches(config: RaggedConfig, table: tables.Table, work: Work) -> tuple[Int32, Int32, Int32]:
     """As the arguments of `range`."""
     return cute.arch.block_idx()[0] // config.cluster, tables.count(table) * work.patches, work.clusters
+
+
+@cute.jit
+def next_patch(patch: Int32, claims: Int64, work: Work) -> Int32:
+    """CTAs that wait for memory drift apart. So if a word counts `claims`, each takes the first free one."""
+    if claims != 0:
+        cute.arch.griddepcontrol_wait()  # for the launch that clears it
+        (patch,) = ptx.fetch([Int32], "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", claims)
+    return patch + work.clusters
 
 
 def find_tile(config: RaggedConfig, table: tables.Table, patch: Int32, sizes: Sizes, work: Work) -> Tile:

@@ -37,6 +37,11 @@ def find(table: Table, index: Int32) -> list[Int32]:
     return list(map(Int32, memory.load(_space(table), _entry(table, index), ENTRY_BYTES)[:3]))
 
 
+def claims(table: Int64) -> Int64:
+    """The word after the count starts as 0, for `schedule.next_patch`."""
+    return table + 4
+
+
 def _entry(table: Table, index: Int32) -> Table:
     return table + type(table)(index + 1) * ENTRY_BYTES
 
@@ -80,7 +85,7 @@ def fill(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
         end = end_of(ends, groups, expert, line)
         tiles, line = tiles + scheduler.divide(end - line + groups.tile_lines - 1, groups.tile_lines)[0], end
     index = of_earlier_lanes(tiles, lambda a, b: a + b)
-    memory.store("global", table, [Uint32(index + tiles)], 4, when=cute.arch.lane_idx() == 31)
+    memory.store("global", table, [Uint32(index + tiles), Uint32(0)], 8, when=cute.arch.lane_idx() == 31)
 
     for expert in cutlass.range(first, stop, unroll=1):
         end = end_of(ends, groups, expert, start)

@@ -97,8 +97,7 @@ def load_tiles(
         tile = schedule.find_tile(config, table, patch, sizes, work)
         tokens = ceil_div(width_of(config, tile), PAIR * config.box_tokens) * (PAIR * config.box_tokens)
         for line in cutlass.range(tile.steps * config.stages_per_step, unroll=1):
-            at = schedule.step_at(tile, line, work) if cutlass.const_expr(config.ctas_per_sm > 1) else line
-            load_stage(config, maps, tile, tokens, at, turn)
+            load_stage(config, maps, tile, tokens, line, turn)
             turn += 1
 
 

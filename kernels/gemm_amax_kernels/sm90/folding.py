@@ -5,14 +5,25 @@ A block is shifted down by how far its scale is below that one. An MXFP4 block c
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cutlass
+import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
-from gemm_amax_kernels.common import convert, ptx
-from gemm_amax_kernels.common.formats import E4M3, F16, FP4_HEADROOM
+from gemm_amax_kernels.common import convert, memory, ptx
+from gemm_amax_kernels.common.formats import E2M1, E4M3, F16, FP4_HEADROOM, Number
+from gemm_amax_kernels.common.weights import FOLD_TABLE_BYTES
 
 _E2M1_IN_F16X2 = (0x38000000, 0x3E003C00, 0x42004000, 0x46004400)
+_ENTRY_BYTES = 8
+
+
+class Fold(NamedTuple):
+    """What folds a lane's block, which is a table or a factor, and the scale of the folded row."""
+
+    folder: list[Uint32]
+    scale: Float32
 
 
 def factor(steps_down: Int32) -> Uint32:
@@ -52,3 +63,34 @@ def apply(bits: int, words: list[Uint32], folder: list[Uint32]) -> list[Uint32]:
     if bits == 4:
         return [four for word in words for four in convert.look_up_e2m1(word, tuple(folder))]
     return [_shift(convert.fp8_to_f16x2(word, E4M3), *folder) for word in words]
+
+
+def fill_table(element: Number, table: Int32) -> None:
+    """In shared memory, entry i is e2m1's eight magnitudes, folded down by i. One warp calls this."""
+    if element == E2M1:
+        lane = cute.arch.lane_idx()
+        memory.store("shared", table + _ENTRY_BYTES * lane, e2m1_table(lane), _ENTRY_BYTES)
+
+
+def own_code() -> Int32:
+    """What selects the lane's scale byte from a step's four."""
+    return 0x4440 + (cute.arch.lane_idx() & 3)
+
+
+def plan(element: Number, codes: Uint32, own: Int32, table: Int32) -> Fold:
+    """For a row of weights whose step has these four scale bytes."""
+    # The high byte of each half decides a comparison of halves, so two instructions compare four bytes.
+    halves = ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", codes, codes << 8)
+    top = cutlass.max(halves, halves << 16) >> 24
+    down = Int32(top - convert.permute(codes, 0, own))
+    if element != E2M1:
+        return Fold([factor(down)], scale(top))
+    entry = table + _ENTRY_BYTES * cutlass.min(down, FOLD_TABLE_BYTES // _ENTRY_BYTES - 1)
+    return Fold(memory.load("shared", entry, _ENTRY_BYTES), scale(top))
+
+
+def add_step(acc: cute.Tensor, first_token: int, partial: cute.Tensor, scales: list[Float32]) -> None:
+    """Under the scales of the upper and the lower row. The FMAs stay before the MMAs that reuse `partial`."""
+    for index in range(cute.size(partial)):
+        at, by = first_token // 2 + index, scales[index // 2 % 2]
+        acc[at] = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", partial[index], by, acc[at])[0]

@@ -104,7 +104,7 @@ class StreamConfig:
 
     @property
     def token_bytes(self) -> int:
-        return self.tile_tokens * STEP_K * 2
+        return self.tile_tokens * STEP_K * self.operand.bits // 8
 
     @property
     def weight_bytes(self) -> int:

@@ -69,18 +69,22 @@ def find_offsets(config: Any, warp: Int32) -> Offsets:
     return Offsets(*(cute.arch.shuffle_sync(offset, lane) for offset in (elements, scales)))
 
 
-def read(config: Any, stage: Stage, k_left: Int32, offsets: Offsets) -> list[Row]:
+def read_elements(config: Any, stage: Stage, offset: Int32, lower: int) -> list[Uint32]:
     """The lower row is eight further on, where the swizzle repeats."""
-    kind, rows = config.weights, []
+    line_bytes, words = config.weights.line_bytes, []
+    for byte in range(0, line_bytes // 4, CHUNK_BYTES):
+        words += memory.load("shared", stage.weights + (offset ^ byte) + lower * line_bytes, CHUNK_BYTES)
+    return words
+
+
+def read(config: Any, stage: Stage, k_left: Int32, offsets: Offsets) -> list[Row]:
     # Past K the elements are zeros, but their scales are padding and may be NaN.
-    is_inside = (cute.arch.lane_idx() & 3) * LANE_K < k_left
+    is_inside, rows = (cute.arch.lane_idx() & 3) * LANE_K < k_left, []
     for lower in (0, 8):
-        words = []
-        for byte in range(0, kind.line_bytes // 4, CHUNK_BYTES):
-            address = stage.weights + (offsets.elements ^ byte) + lower * kind.line_bytes
-            words += memory.load("shared", address, CHUNK_BYTES)
+        words = read_elements(config, stage, offsets.elements, lower)
         address = stage.scales + offsets.scales + memory.scale_offset(lower, 0)
-        rows.append(Row(words, *memory.load("shared", address, LANE_K // kind.blocking.size, when=is_inside)))
+        codes = memory.load("shared", address, LANE_K // config.weights.blocking.size, when=is_inside)
+        rows.append(Row(words, *codes))
     return rows
 
 

@@ -4,17 +4,16 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Bytes, Strides
-from gemm_amax_kernels.common.formats import ATOM_BYTES, BF16, E2M1, E4M3, FP4_HEADROOM, Number
-from gemm_amax_kernels.common.weights import ScaledWeights
+from gemm_amax_kernels.common.formats import ATOM_BYTES, BF16, E4M3, Number
+from gemm_amax_kernels.common.weights import FOLD_TABLE_BYTES, ScaledWeights
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (128, 160, 208, 256)  # each about a quarter more than the last
 STEP_K = 128
 PAIR = 2  # the CTAs of a cluster. They have the same tokens, and neighbouring weights.
 MATH_WARPS = 8  # 16 weights each
-FOLD_TABLE_BYTES = 32 * 8
-# By the CTAs that share an SM: the registers of a thread of each warpgroup together, and shared memory.
-_REGISTERS_FOR_THREE, _SHARED_BYTES = {1: 504, 2: 240}, {1: 227 * 1024, 2: 113 * 1024}
+_REGISTERS_FOR_THREE = 504  # a thread of each warpgroup together
+_SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES, _LINE_BYTES = 256, 128
 
 
@@ -62,6 +61,7 @@ class WideConfig:
     operand: Number = BF16
 
     module: ClassVar[str] = "gemm_amax_kernels.sm90.wide.gemm"
+    ctas_per_sm: ClassVar[int] = 1
     decodes_ahead: ClassVar[bool] = False  # see `exact`
     is_short_of_registers: ClassVar[bool] = False  # see `partials`
 
@@ -72,14 +72,7 @@ class WideConfig:
     @property
     def gain(self) -> int:
         """The sums are this many powers of two too small."""
-        if self.operand == E4M3:
-            return -FP4_HEADROOM if self.weights.element == E2M1 else 0
-        return self.weights.gain
-
-    @property
-    def ctas_per_sm(self) -> int:
-        """With few tokens, the MMAs are too short to hide one warpgroup's waits behind the other's work."""
-        return 2 if self.tile_tokens < min(TILE_TOKENS) else 1
+        return self.weights.gain_as(self.operand)
 
     @property
     def box_tokens(self) -> int:
@@ -88,13 +81,11 @@ class WideConfig:
     @property
     def loader_registers(self) -> int:
         """The loader's warpgroup gives what it can spare to the two that hold accumulators."""
-        if self.ctas_per_sm == 2:
-            return 32
         return 24 if self.tile_tokens >= max(TILE_TOKENS) and self.operand == E4M3 else 40
 
     @property
     def math_registers(self) -> int:
-        return (_REGISTERS_FOR_THREE[self.ctas_per_sm] - self.loader_registers) // 2
+        return (_REGISTERS_FOR_THREE - self.loader_registers) // 2
 
     @property
     def stage_k(self) -> int:
@@ -129,7 +120,7 @@ class WideConfig:
     @property
     def room(self) -> int:
         """For the staging and the stages."""
-        return _SHARED_BYTES[self.ctas_per_sm] - FOLD_TABLE_BYTES - _BARRIER_BYTES
+        return _SHARED_BYTES - FOLD_TABLE_BYTES - _BARRIER_BYTES
 
     @property
     def stages(self) -> int:

@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Uint32
+from cutlass import Constexpr, Int32, Uint32
 
-from gemm_amax_kernels.common import convert, memory, ptx
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E2M1, E4M3, ceil_div
+from gemm_amax_kernels.common import memory
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E4M3, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.sm90 import folding, wgmma
 from gemm_amax_kernels.sm90.wide import layout
-from gemm_amax_kernels.sm90.wide.config import FOLD_TABLE_BYTES, PAIR, WideConfig
+from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
 
-_TABLE_ENTRIES = FOLD_TABLE_BYTES // 8
 # Up to this many tokens, registers hold a step's sums beside the totals. Wider tiles go in equal parts.
 _TOKENS_AT_ONCE, _PART = 160, 128
 
@@ -33,19 +32,12 @@ class Offsets(NamedTuple):
     own_code: Int32
 
 
-class Fold(NamedTuple):
-    """What folds a lane's block, which is a table or a factor, and the scale of the folded row."""
-
-    folder: list[Uint32]
-    scale: Float32
+def _table(config: WideConfig) -> Int32:
+    return memory.shared_base() + config.table_offset
 
 
 def set_up(config: WideConfig) -> None:
-    """Entry i of the table is e2m1's eight magnitudes, folded down by i. One warp calls this."""
-    if config.weights.element == E2M1:
-        lane = cute.arch.lane_idx()
-        address = memory.shared_base() + config.table_offset + 8 * lane
-        memory.store("shared", address, folding.e2m1_table(lane), 8)
+    folding.fill_table(config.weights.element, _table(config))
 
 
 @cute.jit
@@ -77,14 +69,14 @@ def multiply(
             if cutlass.const_expr(token + 2 * cute.size(partial) == width):
                 blocks = _read_blocks(config, offsets, next_turn)
                 layout.ring(config).release_in_cluster(turn, PAIR)
-            _add(acc, token, partial, scales)
+            folding.add_step(acc, token, partial, scales)
 
 
 def _find_offsets(config: WideConfig) -> Offsets:
     """Through a shuffle, or the compiler would work them out again in each step, to spare registers."""
     upper, lane, line_bytes = layout.thread_rows()[0], cute.arch.lane_idx(), config.weight_line_bytes
     block = memory.swizzled(upper, (lane & 3) * (line_bytes // 4), line_bytes)
-    offsets = (block, memory.scale_offset(upper, Int32(0)), 0x4440 + (lane & 3))
+    offsets = (block, memory.scale_offset(upper, Int32(0)), folding.own_code())
     return Offsets(*(cute.arch.shuffle_sync(offset, lane) for offset in offsets))
 
 
@@ -102,26 +94,10 @@ def _read_blocks(config: WideConfig, offsets: Offsets, turn: Int32) -> list[list
     ]
 
 
-def _read_folds(config: WideConfig, offsets: Offsets, turn: Int32) -> list[Fold]:
+def _read_folds(config: WideConfig, offsets: Offsets, turn: Int32) -> list[folding.Fold]:
     layout.ring(config).wait_full(turn)
     places = [offsets.scales ^ memory.scale_offset(Int32(row), Int32(0)) for row in (0, 1)]
     rows = [memory.load("shared", layout.stage(config, turn).scales + place, ATOM_BLOCKS) for place in places]
-    return [_plan_fold(config, codes, offsets.own_code) for (codes,) in rows]
-
-
-def _plan_fold(config: WideConfig, codes: Uint32, own_code: Int32) -> Fold:
-    # The high byte of each half decides a comparison of halves, so two instructions compare four bytes.
-    halves = ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", codes, codes << 8)
-    top = cutlass.max(halves, halves << 16) >> 24
-    down = Int32(top - convert.permute(codes, 0, own_code))
-    if config.weights.element != E2M1:
-        return Fold([folding.factor(down)], folding.scale(top))
-    entry = memory.shared_base() + config.table_offset + 8 * cutlass.min(down, _TABLE_ENTRIES - 1)
-    return Fold(memory.load("shared", entry, 8), folding.scale(top))
-
-
-def _add(acc: cute.Tensor, first_token: int, partial: cute.Tensor, scales: list[Float32]) -> None:
-    """The FMAs keep their place, before the MMAs that overwrite `partial`."""
-    for index in range(cute.size(partial)):
-        at, scale = first_token // 2 + index, scales[index // 2 % 2]
-        acc[at] = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", partial[index], scale, acc[at])[0]
+    return [
+        folding.plan(config.weights.element, codes, offsets.own_code, _table(config)) for (codes,) in rows
+    ]
