@@ -154,7 +154,8 @@ class RaggedInPlace(_Ragged):
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
         product = self._product(problem, device, self._tokens(_all_rows(problem), device), grouping.ENDS)
         _, config, groups = self._choose(problem, device)
-        waves = ragged_costs.likely_waves(config, groups, _patches(problem.sizes.n, 1), device.sm_count)
+        tiles, across = grouping.likely_tiles(groups), _patches(problem.sizes.n, 1)
+        waves = ragged_costs.count_waves(config, tiles, across, device.sm_count)
         claims = WORKSPACE if waves > ragged_costs.FEW_WAVES else NULL
         clearing = [(ClearConfig(), AT.amax, claims)] if problem.epilogue.amax or claims else []
         launches = [*clearing, (*product, claims, int(problem.follows_a_product))]

@@ -44,19 +44,19 @@ def _tile(config: RaggedConfig) -> _Tile:
     return _Tile(step, 0, *_NARROW_REST[config.ctas_per_sm])
 
 
-def likely_waves(config: RaggedConfig, groups: Groups, across: int, sm_count: int) -> float:
-    """A tile of tokens meets `across` tiles of weights."""
-    return grouping.likely_tiles(groups) * across / (sm_count * config.ctas_per_sm)
+def count_waves(config: RaggedConfig, tiles: float, across: int, sm_count: int) -> float:
+    """Each of the `tiles` of tokens meets `across` tiles of weights."""
+    return tiles * across / (sm_count * config.ctas_per_sm)
 
 
 def time(
     config: RaggedConfig, groups: Groups, across: int, steps: int, line_bytes: int, sm_count: int
 ) -> float:
     """The rows of the weights have `line_bytes`."""
-    width, waves = config.tile_tokens, likely_waves(config, groups, across, sm_count)
+    tiles = grouping.likely_tiles(groups)
+    width, waves = config.tile_tokens, count_waves(config, tiles, across, sm_count)
     if isinstance(config, (NarrowFastConfig, RaggedWideConfig)):
-        lines = groups.rows / grouping.likely_tiles(groups)
-        width = next((each for each in config.widths if each >= lines), width)
+        width = next((each for each in config.widths if each >= groups.rows / tiles), width)
     claims = isinstance(config, NarrowConfig) and waves > FEW_WAVES
     waves, tile = waves + _LAST_CLAIM if claims else math.ceil(waves), _tile(config)
     if config.ctas_per_sm == 2 and line_bytes % FETCH_BYTES:
