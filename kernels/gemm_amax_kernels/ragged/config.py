@@ -116,11 +116,14 @@ class NarrowConfig(StreamConfig):
 
     module: ClassVar[str] = "gemm_amax_kernels.ragged.narrow"
     cluster: ClassVar[int] = 1
-    is_fast: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
         return f"ragged_{super().name}" + "_two_crews" * self.two_crews
+
+    @property
+    def is_fast(self) -> bool:
+        return self.operand == E4M3
 
     @property
     def gain(self) -> int:
@@ -203,7 +206,6 @@ class NarrowFastConfig(NarrowConfig):
     tile_tokens: int = 64
     operand: Number = E4M3
 
-    is_fast: ClassVar[bool] = True
     widths: ClassVar[tuple[int, ...]] = (16, 24, 32, 40, 48, 64)
     box_tokens: ClassVar[int] = 32
 

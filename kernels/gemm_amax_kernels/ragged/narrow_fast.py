@@ -5,8 +5,6 @@ since its scheduler has three others to run. Their time adds to that of the fold
 several widths, and a tile takes the least that holds its tokens.
 """
 
-from typing import NamedTuple
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
@@ -17,6 +15,7 @@ from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.ragged.config import NarrowConfig, NarrowFastConfig
 from gemm_amax_kernels.sm90 import folding, wgmma
+from gemm_amax_kernels.sm90.folding import Offsets
 from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
 from gemm_amax_kernels.streaming.layout import Place
 
@@ -24,22 +23,10 @@ _TOKENS_AT_ONCE = 48  # Registers hold a step's sums for so many. Wider tiles go
 _LOWER_ROW = 8
 
 
-class Offsets(NamedTuple):
-    """In a stage, the lane's block of its upper row, and that row's scales. Then a selector of its scale."""
-
-    block: Int32
-    scales: Int32
-    own_code: Int32
-
-
-def _table(config: NarrowFastConfig) -> Int32:
-    return memory.shared_base() + config.fold_table_offset
-
-
 def set_up(config: NarrowConfig) -> None:
     """The exact loop needs nothing."""
-    if isinstance(config, NarrowFastConfig):
-        folding.fill_table(config.weights.element, _table(config))
+    if config.is_fast:
+        folding.fill_table(config)
 
 
 def find_offsets(config: NarrowFastConfig, warp: Int32) -> Offsets:
@@ -92,7 +79,7 @@ def _multiply_step(
     places = [stage.scales + offsets.scales + memory.scale_offset(row, 0) for row in (0, _LOWER_ROW)]
     codes = [memory.load("shared", place, ATOM_BLOCKS)[0] for place in places]
     blocks = [scaled_weights.read_elements(config, stage, offsets.block, row) for row in (0, _LOWER_ROW)]
-    folds = [folding.plan(element, each, offsets.own_code, _table(config)) for each in codes]
+    folds = [folding.plan(config, each, offsets) for each in codes]
     rows = [
         folding.apply(element.bits, block, fold.folder) for block, fold in zip(blocks, folds, strict=True)
     ]

@@ -5,18 +5,26 @@ A block is shifted down by how far its scale is below that one. An MXFP4 block c
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.common import convert, memory, ptx
-from gemm_amax_kernels.common.formats import E2M1, E4M3, F16, FP4_HEADROOM, Number
+from gemm_amax_kernels.common.formats import E2M1, E4M3, F16, FP4_HEADROOM
 from gemm_amax_kernels.common.weights import FOLD_TABLE_BYTES
 
 _E2M1_IN_F16X2 = (0x38000000, 0x3E003C00, 0x42004000, 0x46004400)
 _ENTRY_BYTES = 8
+
+
+class Offsets(NamedTuple):
+    """In a stage, the lane's block of its upper row, and that row's scales. Then a selector of its scale."""
+
+    block: Int32
+    scales: Int32
+    own_code: Int32
 
 
 class Fold(NamedTuple):
@@ -65,11 +73,15 @@ def apply(bits: int, words: list[Uint32], folder: list[Uint32]) -> list[Uint32]:
     return [_shift(convert.fp8_to_f16x2(word, E4M3), *folder) for word in words]
 
 
-def fill_table(element: Number, table: Int32) -> None:
+def _table_entry(config: Any, index: Int32) -> Int32:
+    return memory.shared_base() + config.fold_table_offset + _ENTRY_BYTES * index
+
+
+def fill_table(config: Any) -> None:
     """In shared memory, entry i is e2m1's eight magnitudes, folded down by i. One warp calls this."""
-    if element == E2M1:
+    if config.weights.element == E2M1:
         lane = cute.arch.lane_idx()
-        memory.store("shared", table + _ENTRY_BYTES * lane, e2m1_table(lane), _ENTRY_BYTES)
+        memory.store("shared", _table_entry(config, lane), e2m1_table(lane), _ENTRY_BYTES)
 
 
 def own_code() -> Int32:
@@ -77,15 +89,15 @@ def own_code() -> Int32:
     return 0x4440 + (cute.arch.lane_idx() & 3)
 
 
-def plan(element: Number, codes: Uint32, own: Int32, table: Int32) -> Fold:
+def plan(config: Any, codes: Uint32, offsets: Offsets) -> Fold:
     """For a row of weights whose step has these four scale bytes."""
     # The high byte of each half decides a comparison of halves, so two instructions compare four bytes.
     halves = ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", codes, codes << 8)
     top = cutlass.max(halves, halves << 16) >> 24
-    down = Int32(top - convert.permute(codes, 0, own))
-    if element != E2M1:
+    down = Int32(top - convert.permute(codes, 0, offsets.own_code))
+    if config.weights.element != E2M1:
         return Fold([factor(down)], scale(top))
-    entry = table + _ENTRY_BYTES * cutlass.min(down, FOLD_TABLE_BYTES // _ENTRY_BYTES - 1)
+    entry = _table_entry(config, cutlass.min(down, FOLD_TABLE_BYTES // _ENTRY_BYTES - 1))
     return Fold(memory.load("shared", entry, _ENTRY_BYTES), scale(top))
 
 

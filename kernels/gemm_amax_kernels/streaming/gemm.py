@@ -34,6 +34,7 @@ from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K, ScaledWeights
 from gemm_amax_kernels.streaming.layout import Place
 
 WARM_STEPS = 2  # more would hold up the loads behind them
+LINES_PER_STEP = 2 * STEP_K // LINE_BYTES
 
 
 def is_scaled(config: StreamConfig) -> bool:
@@ -175,9 +176,8 @@ def load_stage(
     load_weights(config, weight_maps, place, step, turn, 0 if config.in_place else config.token_bytes)
     if config.in_place:
         barriers.arrive_expecting(landed, config.token_bytes)
-    lines = config.token_bytes // (config.tile_tokens * LINE_BYTES)
-    for line in range(lines):
-        at = ((step * lines + line) * LINE_BYTES, place.token_row, place.batch)
+    for line in range(LINES_PER_STEP):
+        at = ((step * LINES_PER_STEP + line) * LINE_BYTES, place.token_row, place.batch)
         load(token_map, at, token_line(config, turn, line), landed)
 
 

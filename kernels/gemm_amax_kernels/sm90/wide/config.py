@@ -127,12 +127,12 @@ class WideConfig:
         return (self.room - self.staging_bytes) // self.stage_bytes
 
     @property
-    def table_offset(self) -> int:
+    def fold_table_offset(self) -> int:
         return self.staging_bytes + self.stages * self.stage_bytes
 
     @property
     def barrier_offset(self) -> int:
-        return self.table_offset + FOLD_TABLE_BYTES
+        return self.fold_table_offset + FOLD_TABLE_BYTES
 
     @property
     def shared_bytes(self) -> int:

@@ -7,8 +7,6 @@ that scale multiplies the step's sums. Nothing has to be known of the weight bef
 Lane t takes the t-th block of the step, and `rows` puts the tokens in the matching order.
 """
 
-from typing import NamedTuple
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
@@ -17,6 +15,7 @@ from gemm_amax_kernels.common import memory
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E4M3, ceil_div
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.sm90 import folding, wgmma
+from gemm_amax_kernels.sm90.folding import Offsets
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
 
@@ -24,20 +23,8 @@ from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
 _TOKENS_AT_ONCE, _PART = 160, 128
 
 
-class Offsets(NamedTuple):
-    """In a stage, the lane's block of its upper row, and that row's scales. Then a selector of its scale."""
-
-    block: Int32
-    scales: Int32
-    own_code: Int32
-
-
-def _table(config: WideConfig) -> Int32:
-    return memory.shared_base() + config.table_offset
-
-
 def set_up(config: WideConfig) -> None:
-    folding.fill_table(config.weights.element, _table(config))
+    folding.fill_table(config)
 
 
 @cute.jit
@@ -98,6 +85,4 @@ def _read_folds(config: WideConfig, offsets: Offsets, turn: Int32) -> list[foldi
     layout.ring(config).wait_full(turn)
     places = [offsets.scales ^ memory.scale_offset(Int32(row), Int32(0)) for row in (0, 1)]
     rows = [memory.load("shared", layout.stage(config, turn).scales + place, ATOM_BLOCKS) for place in places]
-    return [
-        folding.plan(config.weights.element, codes, offsets.own_code, _table(config)) for (codes,) in rows
-    ]
+    return [folding.plan(config, codes, offsets) for (codes,) in rows]
