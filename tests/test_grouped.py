@@ -132,7 +132,7 @@ def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair):
     if native_class() is not GemmAmaxSm90:
         pytest.skip("needs Hopper")
     sizes = [random.Random(e).choice([0, 1, tile - 1, tile, 3 * tile + 1]) for e in range(40)]
-    sizes[:9] = [tile + tile * ninths // 9 for ninths in range(9)]  # a last tile of every width
+    sizes[:18] = [tile + tile * parts // 18 for parts in range(18)]  # a last tile of every width
     a, b, ends = operands(sizes, "cuda", pair, n=1344, k=1190, unused=5)
     bias = normal(40, 1344, device="cuda")
     with on_the_ragged_kernel(tile, route):
@@ -149,6 +149,30 @@ def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair):
         check_within(quantized.FAST_BOUND, first, reference(a, b, ends, bias))
     else:
         check_result(first, reference(a, b, ends, bias), torch.float32)
+
+
+def check_a_large_scale_in_each_block(device, tile, format, n, k):
+    """Each weight has one, in another block than its neighbour. In the second expert, some are NaN."""
+    a, b, ends = operands([2, 1], device, ("mxfp8", format), n, k)
+    weights = torch.arange(n, device=device)
+    blocks = (7 * weights) % b.scales.shape[-1]
+    b.scales[0, weights, blocks] += 4  # which leaves these coarse elements exact
+    b.scales[1, weights[::3], blocks[::3]] = 255
+    with on_the_ragged_kernel(tile, RaggedFast()):
+        c, amax = run(a, b, ends, precision="fast")
+    expected = reference(a, b, ends)
+    assert torch.equal(c.isnan(), expected.isnan())
+    assert amax.isnan()
+    assert (c - expected).nan_to_num().norm() <= quantized.FAST_BOUND * expected.nan_to_num().norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("tile", [64, 288])
+def test_folding_finds_a_weights_largest_scale_wherever_it_lies(tile, format):
+    if native_class() is not GemmAmaxSm90:
+        pytest.skip("needs Hopper")
+    check_a_large_scale_in_each_block("cuda", tile, format, n=328, k=2880)
 
 
 @pytest.mark.gpu

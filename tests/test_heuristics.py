@@ -108,20 +108,20 @@ def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
 
 
 @pytest.mark.parametrize(
-    ("each", "k", "kernel"),
+    ("experts", "each", "k", "kernel"),
     [
-        (2, 768, "ragged_stream_mxfp4_e2m1_bf16_8"),
-        (16, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
-        (16, 4096, "ragged_stream_mxfp4_e2m1_e4m3_64_two_crews"),
-        (48, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
-        (256, 768, "ragged_wide_mxfp4_e2m1_e4m3_288"),
+        (128, 2, 768, "ragged_stream_mxfp4_e2m1_bf16_8"),
+        (128, 16, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
+        (8, 16, 4096, "ragged_stream_mxfp4_e2m1_e4m3_64_two_crews"),
+        (128, 48, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
+        (128, 256, 768, "ragged_wide_mxfp4_e2m1_e4m3_288"),
     ],
 )
-def test_the_kernel_of_fast_groups_follows_their_rows_and_k(configs, each, k, kernel):
+def test_the_kernel_of_fast_groups_follows_their_sizes(configs, experts, each, k, kernel):
     a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS["mxfp4"])
     strides = ProductStrides(Strides(k, 0), Strides(k // 2, 0), Strides(4096, 0))
     kind = (a, b, Epilogue(BF16, Amax.FRESH), Activation(), None, True, True)
-    problem = GroupedProblem(Sizes(128 * each, 2048, k, 128), strides, *kind)
+    problem = GroupedProblem(Sizes(experts * each, 2048, k, experts), strides, *kind)
     plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
     assert plan.launches[-1][0].name == kernel
 

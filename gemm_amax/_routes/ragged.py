@@ -50,8 +50,8 @@ def _all_rows(problem: GroupedProblem) -> Problem:
     return Problem(sizes, problem.strides, problem.a, problem.b, epilogue)
 
 
-def _patches(n: int, cluster: int) -> int:
-    return grouping.patches(n, cluster * TILE_WEIGHTS)
+def _across(n: int) -> int:
+    return grouping.patches(n, TILE_WEIGHTS)
 
 
 class _Ragged(Route[GroupedProblem]):
@@ -75,18 +75,14 @@ class _Ragged(Route[GroupedProblem]):
         (m, n, k, experts), dense, options = problem.sizes, _all_rows(problem), []
         for config in self._gemms(streaming.weights(dense)):
             groups = Groups(experts, m, streaming.parts(dense), config.tile_tokens)
-            shape = (
-                _patches(n, config.cluster) * config.cluster,
-                ceil_div(k, STEP_K),
-                problem.strides.b.line,
-            )
+            shape = (_across(n), ceil_div(k, STEP_K), problem.strides.b.line)
             options.append((ragged_costs.time(config, groups, *shape, device.sm_count), config, groups))
         return min(options, key=lambda option: option[0])
 
     def estimate(self, problem: GroupedProblem, device: Device) -> float:
         (m, n, k, experts), dense = problem.sizes, _all_rows(problem)
         time, _, groups = self._choose(problem, device)
-        counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * _patches(n, 1))
+        counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * _across(n))
         if (
             not grouping.has_whole_runs(problem)
             or max(counts) > grouping.LARGEST_COUNT
@@ -99,10 +95,10 @@ class _Ragged(Route[GroupedProblem]):
         self, problem: GroupedProblem, device: Device, tokens: rows.Tokens, groups_at: int
     ) -> Launch:
         _, config, groups = self._choose(problem, device)
-        patches = _patches(problem.sizes.n, config.cluster)
+        across = _across(problem.sizes.n)
         work = Work(
-            min(groups.most_tiles * patches, max(1, device.sm_count * config.ctas_per_sm // config.cluster)),
-            patches,
+            min(groups.most_tiles * across, device.sm_count * config.ctas_per_sm),
+            across,
             groups.parts,
             tokens.strides.line,
             tokens.strides,
@@ -154,7 +150,7 @@ class RaggedInPlace(_Ragged):
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
         product = self._product(problem, device, self._tokens(_all_rows(problem), device), grouping.ENDS)
         _, config, groups = self._choose(problem, device)
-        tiles, across = grouping.likely_tiles(groups), _patches(problem.sizes.n, 1)
+        tiles, across = grouping.likely_tiles(groups), _across(problem.sizes.n)
         waves = ragged_costs.count_waves(config, tiles, across, device.sm_count)
         claims = WORKSPACE if waves > ragged_costs.FEW_WAVES else NULL
         clearing = [(ClearConfig(), AT.amax, claims)] if problem.epilogue.amax or claims else []

@@ -8,7 +8,6 @@ from gemm_amax_kernels.common.formats import BF16
 from gemm_amax_kernels.ragged.config import (
     FETCH_BYTES,
     Groups,
-    NarrowConfig,
     NarrowFastConfig,
     RaggedConfig,
     RaggedWideConfig,
@@ -29,8 +28,8 @@ _LAUNCHES = 3.0
 _LAST_CLAIM = 0.6  # the waves by which CTAs that claim their tiles end later than an even share would
 _NARROW_STEP, _TWO_CREWS_STEP = {8: 0.34, 16: 0.38, 32: 0.41, 48: 0.46, 64: 0.55}, 0.35
 _NARROW_REST = {1: (0.7, 0.014), 2: (0.4, 0.008)}  # by the CTAs of an SM, which hide each other's
-_NARROW_FAST = {1: _Tile(0.37, 0, 0.3, 0.04), 2: _Tile(0.38, 0, 0, 0.02)}
-_WIDE_EXACT, _WIDE_FAST = _Tile(0.7, 0.0027, 1.6, 0.014), _Tile(0.33, 0.0023, 1.6, 0.014)
+_NARROW_FAST = {1: _Tile(0.37, 0, 0.35, 0.03), 2: _Tile(0.36, 0, 0.16, 0.02)}
+_WIDE_EXACT, _WIDE_FAST = _Tile(0.7, 0.0027, 1.6, 0.014), _Tile(0.31, 0.0021, 1.6, 0.014)
 # Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used.
 _REFETCHING = 1.06
 
@@ -57,9 +56,8 @@ def time(
     width, waves = config.tile_tokens, count_waves(config, tiles, across, sm_count)
     if isinstance(config, (NarrowFastConfig, RaggedWideConfig)):
         width = next((each for each in config.widths if each >= groups.rows / tiles), width)
-    claims = isinstance(config, NarrowConfig) and waves > FEW_WAVES
-    waves, tile = waves + _LAST_CLAIM if claims else math.ceil(waves), _tile(config)
-    if config.ctas_per_sm == 2 and line_bytes % FETCH_BYTES:
+    waves, tile = waves + _LAST_CLAIM if waves > FEW_WAVES else math.ceil(waves), _tile(config)
+    if config.ctas_per_sm == 2 and not config.is_fast and line_bytes % FETCH_BYTES:
         tile = tile._replace(step=tile.step * _REFETCHING)
     each = steps * (tile.step + tile.step_per_line * width) + tile.rest + tile.rest_per_line * width
     return _LAUNCHES + waves * config.ctas_per_sm * each

@@ -18,7 +18,7 @@ from tests.calls import TwoCrews, TwoCrewsFast, TwoCrewsInPlace, on_the_ragged_k
 from tests.cases import assert_identical
 from tests.interpreted.edits import editing, replace
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
-from tests.test_grouped import SENSELESS, operands, reference, run
+from tests.test_grouped import SENSELESS, check_a_large_scale_in_each_block, operands, reference, run
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -86,10 +86,24 @@ def test_the_narrow_fast_loop_in_every_width(hopper, route, pair):
 
 
 @SLOW
+def test_the_wide_fast_loop_in_every_width(hopper):
+    route = ragged.RaggedFast()
+    with mock.patch.object(route, "serves", return_value=True):
+        sizes = [1, 97, 145, 193, 209, 225, 241, 257, 273]
+        check_terms(hopper, sizes, ("mxfp8", "mxfp4"), 288, BF16, route, n=8, k=160)
+
+
+@pytest.mark.parametrize(("tile", "format"), [(288, "mxfp4"), pytest.param(64, "mxfp8", marks=SLOW)])
+def test_folding_finds_a_weights_largest_scale_wherever_it_lies(hopper, tile, format):
+    """Ten steps take the first scout twice round its loop."""
+    check_a_large_scale_in_each_block("cpu", tile, format, n=64, k=1280)
+
+
+@SLOW
 @pytest.mark.parametrize("activation", [None, GPT_OSS], ids=str)
 def test_a_wide_tiles_boxes_stop_at_the_end_of_its_group(hopper, activation):
-    """Another cluster has the next group, so a box that ran on would be a race."""
-    hopper.sm_count = 4
+    """Another CTA has the next group, so a box that ran on would be a race."""
+    hopper.sm_count = 2
     a, b, ends = operands([97, 200, 1], "cpu", n=64, k=32)
     with on_the_ragged_kernel(288, ragged.RaggedWide()):
         wide, amax = run(a, b, ends, activation=activation)

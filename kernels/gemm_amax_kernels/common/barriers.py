@@ -93,6 +93,13 @@ class Ring(NamedTuple):
         # This waits for the previous lap. A new barrier counts "lap -1" as over, so the first is free.
         wait(self.empty(turn), self._lap(turn) ^ 1)
 
+    def release(self, turn: Any, ctas: int = 1, when: Any = True) -> None:
+        """Once for the warp."""
+        if ctas == 1:
+            arrive(self.empty(turn), when=(cute.arch.lane_idx() == 0) & when)
+        else:
+            self.release_in_cluster(turn, ctas, when)
+
     def release_in_cluster(self, turn: Any, ctas: Any, when: Any = True) -> None:
         """For a stage that the loaders of 1 or 2 CTAs write to. Lane i tells that of CTA i."""
         lane = cute.arch.lane_idx()

@@ -7,13 +7,14 @@ loader, which finds it anyway, leaves them a note in shared memory.
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, GridConstant, Int32, Uint32
+from cutlass import Constexpr, GridConstant, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import barriers, memory, staging
 from gemm_amax_kernels.common.arguments import Activation, Affine, Bytes, Sizes
+from gemm_amax_kernels.common.formats import E4M3
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.fused.config import FusedWideConfig
-from gemm_amax_kernels.ragged import cases, pairs
+from gemm_amax_kernels.ragged import cases, epilogue, pairs
 from gemm_amax_kernels.ragged.config import Pitches, Target
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -104,7 +105,14 @@ def compute_pieces(
             if piece.first_step > 0:
                 partials.collect(config, acc, work.partials, afresh(shares, turn), piece.first_step)
             tile = as_tile(piece, sizes)
-            pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, _ONE_EXPERT, cases.GATED)
+            fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(), sizes, _ONE_EXPERT)
+            epilogue.scale(config, acc, fetched, _with_one_branch_less(config, finish.terms), tile)
+            pairs.store_tile(config, acc, finish, c_maps, tile, sizes, cases.GATED)
+
+
+def _with_one_branch_less(config: FusedWideConfig, terms: Affine) -> Affine:
+    """Folded tokens always have scales. And scales of one can carry a gain, which takes fewer registers."""
+    return terms._replace(a_rows=Int64(1)) if config.operand == E4M3 or config.gain else terms
 
 
 def _note(config: FusedWideConfig, index: Int32) -> Int32:

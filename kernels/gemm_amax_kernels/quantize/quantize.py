@@ -72,6 +72,7 @@ def kernel(
     source: Source,
     rule: ScaleRule,
 ) -> None:
+    cute.arch.griddepcontrol_launch_dependents()  # A pass over the result may come next.
     tile_row, tile_k = scheduler.divide(cute.arch.block_idx()[0], ceil_div(source.k, TILE_K))
     down, across = scheduler.divide(cute.arch.thread_idx()[0], LANES_ALONG_K)
     row = tile_row * ATOM_ROWS + down * config.thread_rows

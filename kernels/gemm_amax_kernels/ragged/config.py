@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.common.arguments import Bytes, ScaleRule, Strides
-from gemm_amax_kernels.common.formats import E4M3, Number, ceil_div
+from gemm_amax_kernels.common.formats import E4M3, TERM_BYTES, Number, ceil_div
 from gemm_amax_kernels.common.weights import FOLD_TABLE_BYTES, ScaledWeights
 from gemm_amax_kernels.sm90.rows.config import RowsConfig
-from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
+from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, WideConfig
 from gemm_amax_kernels.streaming.config import (
     BARRIER_BYTES,
     SHARED_BYTES,
@@ -19,7 +19,7 @@ from gemm_amax_kernels.streaming.config import (
 )
 
 ENTRY_BYTES = 16  # in the table of tiles
-FETCH_BYTES = 256  # what L2 fetches at a time of the weights, which are `streamed`
+FETCH_BYTES = 256  # what L2 fetches at a time of weights that are `streamed`
 LANE_COLUMNS = 4  # of C, which a lane stores at once
 _SWIZZLE_BYTES = 1024
 _SM_SHARED_BYTES = 228 * 1024  # on Hopper
@@ -52,10 +52,8 @@ class Pitches(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A patch is a cluster's tiles."""
-
-    clusters: int
-    patches: int  # the most that an expert's rows can touch
+    ctas: int
+    across: int  # the most tiles of weights that an expert's rows can touch
     parts: int
     token_bytes: int  # of a line
     token_strides: Strides
@@ -115,7 +113,6 @@ class NarrowConfig(StreamConfig):
     two_crews: bool = False
 
     module: ClassVar[str] = "gemm_amax_kernels.ragged.narrow"
-    cluster: ClassVar[int] = 1
 
     @property
     def name(self) -> str:
@@ -124,6 +121,11 @@ class NarrowConfig(StreamConfig):
     @property
     def is_fast(self) -> bool:
         return self.operand == E4M3
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether L2 fetches `FETCH_BYTES` of a weight at a time. The fast loop is quicker with a line."""
+        return not self.is_fast
 
     @property
     def gain(self) -> int:
@@ -137,6 +139,10 @@ class NarrowConfig(StreamConfig):
     def ctas_per_sm(self) -> int:
         """Wider tiles lack the registers."""
         return 2 if self.tile_tokens <= 48 and not self.two_crews else 1
+
+    @property
+    def note_readers(self) -> int:
+        return self.math_warps + self.reordering_warps
 
     @property
     def box_tokens(self) -> int:
@@ -256,16 +262,41 @@ class RaggedWideConfig(FinishingConfig):
 
     module: ClassVar[str] = "gemm_amax_kernels.ragged.wide"
     decodes_ahead: ClassVar[bool] = True
-    cluster: ClassVar[int] = PAIR
-    widths: ClassVar[tuple[int, ...]] = (96, 144, 192, 224, 256, 288)
+    cluster: ClassVar[int] = 1
+    box_tokens: ClassVar[int] = 32
+    scouts: ClassVar[int] = 3
+    note_readers: ClassVar[int] = MATH_WARPS + scouts
 
     @property
     def name(self) -> str:
         return f"ragged_{super().name}"
 
     @property
-    def box_tokens(self) -> int:
-        return self.widths[0] // PAIR
+    def is_fast(self) -> bool:
+        return self.operand == E4M3
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """With as many as the fast loop has, the exact one would spill."""
+        between = (208, 240, 272) if self.is_fast else ()
+        return tuple(sorted((96, 144, 192, 224, 256, 288, *between)))
+
+    @property
+    def scouts_bytes(self) -> int:
+        """Four barriers, the columns' terms, the tokens' scales, and each scout's byte for each weight."""
+        return 32 + TILE_WEIGHTS * (TERM_BYTES + self.scouts) + 4 * self.tile_tokens
+
+    @property
+    def room(self) -> int:
+        return super().room - self.scouts_bytes
+
+    @property
+    def scouts_offset(self) -> int:
+        return super().shared_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.scouts_offset + self.scouts_bytes
 
 
 RaggedConfig = NarrowConfig | RaggedWideConfig

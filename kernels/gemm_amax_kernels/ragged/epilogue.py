@@ -4,12 +4,12 @@ from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Constexpr, Float32, Int32, Uint32
 
-from gemm_amax_kernels.common import affine, amax, memory, ptx
+from gemm_amax_kernels.common import affine, amax, memory
 from gemm_amax_kernels.common.affine import ColumnTerms
 from gemm_amax_kernels.common.arguments import Affine, Sizes
-from gemm_amax_kernels.common.formats import F32, OUTPUTS, ceil_div
+from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.ragged import cases, lines, output
 from gemm_amax_kernels.ragged.config import Pitches
 from gemm_amax_kernels.ragged.lines import Lines
@@ -22,16 +22,6 @@ from gemm_amax_kernels.streaming.config import CREW_WARPS, SUMS_PITCH
 _MATH_BARRIER = 1
 _PAST_ALL_TOKENS = 2**30
 Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
-
-
-def warm(terms: Affine, tile: Tile, sizes: Sizes, pitches: Pitches) -> None:
-    """Bring the tokens' scales and the bias into L1, before a main loop with no registers to hold them."""
-    thread, own = cute.arch.thread_idx()[0], output.of_expert(terms, tile.expert, sizes.l, pitches)
-    token = cutlass.min(tile.first_line + 2 * thread, sizes.m - 1)
-    column = cutlass.min(cutlass.max(tile.first_column + (thread >> 1), 0), sizes.n - 1)
-    size = cutlass.select_(terms.bias_type == OUTPUTS.index(F32), Int32(4), Int32(2))
-    for start, offset in ((terms.a_rows, 4 * Int64(token)), (own.bias, Int64(column) * Int64(size))):
-        ptx.emit("prefetch.global.L1 [$0];", start + offset, when=start != 0)
 
 
 def fetch(acc: cute.Tensor, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches) -> Fetched:
@@ -107,7 +97,9 @@ def store_batches(
                 if index == candidate:
                     _leave_lines(config, acc, rows, candidate)
             _sync_math_warps()
-            batch, own = _batch(config, tile, index, count, parts), (cute.arch.thread_idx()[0] >> 5) * share
+            # If a branch on it might diverge, ptxas would keep the next main loop out of uniform registers.
+            own = cute.arch.make_warp_uniform(cute.arch.warp_idx()) * share
+            batch = _batch(config, tile, index, count, parts)
             largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
     return largest
 

@@ -78,7 +78,7 @@ def kernel(
 
     if warp == config.math_warps:
         with cute.arch.elect_one():
-            load_weights(config, (weight_map, scale_map), table, claims, sizes, work)
+            notes.deal(config, load_weights, (weight_map, scale_map), table, claims, sizes, work)
     else:
         schedule.wait_and_let_start()
         if warp < config.math_warps:
@@ -89,20 +89,12 @@ def kernel(
 
 @cute.jit
 def load_weights(
-    config: Constexpr[InPlaceConfig], maps: tuple, table: Int32, claims: Int64, sizes: Sizes, work: Work
+    config: Constexpr[InPlaceConfig], maps: tuple, tile: Tile, first_turn: Int32, work: Work
 ) -> None:
-    turn, index = Int32(0), Int32(0)
-    patch, end, _ = schedule.own_patches(config, table, work)
-    while patch < end:
-        tile = schedule.find_tile(config, table, patch, sizes, work)
-        notes.send(config, index, tile)
-        place = Place(tile.first_line, tile.weight_row, Int32(0), Int32(0), tile.steps)
-        for nth in cutlass.range(tile.steps, unroll=1):
-            layout.ring(config).wait_empty(turn)
-            gemm.load_weights(config, maps, place, schedule.step_at(tile, nth, work), turn, 0)
-            turn += 1
-        patch, index = schedule.next_patch(patch, claims, work), index + 1
-    notes.send_end(config, index)
+    place = Place(tile.first_line, tile.weight_row, Int32(0), Int32(0), tile.steps)
+    for nth in cutlass.range(tile.steps, unroll=1):
+        layout.ring(config).wait_empty(first_turn + nth)
+        gemm.load_weights(config, maps, place, schedule.step_at(tile, nth, work), first_turn + nth, 0)
 
 
 @cute.jit

@@ -4,7 +4,7 @@
                      ◀─empty──                    decode, multiply
 
 The loader claims the tiles, and names them in `notes`. The ring runs on from one to the next, so weights
-arrive during an epilogue. A fast product has the main loop of `narrow_fast`.
+arrive during an epilogue. A fast product has the math warps of `narrow_fast`.
 """
 
 from typing import Any
@@ -12,22 +12,20 @@ from typing import Any
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, Uint32
+from cutlass import Constexpr, Float32, GridConstant, Int32, Int64
 
-from gemm_amax_kernels.common import amax, memory, tma
+from gemm_amax_kernels.common import amax, tma
 from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
-from gemm_amax_kernels.common.memory import CHUNK_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import epilogue, narrow_fast, notes, schedule
+from gemm_amax_kernels.ragged import crews, epilogue, narrow_fast, notes, schedule
 from gemm_amax_kernels.ragged import table as tables
 from gemm_amax_kernels.ragged.config import NarrowConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
+from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
 from gemm_amax_kernels.streaming.config import CREW_WARPS, STEP_K
 from gemm_amax_kernels.streaming.epilogue import add_parts
 from gemm_amax_kernels.streaming.layout import Place
-
-_CREWS_BARRIER = 2  # the epilogue has 1
 
 
 @cute.jit
@@ -48,7 +46,9 @@ def launch(
     kernel(
         config,
         tma.describe(tokens.toint(), extents, work.token_strides, config.box_tokens),
-        *scaled_weights.describe(config.weights, weights.toint(), scales.toint(), flat, work),
+        *scaled_weights.describe(
+            config.weights, weights.toint(), scales.toint(), flat, work, config.is_streamed
+        ),
         table.toint(),
         Finish(terms, activation, target),
         sizes,
@@ -58,7 +58,7 @@ def launch(
 
 def launch_options(config: NarrowConfig, work: Work) -> dict[str, Any]:
     return {
-        "grid": (work.clusters, 1, 1),
+        "grid": (work.ctas, 1, 1),
         "block": (gemm.count_threads(config), 1, 1),
         "smem": config.shared_bytes,
         "min_blocks_per_mp": config.ctas_per_sm,
@@ -90,39 +90,31 @@ def kernel(
     schedule.wait_and_let_start()
 
     if warp < config.math_warps:
-        compute_tiles(config, finish, sizes, work, warp)
+        if cutlass.const_expr(config.is_fast):
+            narrow_fast.compute_tiles(config, finish, sizes, work, warp)
+        else:
+            compute_tiles(config, finish, sizes, work, warp)
     else:
         with cute.arch.elect_one():
-            load_tiles(config, token_map, (weight_map, scale_map), table, sizes, work)
+            maps = token_map, (weight_map, scale_map)
+            notes.deal(config, load_tile, maps, table, tables.claims(table), sizes, work)
 
 
 @cute.jit
-def load_tiles(
-    config: Constexpr[NarrowConfig],
-    token_map: TensorMap,
-    weight_maps: tuple,
-    table: Int64,
-    sizes: Sizes,
-    work: Work,
+def load_tile(
+    config: Constexpr[NarrowConfig], maps: tuple, tile: Tile, first_turn: Int32, work: Work
 ) -> None:
-    first_turn, index = Int32(0), Int32(0)
-    patch, end, _ = schedule.own_patches(config, table, work)
-    while patch < end:
-        tile = schedule.find_tile(config, table, patch, sizes, work)
-        notes.send(config, index, tile)
-        for turn in cutlass.range(first_turn, first_turn + tile.steps, unroll=1):
-            step = schedule.step_at(tile, turn - first_turn, work)
-            place = Place(tile.first_line, tile.weight_row, Int32(0), step - turn, tile.steps)
-            layout.ring(config).wait_empty(turn)
-            if cutlass.const_expr(config.is_fast):
-                narrow_fast.load_stage(
-                    config, token_map, weight_maps, place, turn, tile.end_line - tile.first_line
-                )
-            else:
-                gemm.load_stage(config, token_map, weight_maps, place, turn)
-        first_turn, index = first_turn + tile.steps, index + 1
-        patch = schedule.next_patch(patch, tables.claims(table), work)
-    notes.send_end(config, index)
+    token_map, weight_maps = maps
+    for turn in cutlass.range(first_turn, first_turn + tile.steps, unroll=1):
+        step = schedule.step_at(tile, turn - first_turn, work)
+        place = Place(tile.first_line, tile.weight_row, Int32(0), step - turn, tile.steps)
+        layout.ring(config).wait_empty(turn)
+        if cutlass.const_expr(config.is_fast):
+            narrow_fast.load_stage(
+                config, token_map, weight_maps, place, turn, tile.end_line - tile.first_line
+            )
+        else:
+            gemm.load_stage(config, token_map, weight_maps, place, turn)
 
 
 @cute.jit
@@ -130,23 +122,18 @@ def compute_tiles(
     config: Constexpr[NarrowConfig], finish: Finish, sizes: Sizes, work: Work, warp: Int32
 ) -> None:
     first_turn, index = Int32(0), Int32(0)
-    crew, member, largest = warp >> 3 if config.crews > 1 else Int32(0), warp & 7, Float32(0)
-    acc, rows = gemm.multiplier(config).accumulators(config.tile_tokens), scaled_weights.thread_rows(member)
-    offsets = (narrow_fast if cutlass.const_expr(config.is_fast) else gemm).find_offsets(config, member)
+    crew, member, largest = crews.of_warp(config, warp), warp & 7, Float32(0)
+    acc = gemm.multiplier(config).accumulators(config.tile_tokens)
+    rows, offsets = scaled_weights.thread_rows(member), gemm.find_offsets(config, member)
     while notes.has_tile(config, index):
         tile = notes.read(config, index)
         steps = cute.arch.make_warp_uniform(tile.steps)
         fetched = epilogue.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
         acc.fill(0.0)
-        turns = (first_turn + ((crew - first_turn) & (config.crews - 1)), first_turn + steps)
-        if cutlass.const_expr(config.is_fast):
-            narrow_fast.multiply(config, acc, turns, offsets, epilogue.count_lines(acc, tile))
-        else:
-            multiply(config, acc, turns, offsets)
+        multiply(config, acc, crews.turns(config, crew, first_turn, steps), offsets)
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
         first_turn, index = first_turn + steps, index + 1
-        if cutlass.const_expr(config.crews > 1):
-            join_crews(config, acc, crew, tile.end_line - tile.first_line)
+        crews.join(config, acc, crew, tile.end_line - tile.first_line)
         if crew == 0:
             if work.parts == 2:
                 join_parts(acc)
@@ -162,25 +149,6 @@ def multiply(config: Constexpr[NarrowConfig], acc: cute.Tensor, turns: tuple, of
     for turn in cutlass.range(turns[0], turns[1], config.crews, unroll=1):
         gemm.multiply_step(config, acc, turn, Int32(STEP_K), offsets)
     gemm.multiplier(config).wait(0)
-
-
-def join_crews(config: NarrowConfig, acc: cute.Tensor, crew: Int32, lines: Int32) -> None:
-    """The first gets the second's sums, through the place where its own then go. A chunk is of 8 lines."""
-    threads, chunks = 32 * CREW_WARPS, range(cute.size(acc) // 4)
-    start = (
-        memory.shared_base() + config.sums_offset + (cute.arch.thread_idx()[0] & (threads - 1)) * CHUNK_BYTES
-    )
-    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=2 * threads)
-    for chunk in chunks:
-        words = [acc[4 * chunk + later].bitcast(Uint32) for later in range(4)]
-        when = (crew == 1) & (8 * chunk < lines)
-        memory.store("shared", start + chunk * threads * CHUNK_BYTES, words, CHUNK_BYTES, when)
-    cute.arch.barrier(barrier_id=_CREWS_BARRIER, number_of_threads=2 * threads)
-    for chunk in chunks:
-        when = (crew == 0) & (8 * chunk < lines)
-        words = memory.load("shared", start + chunk * threads * CHUNK_BYTES, CHUNK_BYTES, when)
-        for index, word in enumerate(words, 4 * chunk):
-            acc[index] += word.bitcast(Float32)
 
 
 def join_parts(acc: cute.Tensor) -> None:

@@ -1,38 +1,43 @@
-"""`narrow`'s main loop on the FP8 tensor cores, with about half the instructions of the exact one.
+"""`narrow`'s math warps on the FP8 tensor cores, with about half the instructions of the exact one.
 
-The weights lie as in `scaled_weights`, and are folded as in `sm90.wide.fast`. A warp waits for its own MMAs,
-since its scheduler has three others to run. Their time adds to that of the folding, so the loop is there in
-several widths, and a tile takes the least that holds its tokens.
+A warp waits for its own MMAs, since its scheduler has three others to run. Their time adds to that of the
+folding, so the loop is there in several widths, and a tile takes the least that holds its tokens.
+
+A thread has the same two weights as in `sm90.wide`, so a plain C leaves straight from its registers. Each
+width has its own copy of that code, since on a short tile, branching round unused parts takes long.
 """
+
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr, Float32, Int32
 
-from gemm_amax_kernels.common import barriers, memory, tma
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E4M3, ceil_div
+from gemm_amax_kernels.common import amax, tma
+from gemm_amax_kernels.common.arguments import Sizes
+from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged.config import NarrowConfig, NarrowFastConfig
-from gemm_amax_kernels.sm90 import folding, wgmma
-from gemm_amax_kernels.sm90.folding import Offsets
-from gemm_amax_kernels.streaming import gemm, layout, scaled_weights
+from gemm_amax_kernels.ragged import cases, crews, epilogue, notes, shares
+from gemm_amax_kernels.ragged.config import NarrowConfig, NarrowFastConfig, Work
+from gemm_amax_kernels.ragged.output import Finish
+from gemm_amax_kernels.ragged.schedule import Tile
+from gemm_amax_kernels.sm90 import folding, fp8_step, wgmma
+from gemm_amax_kernels.sm90.fp8_step import Places
+from gemm_amax_kernels.sm90.wide.epilogue import Fetched
+from gemm_amax_kernels.sm90.wide.layout import thread_rows
+from gemm_amax_kernels.streaming import gemm, layout
 from gemm_amax_kernels.streaming.layout import Place
 
 _TOKENS_AT_ONCE = 48  # Registers hold a step's sums for so many. Wider tiles go in equal parts.
-_LOWER_ROW = 8
+_LINES_AT_ONCE = 32  # of C
+_DIRECT_CASES = sum(not case.has_scales for case in cases.COMMON)  # which come first
 
 
 def set_up(config: NarrowConfig) -> None:
     """The exact loop needs nothing."""
     if config.is_fast:
         folding.fill_table(config)
-
-
-def find_offsets(config: NarrowFastConfig, warp: Int32) -> Offsets:
-    block, own_scale = scaled_weights.find_offsets(config, warp)
-    others = (own_scale & -ATOM_BLOCKS, folding.own_code())
-    return Offsets(block, *(cute.arch.shuffle_sync(each, cute.arch.lane_idx()) for each in others))
 
 
 def load_stage(
@@ -53,41 +58,96 @@ def load_stage(
         tma.load_locally(token_map, at, target, layout.ring(config).full(turn), when=box < boxes)
 
 
+class _Task(NamedTuple):
+    """What a crew knows of a tile through the main loop. The rest it reads again from note `index`."""
+
+    index: Int32
+    crew: Int32
+    first_turn: Int32
+    end_turn: Int32
+    count: Int32  # of tokens
+
+
 @cute.jit
-def multiply(
+def compute_tiles(
+    config: Constexpr[NarrowFastConfig], finish: Finish, sizes: Sizes, work: Work, warp: Int32
+) -> None:
+    first_turn, index, crew, largest = Int32(0), Int32(0), crews.of_warp(config, warp), Float32(0)
+    acc = wgmma.accumulators(config.tile_tokens)
+    places = fp8_step.find_places(config, layout.stage(config, Int32(0)), tokens_offset=0)
+    while notes.has_tile(config, index):
+        tile = notes.read(config, index)
+        steps, count = cute.arch.make_warp_uniform(tile.steps), epilogue.count_lines(acc, tile)
+        fetched = epilogue.fetch(acc, finish.terms, tile, thread_rows(), sizes, work.pitches)
+        task = _Task(index, crew, *crews.turns(config, crew, first_turn, steps), count)
+        top = _compute(config, 0, acc, task, places, fetched, finish, sizes)
+        tile = notes.take(config, index)
+        for number in cutlass.range_constexpr(_DIRECT_CASES, cases.ANY + 1):
+            if (crew == 0) & (_find_case(finish) == number):
+                fixed, rows = cases.fix(finish, number), thread_rows()
+                top = epilogue.store_batches(config, number, acc, rows, fixed, tile, count, sizes, Int32(1))
+        first_turn, index, largest = first_turn + steps, index + 1, amax.of([largest, top])
+    if (crew == 0) & (index > 0):
+        amax.publish_prepared(largest, finish.target.amax)
+
+
+@cute.jit
+def _compute(
     config: Constexpr[NarrowFastConfig],
+    choice: Constexpr[int],
     acc: cute.Tensor,
-    turns: tuple,
-    offsets: Offsets,
-    tokens: Int32,
-) -> None:
-    """`turns` are the crew's first, and the tile's end."""
-    fewer = 0
-    for index in cutlass.range_constexpr(len(config.widths)):
-        width = cutlass.const_expr(config.widths[index])
-        if (fewer < tokens) & (tokens <= width):
-            for turn in cutlass.range(turns[0], turns[1], config.crews, unroll=1):
-                _multiply_step(config, width, acc, turn, offsets)
-        fewer = width
+    task: _Task,
+    places: Places,
+    fetched: Fetched,
+    finish: Finish,
+    sizes: Sizes,
+) -> Float32:
+    """In the width at `choice`, or a later one. Returns the largest magnitude that the thread stored."""
+    width, top = cutlass.const_expr(config.widths[choice]), Float32(0)
+    if task.count <= width or width == config.tile_tokens:
+        sums = wgmma.accumulators(width)
+        sums.fill(0.0)
+        for turn in cutlass.range(task.first_turn, task.end_turn, config.crews, unroll=1):
+            _multiply_step(config, sums, turn, places)
+        crews.join(config, sums, task.crew, task.count)
+        if task.crew == 0:
+            tile = notes.read(config, task.index)
+            epilogue.scale(config, sums, fetched, finish.terms, tile)
+            top = _store(0, sums, finish, tile, task.count, sizes)
+        wgmma.extend(sums, acc)
+    elif cutlass.const_expr(width < config.tile_tokens):
+        top = _compute(config, choice + 1, acc, task, places, fetched, finish, sizes)
+    return top
 
 
-def _multiply_step(
-    config: NarrowFastConfig, width: int, acc: cute.Tensor, turn: Int32, offsets: Offsets
-) -> None:
-    ring, stage, element = layout.ring(config), layout.stage(config, turn), config.weights.element
-    ring.wait_full(turn)
-    places = [stage.scales + offsets.scales + memory.scale_offset(row, 0) for row in (0, _LOWER_ROW)]
-    codes = [memory.load("shared", place, ATOM_BLOCKS)[0] for place in places]
-    blocks = [scaled_weights.read_elements(config, stage, offsets.block, row) for row in (0, _LOWER_ROW)]
-    folds = [folding.plan(config, each, offsets) for each in codes]
-    rows = [
-        folding.apply(element.bits, block, fold.folder) for block, fold in zip(blocks, folds, strict=True)
-    ]
-    part = width // ceil_div(width, _TOKENS_AT_ONCE)
+def _find_case(finish: Finish) -> Int32:
+    """Through a shuffle, or each comparison with it would be made early, and keep a register."""
+    return cute.arch.make_warp_uniform(cases.find(finish))
+
+
+def _multiply_step(config: NarrowFastConfig, acc: cute.Tensor, turn: Int32, places: Places) -> None:
+    width = 2 * cute.size(acc)
+    codes, blocks = fp8_step.await_codes(config, places, turn), fp8_step.read_blocks(config, places, turn)
+    folders, scales = fp8_step.plan(config, places, codes)
+    rows, part = fp8_step.fold(config, blocks, folders), width // ceil_div(width, _TOKENS_AT_ONCE)
     for token in range(0, width, part):
         partial = wgmma.accumulators(part)
-        wgmma.multiply_registers(E4M3, partial, rows, stage.tokens + token * LINE_BYTES, accumulate=False)
+        fp8_step.start(config, places, partial, rows, turn, token)
         wgmma.wait(0)
         if token + part == width:
-            barriers.arrive(ring.empty(turn), when=cute.arch.lane_idx() == 0)
-        folding.add_step(acc, token, partial, [fold.scale for fold in folds])
+            fp8_step.ring(config, places).release(turn)
+        fp8_step.add(acc, token, partial, scales)
+
+
+@cute.jit
+def _store(
+    number: Constexpr[int], acc: cute.Tensor, finish: Finish, tile: Tile, count: Int32, sizes: Sizes
+) -> Float32:
+    """If C is of case `number`, or of a later direct one."""
+    top = Float32(0)
+    if _find_case(finish) == number:
+        fixed, left = cases.fix(finish, number), shares.count_tokens(tile, count, sizes)
+        top = shares.store_directly(cases.COMMON[number], _LINES_AT_ONCE, acc, fixed, tile, count, left)
+    elif cutlass.const_expr(number + 1 < _DIRECT_CASES):
+        top = _store(number + 1, acc, finish, tile, count, sizes)
+    return top

@@ -10,7 +10,7 @@ from gemm_amax_kernels.common import ptx, scheduler
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.ragged import table as tables
-from gemm_amax_kernels.ragged.config import FETCH_BYTES, RaggedConfig, Work
+from gemm_amax_kernels.ragged.config import FETCH_BYTES, Work
 from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS
 
 
@@ -31,29 +31,27 @@ def wait_and_let_start() -> None:
     cute.arch.griddepcontrol_launch_dependents()
 
 
-def own_patches(config: RaggedConfig, table: tables.Table, work: Work) -> tuple[Int32, Int32, Int32]:
-    """As the arguments of `range`."""
-    return cute.arch.block_idx()[0] // config.cluster, tables.count(table) * work.patches, work.clusters
+def count_tiles(table: tables.Table, work: Work) -> Int32:
+    return tables.count(table) * work.across
 
 
 @cute.jit
-def next_patch(patch: Int32, claims: Int64, work: Work) -> Int32:
-    """CTAs that wait for memory drift apart. So if a word counts `claims`, each takes the first free one."""
+def next_number(number: Int32, claims: Int64, work: Work) -> Int32:
+    """Of the CTA's next tile. CTAs drift apart, so if a word counts `claims`, it is the first free one."""
     if claims != 0:
         cute.arch.griddepcontrol_wait()  # for the launch that clears it
-        (patch,) = ptx.fetch([Int32], "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", claims)
-    return patch + work.clusters
+        (number,) = ptx.fetch([Int32], "atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", claims)
+    return number + work.ctas
 
 
-def find_tile(config: RaggedConfig, table: tables.Table, patch: Int32, sizes: Sizes, work: Work) -> Tile:
-    """The patches of some tokens follow each other, so a wave of CTAs has few experts, which stay in L2."""
-    entry, across = scheduler.divide(patch, work.patches)
+def find_tile(table: tables.Table, number: Int32, sizes: Sizes, work: Work) -> Tile:
+    """The tiles of some tokens follow each other, so a wave of CTAs has few experts, which stay in L2."""
+    entry, across = scheduler.divide(number, work.across)
     expert, first_line, end_line = tables.find(table, entry)
     start = expert * sizes.n
-    patch_row = (start & -TILE_WEIGHTS) + across * (config.cluster * TILE_WEIGHTS)
-    has_weights = (expert < sizes.l) & (patch_row - start < sizes.n)
+    weight_row = (start & -TILE_WEIGHTS) + across * TILE_WEIGHTS
+    has_weights = (expert < sizes.l) & (weight_row - start < sizes.n)
     steps = cutlass.select_(has_weights, ceil_div(sizes.k, STEP_K), Int32(0))
-    weight_row = patch_row + cute.arch.block_idx()[0] % config.cluster * TILE_WEIGHTS
     return Tile(expert, first_line, end_line, weight_row, weight_row - start, steps)
 
 

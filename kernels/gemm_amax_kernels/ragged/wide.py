@@ -1,9 +1,12 @@
 """Ragged groups on the wide kernel's main loops, exact or fast, for Hopper and dozens of tokens an expert.
 
     table ──▶ loader ──full──▶ ring of stages ──▶ 2 warpgroups of 64 weights ──▶ epilogue ──▶ C, amax
-                     ◀─empty──                    decode, multiply
+                 │   ◀─empty──                    decode, multiply   ▲
+                 └─▶ notes ──▶ scouts ──▶ scales and terms ──────────┘
 
-The two CTAs of a cluster share their tokens, and so take the same steps, even if one has no column of C.
+Unlike the dense kernel's, no two CTAs share their tokens. So each can claim its own tiles, and an odd count
+of them idles none.
+
 A group's last tile is seldom full. So the main loop is there in several widths, and a tile takes the least
 that holds its tokens.
 """
@@ -18,13 +21,14 @@ from gemm_amax_kernels.common.arguments import Activation, Affine, Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import epilogue, pairs, schedule
+from gemm_amax_kernels.ragged import notes, pairs, schedule, scouts
+from gemm_amax_kernels.ragged import table as tables
 from gemm_amax_kernels.ragged.config import RaggedWideConfig, Target, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
 from gemm_amax_kernels.sm90 import wgmma
-from gemm_amax_kernels.sm90.wide import gemm, layout
-from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, PAIR
+from gemm_amax_kernels.sm90.wide import exact, fast, gemm, layout
+from gemm_amax_kernels.sm90.wide.config import MATH_WARPS
 from gemm_amax_kernels.sm90.wide.gemm import Maps
 
 
@@ -45,8 +49,15 @@ def launch(
     addresses = tokens.toint(), weights.toint(), scales.toint()
     maps = gemm.describe(config, *addresses, schedule.as_one_matrix(sizes), work)
     finish = Finish(terms, activation, target)
-    kernel(config, *maps, *pairs.describe(config, target, sizes), table.toint(), finish, sizes, work).launch(
-        **gemm.launch_options(config, work.clusters), preferred_smem_carveout=100, stream=stream
+    c_maps = pairs.describe(config, target, sizes)
+    kernel(config, *maps, *c_maps, scales.toint(), table.toint(), finish, sizes, work).launch(
+        grid=(work.ctas, 1, 1),
+        block=(32 * (MATH_WARPS + 1 + config.scouts), 1, 1),
+        smem=config.shared_bytes,
+        min_blocks_per_mp=config.ctas_per_sm,
+        preferred_smem_carveout=100,
+        use_pdl=True,
+        stream=stream,
     )
 
 
@@ -58,27 +69,36 @@ def kernel(
     scale_map: GridConstant[TensorMap],
     plain_map: GridConstant[TensorMap],
     gated_map: GridConstant[TensorMap],
+    scales: Int64,
     table: Int64,
     finish: Finish,
     sizes: Sizes,
     work: Work,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    gemm.set_up(config, (weight_map, scale_map, token_map), warp)
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(weight_map, scale_map, token_map)
+        layout.ring(config).init(1, MATH_WARPS)
+        notes.init(config)
+        scouts.init(config)
+        cute.arch.mbarrier_init_fence()
+    if warp == 1:
+        gemm.main_loop(config).set_up(config)
+    cute.arch.sync_threads()
     schedule.wait_and_let_start()
 
-    if warp < MATH_WARPS:
-        cute.arch.setmaxregister_increase(config.math_registers)
-        compute_tiles(config, table, finish, (plain_map, gated_map), sizes, work)
-        staging.drain()
-    else:
+    if warp >= MATH_WARPS:  # first, since code far into a kernel is slow to start: see `cases`
         cute.arch.setmaxregister_decrease(config.loader_registers)
         if warp == MATH_WARPS:
             with cute.arch.elect_one():
-                load_tiles(config, Maps(token_map, weight_map, scale_map), table, sizes, work)
-        cute.arch.sync_warp()
-    # A CTA's barriers must exist for as long as its neighbour may arrive on them.
-    barriers.meet_cluster()
+                maps = Maps(token_map, weight_map, scale_map)
+                notes.deal(config, load_tile, maps, table, tables.claims(table), sizes, work)
+        else:
+            scouts.run(config, scales, finish.terms, sizes, work.pitches, warp - MATH_WARPS - 1)
+    else:
+        cute.arch.setmaxregister_increase(config.math_registers)
+        compute_tiles(config, finish, (plain_map, gated_map), sizes)
+        staging.drain()
 
 
 def width_of(config: RaggedWideConfig, tile: Tile) -> Int32:
@@ -89,50 +109,39 @@ def width_of(config: RaggedWideConfig, tile: Tile) -> Int32:
 
 
 @cute.jit
-def load_tiles(
-    config: Constexpr[RaggedWideConfig], maps: Maps, table: Int64, sizes: Sizes, work: Work
-) -> None:
-    turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
-    for patch in cutlass.range(first, end, stride, unroll=1):
-        tile = schedule.find_tile(config, table, patch, sizes, work)
-        tokens = ceil_div(width_of(config, tile), PAIR * config.box_tokens) * (PAIR * config.box_tokens)
-        for line in cutlass.range(tile.steps * config.stages_per_step, unroll=1):
-            load_stage(config, maps, tile, tokens, line, turn)
-            turn += 1
+def load_tile(config: Constexpr[RaggedWideConfig], maps: Maps, tile: Tile, steps: Int32, work: Work) -> None:
+    """After so many `steps` of earlier tiles."""
+    tokens = ceil_div(width_of(config, tile), config.box_tokens) * config.box_tokens
+    for line in cutlass.range(tile.steps * config.stages_per_step, unroll=1):
+        load_stage(config, maps, tile, tokens, line, steps * config.stages_per_step + line)
 
 
 def load_stage(
     config: RaggedWideConfig, maps: Maps, tile: Tile, tokens: Int32, line: Int32, turn: Int32
 ) -> None:
-    """The CTAs take the boxes of tokens in turn. Each has one at least, so neither can run a lap ahead."""
     stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
     layout.ring(config).wait_empty(turn)
     barriers.arrive_expecting(full, config.stage_bytes - config.token_bytes + tokens * LINE_BYTES)
     gemm.load_weights(config, maps, tile.weight_row, Int32(0), line, stage, full)
-    for box in range(0, config.tile_tokens // config.box_tokens, PAIR):
-        token = (box + cute.arch.block_idx_in_cluster()) * config.box_tokens
-        at = (line * LINE_BYTES, tile.first_line + token, 0)
-        tma.multicast(
-            maps.tokens, at, stage.tokens + token * LINE_BYTES, full, gemm.BOTH_CTAS, token < tokens
-        )
+    for token in range(0, config.tile_tokens, config.box_tokens):
+        at, when = (line * LINE_BYTES, tile.first_line + token, 0), token < tokens
+        target = stage.tokens + token * LINE_BYTES
+        tma.load_locally(maps.tokens, at, target, full, None if token < config.widths[0] else when)
 
 
 @cute.jit
-def compute_tiles(
-    config: Constexpr[RaggedWideConfig], table: Int64, finish: Finish, c_maps: tuple, sizes: Sizes, work: Work
-) -> None:
-    acc = wgmma.accumulators(config.tile_tokens)
-    turn, (first, end, stride) = Int32(0), schedule.own_patches(config, table, work)
-    for patch in cutlass.range(first, end, stride, unroll=1):
-        tile = schedule.find_tile(config, table, patch, sizes, work)
+def compute_tiles(config: Constexpr[RaggedWideConfig], finish: Finish, c_maps: tuple, sizes: Sizes) -> None:
+    acc, turn, index = wgmma.accumulators(config.tile_tokens), Int32(0), Int32(0)
+    while notes.has_tile(config, index):
+        tile = notes.read(config, index)
         steps = cute.arch.make_warp_uniform(tile.steps)
-        width = cute.arch.make_warp_uniform(cutlass.select_(steps > 0, width_of(config, tile), Int32(0)))
-        epilogue.warm(finish.terms, tile, sizes, work.pitches)
-        multiply(config, len(config.widths), acc, width, turn, steps, sizes.k)
-        turn += steps * config.stages_per_step
-        # Found again, because the main loop has no registers to keep it in.
-        tile = schedule.find_tile(config, table, patch, sizes, work)
-        pairs.finish_tile(config, acc, finish, c_maps, tile, sizes, work.pitches)
+        is_wanted = (steps > 0) & pairs.has_columns(tile, sizes)
+        width = cute.arch.make_warp_uniform(cutlass.select_(is_wanted, width_of(config, tile), Int32(0)))
+        span, tops = (turn, steps, sizes.k), scouts.take_tops(config, index)
+        multiply(config, len(config.widths), acc, width, span, index, tops, finish.terms)
+        tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
+        pairs.store_tile(config, acc, finish, c_maps, tile, sizes)
+        turn, index = turn + steps * config.stages_per_step, index + 1
 
 
 @cute.jit
@@ -141,21 +150,28 @@ def multiply(
     choices: Constexpr[int],
     acc: cute.Tensor,
     width: Int32,
-    turn: Int32,
-    steps: Int32,
-    k: Int32,
+    span: tuple,
+    index: Int32,
+    tops: tuple,
+    terms: Affine,
 ) -> None:
-    """With one of the first `choices` widths. The accumulators past it become zeros."""
+    """With one of the first `choices` widths, and then the terms. With none, the stages pass unread.
+
+    `span` is the first turn, the count of steps, and K.
+    """
     if cutlass.const_expr(choices == 0):
+        for turn in cutlass.range(span[0], span[0] + span[1] * config.stages_per_step, unroll=1):
+            layout.ring(config).wait_full(turn)
+            layout.ring(config).release(turn)
         acc.fill(0.0)
+        scouts.drop_terms(config, index)
     elif width == config.widths[choices - 1]:
         sums = wgmma.accumulators(config.widths[choices - 1])
-        gemm.main_loop(config).multiply(config, sums, turn, steps, k)
-        _extend(sums, acc)
+        if cutlass.const_expr(config.is_fast):
+            fast.multiply(config, sums, *span, tops)
+        else:
+            exact.multiply(config, sums, *span)
+        scouts.apply_terms(config, index, sums, tops, terms)
+        wgmma.extend(sums, acc)
     else:
-        multiply(config, choices - 1, acc, width, turn, steps, k)
-
-
-def _extend(sums: cute.Tensor, acc: cute.Tensor) -> None:
-    for index in range(cute.size(acc)):
-        acc[index] = sums[index] if index < cute.size(sums) else 0.0
+        multiply(config, choices - 1, acc, width, span, index, tops, terms)

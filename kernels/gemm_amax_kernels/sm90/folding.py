@@ -5,7 +5,7 @@ A block is shifted down by how far its scale is below that one. An MXFP4 block c
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -16,22 +16,8 @@ from gemm_amax_kernels.common.formats import E2M1, E4M3, F16, FP4_HEADROOM
 from gemm_amax_kernels.common.weights import FOLD_TABLE_BYTES
 
 _E2M1_IN_F16X2 = (0x38000000, 0x3E003C00, 0x42004000, 0x46004400)
-_ENTRY_BYTES = 8
-
-
-class Offsets(NamedTuple):
-    """In a stage, the lane's block of its upper row, and that row's scales. Then a selector of its scale."""
-
-    block: Int32
-    scales: Int32
-    own_code: Int32
-
-
-class Fold(NamedTuple):
-    """What folds a lane's block, which is a table or a factor, and the scale of the folded row."""
-
-    folder: list[Uint32]
-    scale: Float32
+ENTRY_BYTES = 8
+LAST_ENTRY = FOLD_TABLE_BYTES // ENTRY_BYTES - 1  # of the table. It has only zeros, as any later one would.
 
 
 def factor(steps_down: Int32) -> Uint32:
@@ -44,6 +30,11 @@ def scale(code: Uint32) -> Float32:
     """Byte 0 gives zero. Byte 255 has the bits of infinity, and ∞ × 0 + ∞ is the NaN that it stands for."""
     value = (code << 23).bitcast(Float32)
     return ptx.compute(Float32, "fma.rn.f32 $0, $1, 0f00000000, $1;", value)
+
+
+def scale_pair(codes: Uint32) -> Uint32:
+    """The same for a byte in each half of a word, as two bfloat16."""
+    return ptx.compute(Uint32, "fma.rn.bf16x2 $0, $1, $2, $1;", codes << 7, Uint32(0))
 
 
 def _shift(pairs: Sequence[Uint32 | int], by: Uint32) -> Uint32:
@@ -73,36 +64,13 @@ def apply(bits: int, words: list[Uint32], folder: list[Uint32]) -> list[Uint32]:
     return [_shift(convert.fp8_to_f16x2(word, E4M3), *folder) for word in words]
 
 
-def _table_entry(config: Any, index: Int32) -> Int32:
-    return memory.shared_base() + config.fold_table_offset + _ENTRY_BYTES * index
-
-
 def fill_table(config: Any) -> None:
     """In shared memory, entry i is e2m1's eight magnitudes, folded down by i. One warp calls this."""
     if config.weights.element == E2M1:
         lane = cute.arch.lane_idx()
-        memory.store("shared", _table_entry(config, lane), e2m1_table(lane), _ENTRY_BYTES)
+        entry = memory.shared_base() + config.fold_table_offset + ENTRY_BYTES * lane
+        memory.store("shared", entry, e2m1_table(lane), ENTRY_BYTES)
 
 
-def own_code() -> Int32:
-    """What selects the lane's scale byte from a step's four."""
-    return 0x4440 + (cute.arch.lane_idx() & 3)
-
-
-def plan(config: Any, codes: Uint32, offsets: Offsets) -> Fold:
-    """For a row of weights whose step has these four scale bytes."""
-    # The high byte of each half decides a comparison of halves, so two instructions compare four bytes.
-    halves = ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", codes, codes << 8)
-    top = cutlass.max(halves, halves << 16) >> 24
-    down = Int32(top - convert.permute(codes, 0, offsets.own_code))
-    if config.weights.element != E2M1:
-        return Fold([factor(down)], scale(top))
-    entry = _table_entry(config, cutlass.min(down, FOLD_TABLE_BYTES // _ENTRY_BYTES - 1))
-    return Fold(memory.load("shared", entry, _ENTRY_BYTES), scale(top))
-
-
-def add_step(acc: cute.Tensor, first_token: int, partial: cute.Tensor, scales: list[Float32]) -> None:
-    """Under the scales of the upper and the lower row. The FMAs stay before the MMAs that reuse `partial`."""
-    for index in range(cute.size(partial)):
-        at, by = first_token // 2 + index, scales[index // 2 % 2]
-        acc[at] = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", partial[index], by, acc[at])[0]
+def read_table(config: Any, shared_base: Int32, byte: Int32) -> list[Uint32]:
+    return memory.load("shared", shared_base + config.fold_table_offset + byte, ENTRY_BYTES)

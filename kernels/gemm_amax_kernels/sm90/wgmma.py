@@ -56,6 +56,12 @@ def _b_descriptors(mma: cute.TiledMma, number: Number, address: Int32, n: int) -
     return mma.make_fragment_B(mma.get_slice(0).partition_B(_tile(number, address, n)))
 
 
+def _moved(descriptors: cute.Tensor, chunks: Int32) -> cute.Tensor:
+    """A descriptor counts its address in chunks, with 14 bits."""
+    anywhere = cute.append(descriptors.layout, cute.make_layout(2**14))
+    return cute.make_tensor(descriptors.iterator, anywhere)[None, None, None, chunks]
+
+
 def multiply_shared(number: Number, acc: cute.Tensor, a: Int32, b: Int32, accumulate: Any) -> None:
     """Start acc (+)= a·bᵀ over one line of K, as one group."""
     n = 2 * cute.size(acc)
@@ -76,17 +82,20 @@ def multiply_registers(
     b: Int32,
     accumulate: bool = True,
     at_once: int = MOST_COLUMNS,
+    chunks_on: Int32 | None = None,
 ) -> None:
     """The same with `a` in registers: the thread's upper and lower row, as words.
 
     Word j of lane i is the row's word 4j + i % 4. An MMA takes up to `at_once` columns.
+    A tile that lies `chunks_on` from a fixed `b` takes fewer instructions to describe than a new address.
     """
     n, parts = 2 * cute.size(acc), []
     for first in range(0, n, at_once):
         count = min(at_once, n - first)
         mma = _mma(number, count, warpgroup.OperandSource.RMEM)
         sums = cute.make_tensor(acc.iterator + first // 2, mma.partition_shape_C((ROWS, count)))
-        parts.append((mma, sums, _b_descriptors(mma, number, b + first * LINE_BYTES, count)))
+        b_descriptors = _b_descriptors(mma, number, b + first * LINE_BYTES, count)
+        parts.append((mma, sums, b_descriptors if chunks_on is None else _moved(b_descriptors, chunks_on)))
     a = cute.make_rmem_tensor(mma.partition_shape_A((ROWS, LINE_BYTES * 8 // number.bits)), _TYPES[number])
     words = cute.recast_tensor(a, Uint32)
     for index in range(cute.size(words)):
@@ -101,3 +110,9 @@ def multiply_registers(
 
 def wait(groups_in_flight: int) -> None:
     warpgroup.wait_group(groups_in_flight)
+
+
+def extend(sums: cute.Tensor, acc: cute.Tensor) -> None:
+    """Into more accumulators. Zeros in the rest would be set early, and take the main loop's registers."""
+    for index in range(cute.size(acc)):
+        acc[index] = sums[min(index, cute.size(sums) - 1)]

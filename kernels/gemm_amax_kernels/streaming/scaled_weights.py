@@ -24,11 +24,11 @@ _HALF_PAIRS = LANE_K // 4
 
 
 def describe(
-    kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Any
+    kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Any, streamed: bool = True
 ) -> tuple[TensorMap, TensorMap]:
     extents = (Int64(sizes.k) * kind.element.bits // 8, sizes.n, sizes.l)
     return (
-        tma.describe(elements, extents, work.weight_strides, TILE_WEIGHTS, kind.line_bytes, streamed=True),
+        tma.describe(elements, extents, work.weight_strides, TILE_WEIGHTS, kind.line_bytes, streamed),
         tma.describe_scales(scales, kind.blocking, sizes.n, sizes, kind.scale_bytes),
     )
 

@@ -83,10 +83,11 @@ def load(warp: Warp, op: Op) -> None:
         warp.write(result, values.copy())
 
 
-@instruction("prefetch.(<space>global).L1", 1)
+@instruction("prefetch.(<space>global).L2", 1)
 def prefetch(warp: Warp, op: Op) -> None:
-    """No cache is modelled, so it must be as safe as a load."""
-    list(_places(warp, op, op.operands[0], 1, is_write=False))
+    """L2 is coherent, so it races with nothing. It must only be in bounds."""
+    for _, address in warp.each_lane(warp.address(op.operands[0], 64)):
+        warp.cluster.memory.view(address, address + 1)
 
 
 @instruction(f"st(.volatile)?{_SPACE}{_HINTS}{_DATA}", 2)

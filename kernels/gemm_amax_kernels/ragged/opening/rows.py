@@ -47,5 +47,6 @@ def kernel(
     if cta > 0:
         rewrite.rewrite(config.tokens, job, ctas - cta, spread)
     elif (thread < 32) & (place == 0):
+        tables.warm(ends, groups)
         cute.arch.griddepcontrol_wait()
         tables.fill(ends, table, amax_word, groups)

@@ -62,6 +62,7 @@ class WideConfig:
 
     module: ClassVar[str] = "gemm_amax_kernels.sm90.wide.gemm"
     ctas_per_sm: ClassVar[int] = 1
+    cluster: ClassVar[int] = PAIR
     decodes_ahead: ClassVar[bool] = False  # see `exact`
     is_short_of_registers: ClassVar[bool] = False  # see `partials`
 

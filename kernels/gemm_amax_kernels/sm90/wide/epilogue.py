@@ -67,7 +67,7 @@ def apply_terms(config: Constexpr[WideConfig], acc: cute.Tensor, terms: Affine, 
     elif cutlass.const_expr(config.gain):
         acc.store(acc.load() * 2.0**config.gain)
     if terms.active:
-        _scale_columns(acc, fetched.columns)
+        scale_columns(acc, fetched.columns)
 
 
 def _scale_tokens(acc: cute.Tensor, scales: list[Float32]) -> None:
@@ -77,7 +77,7 @@ def _scale_tokens(acc: cute.Tensor, scales: list[Float32]) -> None:
             acc[index] *= scale
 
 
-def _scale_columns(acc: cute.Tensor, columns: list[affine.ColumnTerms]) -> None:
+def scale_columns(acc: cute.Tensor, columns: list[affine.ColumnTerms]) -> None:
     for _, *indices in thread_tokens(acc):
         for index, terms in zip(indices, columns, strict=True):
             acc[index] = affine.apply(acc[index], terms)

@@ -12,7 +12,7 @@ from gemm_amax_kernels.common import convert, decoding, memory, ptx
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, BF16, E2M1, ceil_div
 from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
-from gemm_amax_kernels.sm90.wide.config import PAIR, STEP_K, WideConfig
+from gemm_amax_kernels.sm90.wide.config import STEP_K, WideConfig
 from gemm_amax_kernels.sm90.wide.layout import Stage
 
 _PAIRS_APART = 8  # in k, from one of a lane's pairs to the next
@@ -44,10 +44,10 @@ def _ahead(
         rows = _await_rows(config, turn + 1, 1, k_here - config.stage_k)
         _start(config, acc, rows, turn + 1)
         wgmma.wait(1)
-        ring.release_in_cluster(turn, PAIR)
+        ring.release(turn, config.cluster)
         rows = _await_rows(config, cutlass.min(turn + 2, last_turn), 0, k_here - STEP_K)
         wgmma.wait(0)
-        ring.release_in_cluster(turn + 1, PAIR)
+        ring.release(turn + 1, config.cluster)
 
 
 def _start(config: WideConfig, acc: cute.Tensor, rows: list[list[Uint32]], turn: Int32) -> None:
@@ -72,9 +72,9 @@ def _in_step(
             rows = _await_rows(config, turn, half, k_left - step * STEP_K - half * config.stage_k)
             _start(config, acc, rows, turn)
             wgmma.wait(1)
-            layout.ring(config).release_in_cluster(turn - 1, PAIR, when=turn > first_turn)
+            layout.ring(config).release(turn - 1, config.cluster, when=turn > first_turn)
     wgmma.wait(0)
-    layout.ring(config).release_in_cluster(first_turn + steps * config.stages_per_step - 1, PAIR)
+    layout.ring(config).release(first_turn + steps * config.stages_per_step - 1, config.cluster)
 
 
 def _decode(config: WideConfig, stage: Stage, half: int, k_left: Int32) -> list[list[Uint32]]:

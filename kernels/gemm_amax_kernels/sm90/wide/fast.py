@@ -1,26 +1,27 @@
 """The main loop on the FP8 tensor cores.
 
-They keep only about 14 bits of a sum, so each step's sums are added up in float32 here. That addition is
-an FMA for free. So a weight's four blocks of a step are folded to the largest of their own four scales, and
-that scale multiplies the step's sums. Nothing has to be known of the weight beforehand.
+They keep only about 14 bits of a sum, so each step's sums are added up in float32 here. That addition can
+be an FMA. So a weight's four blocks of a step are folded to the largest of their own four scales, and that
+scale multiplies the step's sums. Nothing has to be known of the weight beforehand.
 
-Lane t takes the t-th block of the step, and `rows` puts the tokens in the matching order.
+But while MMAs run, a scheduler has only about four register reads to spare in five cycles. Two additions
+fit into those, and two FMAs do not. So a kernel that knows the largest scale of each whole row gives it.
 """
+
+from collections.abc import Sequence
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Uint32
+from cutlass import Boolean, Constexpr, Int32, Uint32
 
-from gemm_amax_kernels.common import memory
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, E4M3, ceil_div
-from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
-from gemm_amax_kernels.sm90 import folding, wgmma
-from gemm_amax_kernels.sm90.folding import Offsets
+from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.sm90 import folding, fp8_step, wgmma
+from gemm_amax_kernels.sm90.fp8_step import Places, Rows
 from gemm_amax_kernels.sm90.wide import layout
-from gemm_amax_kernels.sm90.wide.config import PAIR, WideConfig
+from gemm_amax_kernels.sm90.wide.config import WideConfig
 
 # Up to this many tokens, registers hold a step's sums beside the totals. Wider tiles go in equal parts.
-_TOKENS_AT_ONCE, _PART = 160, 128
+_TOKENS_AT_ONCE, _PART = 160, 136
 
 
 def set_up(config: WideConfig) -> None:
@@ -29,60 +30,61 @@ def set_up(config: WideConfig) -> None:
 
 @cute.jit
 def multiply(
-    config: Constexpr[WideConfig], acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32
+    config: Constexpr[WideConfig],
+    acc: cute.Tensor,
+    first_turn: Int32,
+    steps: Int32,
+    k_left: Int32,
+    tops: tuple = (),
 ) -> None:
-    """A step reads the next one's scales during its first MMAs, and its elements once registers are free.
+    """With the scale bytes `tops` of the upper and the lower row, the sums are left to be scaled by them.
 
+    A step reads the next one's scales during its first MMAs, and its elements once registers are free.
     The last step reads its own again. `k_left` is not needed, since a tensor pads its scales with zeros.
     """
+    places = fp8_step.find_places(config, layout.stage(config, Int32(0)), config.staging_bytes)
+    last_turn = cute.arch.make_warp_uniform(first_turn + steps - 1)
     width = cutlass.const_expr(2 * cute.size(acc))
     partial = wgmma.accumulators(width if width <= _TOKENS_AT_ONCE else width // ceil_div(width, _PART))
-    offsets, last_turn = _find_offsets(config), first_turn + steps - 1
     acc.fill(0.0)
-    folds = _read_folds(config, offsets, first_turn)
-    blocks = _read_blocks(config, offsets, first_turn)
-    for turn in cutlass.range(first_turn, last_turn + 1, unroll=1):
-        rows = [
-            folding.apply(config.weights.element.bits, block, fold.folder)
-            for block, fold in zip(blocks, folds, strict=True)
-        ]
-        scales, next_turn = [fold.scale for fold in folds], turn + Int32(turn != last_turn)
-        for token in cutlass.range_constexpr(0, width, 2 * cute.size(partial)):
-            tokens = layout.stage(config, turn).tokens + token * LINE_BYTES
-            wgmma.multiply_registers(E4M3, partial, rows, tokens, accumulate=False)
-            if cutlass.const_expr(token == 0):
-                folds = _read_folds(config, offsets, next_turn)
-            wgmma.wait(0)
-            if cutlass.const_expr(token + 2 * cute.size(partial) == width):
-                blocks = _read_blocks(config, offsets, next_turn)
-                layout.ring(config).release_in_cluster(turn, PAIR)
-            folding.add_step(acc, token, partial, scales)
+    plan = _plan(config, places, first_turn, tops)
+    blocks = fp8_step.read_blocks(config, places, first_turn)
+    turn, goes_on = first_turn, Boolean(True)
+    while goes_on:
+        goes_on = turn != last_turn
+        next_turn = cutlass.select_(goes_on, turn + 1, turn)
+        plan, blocks = _step(config, places, acc, partial, plan, blocks, (turn, next_turn), tops)
+        turn = next_turn
 
 
-def _find_offsets(config: WideConfig) -> Offsets:
-    """Through a shuffle, or the compiler would work them out again in each step, to spare registers."""
-    upper, lane, line_bytes = layout.thread_rows()[0], cute.arch.lane_idx(), config.weight_line_bytes
-    block = memory.swizzled(upper, (lane & 3) * (line_bytes // 4), line_bytes)
-    offsets = (block, memory.scale_offset(upper, Int32(0)), folding.own_code())
-    return Offsets(*(cute.arch.shuffle_sync(offset, lane) for offset in offsets))
+def _step(
+    config: WideConfig,
+    places: Places,
+    acc: cute.Tensor,
+    partial: cute.Tensor,
+    plan: tuple,
+    blocks: Rows,
+    turns: tuple[Int32, Int32],
+    tops: Sequence[Uint32],
+) -> tuple[tuple, Rows]:
+    (turn, next_turn), (folders, scales) = turns, plan
+    rows, width, part = fp8_step.fold(config, blocks, folders), 2 * cute.size(acc), 2 * cute.size(partial)
+    for token in range(0, width, part):
+        fp8_step.start(config, places, partial, rows, turn, token)
+        if token == 0:
+            plan = _plan(config, places, next_turn, tops)
+        wgmma.wait(0)
+        if token + part == width:
+            blocks = fp8_step.read_blocks(config, places, next_turn)
+            fp8_step.ring(config, places).release(turn, config.cluster)
+        fp8_step.add(acc, token, partial, scales)
+    return plan, blocks
 
 
-def _read_blocks(config: WideConfig, offsets: Offsets, turn: Int32) -> list[list[Uint32]]:
-    """The lower row is the upper ^ 1. Offsets are made of a row's bits by shifts and XORs, and so follow."""
-    weights, line_bytes = layout.stage(config, turn).weights, config.weight_line_bytes
-
-    def chunk(row: int, byte: int) -> list[Uint32]:
-        offset = offsets.block ^ memory.swizzled(Int32(row), byte, line_bytes)
-        return memory.load("shared", weights + offset, CHUNK_BYTES)
-
-    return [
-        [word for byte in range(0, line_bytes // 4, CHUNK_BYTES) for word in chunk(row, byte)]
-        for row in (0, 1)
-    ]
-
-
-def _read_folds(config: WideConfig, offsets: Offsets, turn: Int32) -> list[folding.Fold]:
-    layout.ring(config).wait_full(turn)
-    places = [offsets.scales ^ memory.scale_offset(Int32(row), Int32(0)) for row in (0, 1)]
-    rows = [memory.load("shared", layout.stage(config, turn).scales + place, ATOM_BLOCKS) for place in places]
-    return [folding.plan(config, codes, offsets) for (codes,) in rows]
+def _plan(config: WideConfig, places: Places, turn: Int32, tops: Sequence[Uint32]) -> tuple:
+    codes = fp8_step.await_codes(config, places, turn)
+    return (
+        (fp8_step.plan_to(config, places, codes, tops), None)
+        if tops
+        else fp8_step.plan(config, places, codes)
+    )

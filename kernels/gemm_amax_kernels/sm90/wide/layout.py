@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32
 from gemm_amax_kernels.common import memory
 from gemm_amax_kernels.common.barriers import Ring
 from gemm_amax_kernels.common.formats import ATOM_BYTES
-from gemm_amax_kernels.sm90.wide.config import WideConfig
+from gemm_amax_kernels.sm90.wide.config import TILE_WEIGHTS, WideConfig
 
 
 class Stage(NamedTuple):
@@ -38,7 +38,7 @@ def stage(config: WideConfig, turn: Int32) -> Stage:
 
 def first_weight() -> Int32:
     """A thread has this row of the tile and the next, which are neighbours in a row of C."""
-    return (cute.arch.thread_idx()[0] >> 2) * 2
+    return (cute.arch.thread_idx()[0] >> 1) & (TILE_WEIGHTS - 2)
 
 
 def is_swapped() -> Boolean:
