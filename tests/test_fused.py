@@ -21,7 +21,7 @@ WIDE = [
     (FusedFast(), ("mxfp8", "mxfp4")),
     (FusedFast(), ("mxfp8", "mxfp8")),
 ]
-OUTPUTS = [(None, None), (GPT_OSS, "mxfp8"), (Gated("gelu"), "nvfp4"), ("relu2", "mxfp4")]
+OUTPUTS = [(None, None), (GPT_OSS, "mxfp8"), (Gated(), "mxfp8"), (Gated("gelu"), "nvfp4"), ("relu2", "mxfp4")]
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +74,9 @@ def test_every_tile_of_the_wide_kernel(route, pair, tile):
 @pytest.mark.parametrize("pair", [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")], ids=label)
 def test_the_dense_kernel_on_folded_operands(pair, m, n):
     check(FusedFolding(), pair, m, n, 710, "cuda")
+
+
+@pytest.mark.parametrize("route", [FusedFast(), FusedFolding()], ids=lambda route: type(route).__name__)
+def test_a_limit_or_an_offset_alone_makes_a_gate_no_bare_one(route):
+    outputs = [(Gated(limit=0.5), "mxfp8"), (Gated(up_offset=1.0), "mxfp8"), (Gated(alpha=1.702), "mxfp8")]
+    check(route, ("mxfp8", "mxfp4"), 133, 448, 710, "cuda", outputs)

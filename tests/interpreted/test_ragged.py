@@ -190,6 +190,15 @@ def test_activations_of_nan_and_extreme_values_are_torchs(hopper, activation):
     assert amax.isnan()
 
 
+def test_a_gate_with_no_offset_keeps_the_sign_of_a_zero(hopper):
+    """The sums are 0, times a negative alpha, plus the bias."""
+    zeros, offs = torch.zeros(1, 32, dtype=BF16), torch.ones(1, dtype=torch.int32)
+    weight, bias = quantize(torch.ones(1, 8, 32), "mxfp4"), torch.tensor([[1.0, -0.0] * 4])
+    c, _ = grouped_gemm(zeros, weight, offs, bias=bias, alpha=-1.0, activation=Gated())
+    assert (c == 0).all()
+    assert c.signbit().all()
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=label)
 def test_a_gate_is_rounded_as_its_float32_result(hopper, dtype):
     a, b, ends = operands([2, 1], "cpu", n=72, k=32)

@@ -65,14 +65,14 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     gemm.set_up(config, a_map, b_map, schedule)
 
-    if warp < config.math_warps:
-        cute.arch.setmaxregister_increase(gemm.MATH_REGISTERS)
-        compute_tiles(config, factors, finish, sizes, schedule, warp)
-    else:
+    if warp >= config.math_warps:  # first, since code far into a kernel is slow to start: see `cases`
         cute.arch.setmaxregister_decrease(gemm.LOADER_REGISTERS)
         if warp == config.math_warps:
             with cute.arch.elect_one():
                 gemm.load_tiles(config, a_map, b_map, sizes, schedule)
+    else:
+        cute.arch.setmaxregister_increase(gemm.MATH_REGISTERS)
+        compute_tiles(config, factors, finish, sizes, schedule, warp)
     # A CTA's barriers must exist for as long as its neighbours may arrive on them.
     barriers.sync_cluster()
 
@@ -119,7 +119,7 @@ def finish_blocks(
     lane, tops = cute.arch.lane_idx(), []
     for lower in (0, 8):
         pairs = [acc[index] for index in range(cute.size(acc)) if wgmma.offset(index)[0] == lower]
-        run = trade(buffer, activations.gate(pairs, finish.activation))
+        run = trade(buffer, activations.gate(pairs, finish.activation, cases.COMMON[case].is_bare))
         row, column = (
             tile.row + warp * config.warp_rows + lower + (lane >> 2),
             (tile.column >> 1) + (lane & 3) * runs.LENGTH,

@@ -66,17 +66,17 @@ def kernel(
     gemm.set_up(config, (weight_map, scale_map, token_map), warp)
     cute.arch.griddepcontrol_launch_dependents()
 
-    if warp < MATH_WARPS:
-        cute.arch.setmaxregister_increase(config.math_registers)
-        cute.arch.griddepcontrol_wait()
-        compute_pieces(config, finish, (plain_map, gated_map), sizes, work, shares)
-        staging.drain()
-    else:
+    if warp >= MATH_WARPS:  # first, since code far into a kernel is slow to start: see `cases`
         cute.arch.setmaxregister_decrease(config.loader_registers)
         if warp == MATH_WARPS:
             with cute.arch.elect_one():
                 gemm.load_pieces(config, Maps(token_map, weight_map, scale_map), sizes, shares, leave_note)
         cute.arch.sync_warp()
+    else:
+        cute.arch.setmaxregister_increase(config.math_registers)
+        cute.arch.griddepcontrol_wait()
+        compute_pieces(config, finish, (plain_map, gated_map), sizes, work, shares)
+        staging.drain()
     # A CTA's barriers must exist for as long as its neighbour may arrive on them.
     barriers.meet_cluster()
 
@@ -103,7 +103,7 @@ def compute_pieces(
             partials.leave(config, acc, work.partials)
         else:
             if piece.first_step > 0:
-                partials.collect(config, acc, work.partials, afresh(shares, turn), piece.first_step)
+                partials.collect(config, acc, work.partials, schedule.afresh(shares, turn), piece.first_step)
             tile = as_tile(piece, sizes)
             fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(), sizes, _ONE_EXPERT)
             epilogue.scale(config, acc, fetched, _with_one_branch_less(config, finish.terms), tile)
@@ -133,8 +133,3 @@ def read_note(config: FusedWideConfig, index: Int32, sizes: Sizes) -> Piece:
 
 def as_tile(piece: Piece, sizes: Sizes) -> Tile:
     return Tile(Int32(0), piece.token_row, sizes.m, piece.weight_row, piece.weight_row, steps=Int32(1))
-
-
-def afresh(shares: Shares, turn: Int32) -> Shares:
-    """Plus a zero that seems to vary. What follows from them then takes no register of the main loop's."""
-    return Shares(*(each + (turn >> 31) for each in shares))

@@ -1,5 +1,6 @@
 """The epilogues that models use most, for which a kernel has code with no run-time choices left in it."""
 
+import math
 from typing import NamedTuple
 
 import cutlass
@@ -15,19 +16,21 @@ class Case(NamedTuple):
     is_gated: bool
     output: Number
     has_scales: bool = False
+    is_bare: bool = False  # whether its gate has no limit and no offset
 
 
 COMMON = (
     Case("", False, BF16),
     Case("", False, F32),
     Case("silu", True, BF16),
-    Case("silu", True, E4M3, True),
+    Case("silu", True, E4M3, has_scales=True),
+    Case("silu", True, E4M3, has_scales=True, is_bare=True),
 )
 ANY = len(COMMON)  # the number of the last case, which takes all the rest
-ALL = tuple(range(ANY))
-# All that a fused `gemm` can meet, with the MLP's first. On an H100, code past a kernel's first 64 KB or so
-# comes from memory only as it is reached, which takes some 8 µs for an epilogue.
-GATED = tuple(number for number in reversed(ALL) if COMMON[number].is_gated)
+OF_GROUPS = (0, 1, 2, 3)  # those that the ragged kernels have
+# All that a fused `gemm` can meet, with the most common first. On Hopper, code past a kernel's first 64 KB
+# or so comes from memory only as it is reached, which takes some 8 µs for an epilogue.
+GATED = (4, 2, 3)
 
 
 def has_scales(number: int) -> bool:
@@ -35,15 +38,18 @@ def has_scales(number: int) -> bool:
     return number != ANY and COMMON[number].has_scales
 
 
-def find(finish: Finish, among: tuple[int, ...] = ALL) -> Int32:
+def find(finish: Finish, among: tuple[int, ...] = OF_GROUPS) -> Int32:
+    """The first that fits."""
     (_, activation, target), found = finish, Int32(ANY)
-    for number in among:
+    for number in reversed(among):
         case = COMMON[number]
         is_it = (activation.function == FUNCTIONS.index(case.function)) & (
             activation.is_gated == int(case.is_gated)
         )
         is_it &= target.output == OUTPUTS.index(case.output)
         is_it &= target.scales != 0 if case.has_scales else target.scales == 0
+        if case.is_bare:
+            is_it &= (activation.limit == math.inf) & (activation.up_offset == 0.0)
         found = cutlass.select_(is_it, Int32(number), found)
     return found
 

@@ -57,7 +57,8 @@ def finish_tile(
     """Returns the largest magnitude that the thread stored."""
     scale(config, acc, fetched, finish.terms, tile)
     case, count, largest = cases.find(finish), count_lines(acc, tile), Float32(0)
-    for number in cutlass.range_constexpr(cases.ANY + 1):
+    for index in cutlass.range_constexpr(len(cases.OF_GROUPS) + 1):
+        number = (*cases.OF_GROUPS, cases.ANY)[index]
         if case == number:
             largest = store_batches(
                 config, number, acc, rows, cases.fix(finish, number), tile, count, sizes, parts

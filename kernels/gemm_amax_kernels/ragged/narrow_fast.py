@@ -32,6 +32,7 @@ from gemm_amax_kernels.streaming.layout import Place
 _TOKENS_AT_ONCE = 48  # Registers hold a step's sums for so many. Wider tiles go in equal parts.
 _LINES_AT_ONCE = 32  # of C
 _DIRECT_CASES = sum(not case.has_scales for case in cases.COMMON)  # which come first
+_OTHER_CASES = (*cases.OF_GROUPS[_DIRECT_CASES:], cases.ANY)
 
 
 def set_up(config: NarrowConfig) -> None:
@@ -82,7 +83,8 @@ def compute_tiles(
         task = _Task(index, crew, *crews.turns(config, crew, first_turn, steps), count)
         top = _compute(config, 0, acc, task, places, fetched, finish, sizes)
         tile = notes.take(config, index)
-        for number in cutlass.range_constexpr(_DIRECT_CASES, cases.ANY + 1):
+        for nth in cutlass.range_constexpr(len(_OTHER_CASES)):
+            number = _OTHER_CASES[nth]
             if (crew == 0) & (_find_case(finish) == number):
                 fixed, rows = cases.fix(finish, number), thread_rows()
                 top = epilogue.store_batches(config, number, acc, rows, fixed, tile, count, sizes, Int32(1))

@@ -50,7 +50,7 @@ def store_tile(
     c_maps: tuple,
     tile: Tile,
     sizes: Sizes,
-    among: Constexpr[tuple] = cases.ALL,
+    among: Constexpr[tuple] = cases.OF_GROUPS,
 ) -> None:
     """The terms have been applied."""
     rows = layout.thread_rows()
@@ -170,9 +170,9 @@ def _store_blocks(
     thread, start, largest = cute.arch.thread_idx()[0] & 127, _first_column(tile), Float32(0)
     for first in cutlass.range_constexpr(0, config.tile_tokens, 128):
         if (first < count) & (start >= 0) & (start < sizes.n):
+            own = shares.of_lines(case, acc, finish, first, 128)
             sync_warpgroup()  # with the readers of the lines before
-            for line in cutlass.range_constexpr(first, min(first + 128, config.tile_tokens), _AT_ONCE):
-                _leave(config, case, shares.of_lines(case, acc, finish, line, _AT_ONCE), first)
+            _leave(config, case, own, first)
             sync_warpgroup()
             if first + (thread & -32) < count:
                 spot = Spot(tile.first_line + first + thread, start >> 1, first + thread < count)

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.common import convert, memory, ptx
 from gemm_amax_kernels.common.barriers import Ring
-from gemm_amax_kernels.common.formats import ATOM_BYTES, BF16, E2M1, E4M3
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E2M1, E4M3
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.sm90 import folding, wgmma
 from gemm_amax_kernels.sm90.wide import layout
@@ -64,14 +64,29 @@ def read_blocks(config: Any, places: Places, turn: Int32) -> Rows:
     ]
 
 
-def plan(config: Any, places: Places, codes: list[Uint32]) -> tuple[Rows, Uint32]:
+def _larger(halves: Uint32, others: Uint32) -> Uint32:
+    return ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", halves, others)
+
+
+def read_top(config: Any, places: Places, turn: Int32) -> Uint32:
+    """For `plan`, from a stage that is full. That is sooner than by shuffles, in more instructions."""
+    later = ring(config, places).stage(turn) * ATOM_BYTES
+    rows = [memory.load("shared", (first & -ATOM_BLOCKS) + later, ATOM_BLOCKS)[0] for first in places.codes]
+    first, second = (convert.permute(rows[0], rows[1], which) for which in (0x5410, 0x7632))
+    high_bytes = _larger(_larger(first, second), _larger(first << 8, second << 8))
+    return convert.permute(high_bytes, 0, 0x4341)
+
+
+def plan(config: Any, places: Places, codes: list[Uint32], top: Uint32 | None = None) -> tuple[Rows, Uint32]:
     """What folds each block to the largest scale of its step, and those two scales, for `add`.
 
     The two rows go through it together, as the halves of a word.
     """
-    own = top = codes[0] + (codes[1] << 16)
-    for distance in (1, 2):
-        top = ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", top, cute.arch.shuffle_sync_bfly(top, distance))
+    own = codes[0] + (codes[1] << 16)
+    if top is None:
+        top = own
+        for distance in (1, 2):
+            top = _larger(top, cute.arch.shuffle_sync_bfly(top, distance))
     down = top - own
     if config.weights.element == E2M1:
         down = ptx.compute(Uint32, "min.u16x2 $0, $1, $2;", down, Uint32(folding.LAST_ENTRY * 0x10001))

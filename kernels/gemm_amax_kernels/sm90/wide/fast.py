@@ -83,8 +83,8 @@ def _step(
 
 def _plan(config: WideConfig, places: Places, turn: Int32, tops: Sequence[Uint32]) -> tuple:
     codes = fp8_step.await_codes(config, places, turn)
-    return (
-        (fp8_step.plan_to(config, places, codes, tops), None)
-        if tops
-        else fp8_step.plan(config, places, codes)
-    )
+    if tops:
+        return fp8_step.plan_to(config, places, codes, tops), None
+    hides_shuffles = config.tile_tokens > _TOKENS_AT_ONCE  # as a second group of MMAs follows
+    top = None if hides_shuffles else fp8_step.read_top(config, places, turn)
+    return fp8_step.plan(config, places, codes, top)

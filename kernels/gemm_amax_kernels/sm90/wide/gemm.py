@@ -151,7 +151,8 @@ def load_pieces(
     """It calls any `announce(config, index, piece)` before it loads a piece."""
     turn = Int32(0)
     for index in cutlass.range(schedule.count_pieces(shares), unroll=1):
-        piece = schedule.find_piece(shares, sizes, config.tile_tokens, index)
+        own = schedule.afresh(shares, turn) if cutlass.const_expr(config.is_short_of_registers) else shares
+        piece = schedule.find_piece(own, sizes, config.tile_tokens, index)
         if cutlass.const_expr(announce):
             announce(config, index, piece)
         first, end = piece.first_step * config.stages_per_step, piece.end_step * config.stages_per_step

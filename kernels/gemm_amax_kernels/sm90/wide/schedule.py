@@ -23,6 +23,11 @@ class Piece(NamedTuple):
     end_step: Int32
 
 
+def afresh(shares: Shares, turn: Int32) -> Shares:
+    """Plus a zero that seems to vary. What follows from them is then not kept in registers round a loop."""
+    return Shares(*(each + (turn >> 31) for each in shares))
+
+
 def own_cluster() -> Int32:
     return cute.arch.cluster_idx()[0]
 
