@@ -156,7 +156,7 @@ def check_a_large_scale_in_each_block(device, tile, format, n, k):
     a, b, ends = operands([2, 1], device, ("mxfp8", format), n, k)
     weights = torch.arange(n, device=device)
     blocks = (7 * weights) % b.scales.shape[-1]
-    b.scales[0, weights, blocks] += 4  # which leaves these coarse elements exact
+    b.scales[0, weights, blocks] += 8 if format == "mxfp4" else 4  # Small e4m3 elements bear no more.
     b.scales[1, weights[::3], blocks[::3]] = 255
     with on_the_ragged_kernel(tile, RaggedFast()):
         c, amax = run(a, b, ends, precision="fast")

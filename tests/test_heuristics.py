@@ -112,6 +112,7 @@ def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
     [
         (128, 2, 768, "ragged_stream_mxfp4_e2m1_bf16_8"),
         (128, 16, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
+        (128, 16, 4096, "ragged_stream_mxfp4_e2m1_e4m3_64"),
         (8, 16, 4096, "ragged_stream_mxfp4_e2m1_e4m3_64_two_crews"),
         (128, 48, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
         (128, 256, 768, "ragged_wide_mxfp4_e2m1_e4m3_288"),

@@ -142,10 +142,10 @@ def load_locally(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, when
     ptx.emit(text, smem, source.get_ptr(), *map(Int32, at), barrier, when=when)
 
 
-def multicast(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: int, when: Any = None) -> None:
+def multicast(source: TensorMap, at: tuple, smem: Int32, barrier: Int32, ctas: int) -> None:
     """`load` for several CTAs that are known at compile time."""
     text = f"{_LOAD}.multicast::cluster [$0], [$1, {{$2, $3, $4}}], [$5], $6;"
-    ptx.emit(text, smem, source.get_ptr(), *map(Int32, at), barrier, Uint16(ctas), when=when)
+    ptx.emit(text, smem, source.get_ptr(), *map(Int32, at), barrier, Uint16(ctas))
 
 
 def store(target: TensorMap, at: tuple, smem: Int32, when: Any) -> None:

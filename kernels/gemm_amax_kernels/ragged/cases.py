@@ -28,7 +28,7 @@ COMMON = (
 )
 ANY = len(COMMON)  # the number of the last case, which takes all the rest
 OF_GROUPS = (0, 1, 2, 3)  # those that the ragged kernels have
-# All that a fused `gemm` can meet, with the most common first. On Hopper, code past a kernel's first 64 KB
+# All that a fused `gemm` can meet, with the most common first. On an H100, code past a kernel's first 64 KB
 # or so comes from memory only as it is reached, which takes some 8 µs for an epilogue.
 GATED = (4, 2, 3)
 

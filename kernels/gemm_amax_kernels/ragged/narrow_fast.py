@@ -30,7 +30,6 @@ from gemm_amax_kernels.streaming import gemm, layout
 from gemm_amax_kernels.streaming.layout import Place
 
 _TOKENS_AT_ONCE = 48  # Registers hold a step's sums for so many. Wider tiles go in equal parts.
-_LINES_AT_ONCE = 32  # of C
 _DIRECT_CASES = sum(not case.has_scales for case in cases.COMMON)  # which come first
 _OTHER_CASES = (*cases.OF_GROUPS[_DIRECT_CASES:], cases.ANY)
 
@@ -149,7 +148,7 @@ def _store(
     top = Float32(0)
     if _find_case(finish) == number:
         fixed, left = cases.fix(finish, number), shares.count_tokens(tile, count, sizes)
-        top = shares.store_directly(cases.COMMON[number], _LINES_AT_ONCE, acc, fixed, tile, count, left)
+        top = shares.store_directly(cases.COMMON[number], acc, fixed, tile, count, left)
     elif cutlass.const_expr(number + 1 < _DIRECT_CASES):
         top = _store(number + 1, acc, finish, tile, count, sizes)
     return top

@@ -25,7 +25,6 @@ from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup
 
-_AT_ONCE = 32  # lines, where they make no box
 _QUADS = wgmma.ROWS // 2  # of a warpgroup
 
 
@@ -106,11 +105,11 @@ def _store_plain(
     start, tokens_left, largest = _first_column(tile), shares.count_tokens(tile, count, sizes), Float32(0)
     if has_columns(tile, sizes):
         if cutlass.const_expr(case.output != BF16):
-            largest = shares.store_directly(case, _AT_ONCE, acc, finish, tile, count, tokens_left)
+            largest = shares.store_directly(case, acc, finish, tile, count, tokens_left)
         elif (start >= 0) & (finish.target.line & (CHUNK_BYTES - 1) == 0):
             largest = _store_boxes(config, case, acc, finish, c_maps, tile, count, tokens_left)
         else:
-            largest = shares.store_directly(case, _AT_ONCE, acc, finish, tile, count, tokens_left)
+            largest = shares.store_directly(case, acc, finish, tile, count, tokens_left)
     return largest
 
 

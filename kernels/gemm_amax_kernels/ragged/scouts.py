@@ -11,7 +11,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import affine, barriers, convert, memory, ptx
+from gemm_amax_kernels.common import affine, barriers, convert, memory
 from gemm_amax_kernels.common.arguments import Affine, Sizes
 from gemm_amax_kernels.common.barriers import Ring
 from gemm_amax_kernels.common.formats import ATOM_BYTES, ATOM_ROWS, F32, TERM_BYTES
@@ -87,10 +87,7 @@ def _raise(config: RaggedWideConfig, halves: list[Uint32], chunk: Int64, atoms_l
     atoms = range(0, config.scouts * _ATOMS_AT_ONCE, config.scouts)
     for words in [memory.load("global", chunk + i * ATOM_BYTES, CHUNK_BYTES, i < atoms_left) for i in atoms]:
         for shift in (0, 8):
-            halves = [
-                ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", top, word << shift)
-                for top, word in zip(halves, words, strict=True)
-            ]
+            halves = [folding.larger(top, word << shift) for top, word in zip(halves, words, strict=True)]
     return halves
 
 

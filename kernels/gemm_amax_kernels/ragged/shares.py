@@ -17,6 +17,8 @@ from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.epilogue import thread_tokens
 
+_LINES_AT_ONCE = 32
+
 
 class Share(NamedTuple):
     """What a thread has of one token's line. `token` counts from the thread's first."""
@@ -72,21 +74,23 @@ def count_tokens(tile: Tile, count: Int32, sizes: Sizes) -> Int32:
 @cute.jit
 def store_directly(
     case: Constexpr[Case],
-    at_once: Constexpr[int],
     acc: cute.Tensor,
     finish: Finish,
     tile: Tile,
     count: Int32,
     tokens_left: Int32,
 ) -> Float32:
-    """A plain C, `at_once` lines at a time. Returns the largest magnitude that the thread stored."""
+    """A plain C. Returns the largest magnitude that the thread stored."""
     line, pair = finish.target.line, (tile.first_column + layout.first_weight()) >> 1
     own = finish.target.c + Int64(tile.first_line + wgmma.first_of_thread()[1]) * line
     own, top = own + Int64(pair) * size(case), Float32(0)
-    for first in cutlass.range_constexpr(0, 2 * cute.size(acc), at_once):
+    for first in cutlass.range_constexpr(0, 2 * cute.size(acc), _LINES_AT_ONCE):
         if first < count:
             top = amax.of(
-                [top, _store(case, of_lines(case, acc, finish, first, at_once), own, line, tokens_left)]
+                [
+                    top,
+                    _store(case, of_lines(case, acc, finish, first, _LINES_AT_ONCE), own, line, tokens_left),
+                ]
             )
     return top
 

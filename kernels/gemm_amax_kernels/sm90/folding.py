@@ -37,6 +37,11 @@ def scale_pair(codes: Uint32) -> Uint32:
     return ptx.compute(Uint32, "fma.rn.bf16x2 $0, $1, $2, $1;", codes << 7, Uint32(0))
 
 
+def larger(halves: Uint32, others: Uint32) -> Uint32:
+    """Of each half of the two words."""
+    return ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", halves, others)
+
+
 def _shift(pairs: Sequence[Uint32 | int], by: Uint32) -> Uint32:
     """Two pairs of float16, times a `factor`, as four e4m3."""
     text = """{

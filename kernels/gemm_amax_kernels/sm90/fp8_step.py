@@ -64,16 +64,12 @@ def read_blocks(config: Any, places: Places, turn: Int32) -> Rows:
     ]
 
 
-def _larger(halves: Uint32, others: Uint32) -> Uint32:
-    return ptx.compute(Uint32, "max.u16x2 $0, $1, $2;", halves, others)
-
-
 def read_top(config: Any, places: Places, turn: Int32) -> Uint32:
     """For `plan`, from a stage that is full. That is sooner than by shuffles, in more instructions."""
     later = ring(config, places).stage(turn) * ATOM_BYTES
     rows = [memory.load("shared", (first & -ATOM_BLOCKS) + later, ATOM_BLOCKS)[0] for first in places.codes]
     first, second = (convert.permute(rows[0], rows[1], which) for which in (0x5410, 0x7632))
-    high_bytes = _larger(_larger(first, second), _larger(first << 8, second << 8))
+    high_bytes = folding.larger(folding.larger(first, second), folding.larger(first << 8, second << 8))
     return convert.permute(high_bytes, 0, 0x4341)
 
 
@@ -86,7 +82,7 @@ def plan(config: Any, places: Places, codes: list[Uint32], top: Uint32 | None = 
     if top is None:
         top = own
         for distance in (1, 2):
-            top = _larger(top, cute.arch.shuffle_sync_bfly(top, distance))
+            top = folding.larger(top, cute.arch.shuffle_sync_bfly(top, distance))
     down = top - own
     if config.weights.element == E2M1:
         down = ptx.compute(Uint32, "min.u16x2 $0, $1, $2;", down, Uint32(folding.LAST_ENTRY * 0x10001))
