@@ -11,7 +11,6 @@ from cutlass import Constexpr, GridConstant, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import barriers, memory, staging
 from gemm_amax_kernels.common.arguments import Activation, Affine, Bytes, Sizes
-from gemm_amax_kernels.common.formats import E4M3
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.fused.config import FusedWideConfig
 from gemm_amax_kernels.ragged import cases, epilogue, pairs
@@ -112,7 +111,7 @@ def compute_pieces(
 
 def _with_one_branch_less(config: FusedWideConfig, terms: Affine) -> Affine:
     """Folded tokens always have scales. And scales of one can carry a gain, which takes fewer registers."""
-    return terms._replace(a_rows=Int64(1)) if config.operand == E4M3 or config.gain else terms
+    return terms._replace(a_rows=Int64(1)) if config.is_fast or config.gain else terms
 
 
 def _note(config: FusedWideConfig, index: Int32) -> Int32:

@@ -272,10 +272,6 @@ class RaggedWideConfig(FinishingConfig):
         return f"ragged_{super().name}"
 
     @property
-    def is_fast(self) -> bool:
-        return self.operand == E4M3
-
-    @property
     def widths(self) -> tuple[int, ...]:
         """With as many as the fast loop has, the exact one would spill."""
         between = (208, 240, 272) if self.is_fast else ()

@@ -71,6 +71,10 @@ class WideConfig:
         return f"wide_{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
 
     @property
+    def is_fast(self) -> bool:
+        return self.operand == E4M3
+
+    @property
     def gain(self) -> int:
         """The sums are this many powers of two too small."""
         return self.weights.gain_as(self.operand)
@@ -82,7 +86,7 @@ class WideConfig:
     @property
     def loader_registers(self) -> int:
         """The loader's warpgroup gives what it can spare to the two that hold accumulators."""
-        return 24 if self.tile_tokens >= max(TILE_TOKENS) and self.operand == E4M3 else 40
+        return 24 if self.tile_tokens >= max(TILE_TOKENS) and self.is_fast else 40
 
     @property
     def math_registers(self) -> int:

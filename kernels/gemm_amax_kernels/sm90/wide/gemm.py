@@ -18,7 +18,7 @@ from cutlass import Constexpr, GridConstant, Int32, Int64
 
 from gemm_amax_kernels.common import barriers, staging, tma
 from gemm_amax_kernels.common.arguments import Affine, Sizes
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E4M3
+from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
 from gemm_amax_kernels.sm90 import wgmma
@@ -45,7 +45,7 @@ class Maps(NamedTuple):
 
 def main_loop(config: WideConfig) -> ModuleType:
     """Both modules have `set_up` and `multiply`."""
-    return fast if config.operand == E4M3 else exact
+    return fast if config.is_fast else exact
 
 
 def describe(

@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.common import convert, memory, ptx
-from gemm_amax_kernels.common.formats import E4M3, F32
+from gemm_amax_kernels.common.formats import F32
 from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.sm90.wide import schedule
 from gemm_amax_kernels.sm90.wide.config import MATH_WARPS, PAIR, Shares, WideConfig, warp_partial_bytes
@@ -40,7 +40,7 @@ def _neighbour(config: WideConfig) -> int:
     Even and odd registers are in two banks. The FP8 loop adds a step's sums to the accumulators, which is
     quicker if the two are in different banks. The other loop's accumulators are wgmma's, and must stay put.
     """
-    return int(config.operand == E4M3)
+    return int(config.is_fast)
 
 
 def leave(config: WideConfig, acc: cute.Tensor, partials: Int64) -> None:
