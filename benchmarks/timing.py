@@ -40,12 +40,15 @@ def l2_bytes() -> int:
 def turns(names: Sequence[str], rotations: int) -> Iterator[str]:
     """Rounds in which everyone runs once, and takes each place in the order `rotations` times.
 
-    Clocks sag as a card reaches its power limit, so timing one contender after another favours the first.
+    Clocks sag as a card reaches its power limit, so a time depends on its place and on who ran just before.
+    In this order, a Williams design, everyone also follows each of the others equally often.
     """
+    count = len(names)
+    offsets = [(place + 1) // 2 if place % 2 else -place // 2 for place in range(count)]  # 0, 1, -1, 2, ...
     for _ in range(rotations):
-        for first in range(len(names)):
-            yield from names[first:]
-            yield from names[:first]
+        for first in range(count):
+            yield from (names[(first + offset) % count] for offset in offsets)
+        offsets.reverse()  # An odd count is balanced only with its mirror image.
 
 
 def device_time(calls: Mapping[str, Call]) -> dict[str, list[float]]:

@@ -1,6 +1,7 @@
 """The benchmark's logic, on the CPU, with a stand-in for the clock."""
 
 import dataclasses
+import itertools
 import json
 import sys
 from collections import Counter
@@ -81,6 +82,14 @@ def test_reports_are_written(tmp_path):
 def test_every_contender_takes_every_place_equally_often():
     places = Counter((name, turn % 3) for turn, name in enumerate(timing.turns("abc", rotations=2)))
     assert places == {(name, place): 2 for name in "abc" for place in range(3)}
+
+
+@pytest.mark.parametrize("names", ["ab", "abc", "abcd", "abcdefg"])
+def test_every_contender_follows_each_other_equally_often(names):
+    order = list(timing.turns(names, rotations=2))
+    rounds = [order[start : start + len(names)] for start in range(0, len(order), len(names))]
+    neighbours = Counter(pair for each in rounds for pair in itertools.pairwise(each))
+    assert neighbours == dict.fromkeys(itertools.permutations(names, 2), 2)
 
 
 def uncompiled_composed(a, b, product):
