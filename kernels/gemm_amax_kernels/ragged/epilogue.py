@@ -98,11 +98,19 @@ def store_batches(
                 if index == candidate:
                     _leave_lines(config, acc, rows, candidate)
             _sync_math_warps()
-            # If a branch on it might diverge, ptxas would keep the next main loop out of uniform registers.
-            own = cute.arch.make_warp_uniform(cute.arch.warp_idx()) * share
-            batch = _batch(config, tile, index, count, parts)
+            own, batch = _own_warp(config) * share, _batch(config, tile, index, count, parts)
             largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
     return largest
+
+
+def _own_warp(config: Any) -> Int32:
+    """If a branch on it might diverge, ptxas keeps the next main loop out of uniform registers.
+
+    The exact loops of two CTAs an SM do not mind, and are quicker without the shuffle.
+    """
+    if config.is_fast or config.ctas_per_sm == 1:
+        return cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    return cute.arch.thread_idx()[0] >> 5
 
 
 def _sync_math_warps() -> None:
