@@ -95,9 +95,9 @@ def compute_tiles(
         fetched = epilogue.fetch_factors(config, factors, sizes, tile, warp)
         multiply.promote(config, acc, turn, steps, warp, ctas)
         epilogue.apply_factors(config, acc, fetched)
-        for index in cutlass.range_constexpr(len(cases.GATED) + 1):
-            case = (*cases.GATED, cases.ANY)[index]
-            if cases.find(finish, cases.GATED) == case:
+        for index in cutlass.range_constexpr(len(cases.OF_FUSED_DENSE) + 1):
+            case = (*cases.OF_FUSED_DENSE, cases.ANY)[index]
+            if cases.find(finish, cases.OF_FUSED_DENSE) == case:
                 finishing = finish_blocks if cases.has_scales(case) else finish_rows
                 top = finishing(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
                 largest = amax.of([largest, top])

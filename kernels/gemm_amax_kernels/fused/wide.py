@@ -106,7 +106,7 @@ def compute_pieces(
             tile = as_tile(piece, sizes)
             fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(), sizes, _ONE_EXPERT)
             epilogue.scale(config, acc, fetched, _with_one_branch_less(config, finish.terms), tile)
-            pairs.store_tile(config, acc, finish, c_maps, tile, sizes, cases.GATED)
+            pairs.store_tile(config, acc, finish, c_maps, tile, sizes, cases.OF_FUSED_WIDE)
 
 
 def _with_one_branch_less(config: FusedWideConfig, terms: Affine) -> Affine:

@@ -28,9 +28,10 @@ COMMON = (
 )
 ANY = len(COMMON)  # the number of the last case, which takes all the rest
 OF_GROUPS = (0, 1, 2, 3)  # those that the ragged kernels have
-# All that a fused `gemm` can meet, with the most common first. On an H100, code past a kernel's first 64 KB
-# or so comes from memory only as it is reached, which takes some 8 µs for an epilogue.
-GATED = (4, 2, 3)
+# Those of a fused `gemm`, with the most common first. On an H100, code past a kernel's first 64 KB or so
+# comes from memory only as it is reached, which takes some 8 µs for an epilogue. The wide kernel's products
+# are too short to hide that, so it does without a third case.
+OF_FUSED_WIDE, OF_FUSED_DENSE = (3, 2), (4, 2, 3)
 
 
 def has_scales(number: int) -> bool:

@@ -3,7 +3,7 @@
 A warpgroup's 32 quads make a line of their `shares` in shared memory, and from there:
 
     a bfloat16 C    two boxes of lines take turns. TMA stores one while the other is filled.
-    an MXFP8 C      a line of float32 is one block, which one thread scales and stores.
+    an MXFP8 C      a line of float32 is one block, which one thread scales.
 """
 
 import cutlass
@@ -26,6 +26,7 @@ from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup
 
 _QUADS = wgmma.ROWS // 2  # of a warpgroup
+_BATCH, _GATED_AT_ONCE = 128, 32  # lines of an MXFP8 C. A batch has one for each thread.
 
 
 def describe(config: FinishingConfig, target: Target, sizes: Sizes) -> list[TensorMap]:
@@ -165,24 +166,41 @@ def _store_blocks(
     count: Int32,
     sizes: Sizes,
 ) -> Float32:
-    """N is a multiple of a warpgroup's columns."""
-    thread, start, largest = cute.arch.thread_idx()[0] & 127, _first_column(tile), Float32(0)
-    for first in cutlass.range_constexpr(0, config.tile_tokens, 128):
-        if (first < count) & (start >= 0) & (start < sizes.n):
-            own = shares.of_lines(case, acc, finish, first, 128)
-            sync_warpgroup()  # with the readers of the lines before
-            _leave(config, case, own, first)
-            sync_warpgroup()
-            if first + (thread & -32) < count:
-                spot = Spot(tile.first_line + first + thread, start >> 1, first + thread < count)
-                largest = amax.of(
-                    [largest, runs.store(_read_line(config, thread), finish, Float32(1), spot, sizes)]
-                )
+    """N is a multiple of a warpgroup's columns.
+
+    Gating waits for the special function units, so a batch of lines is stored while the next is gated.
+    """
+    start, thread, largest = _first_column(tile), cute.arch.thread_idx()[0] & 127, Float32(0)
+    if (start >= 0) & (start < sizes.n):
+        sync_warpgroup()  # with the readers of the lines before
+        _leave_batch(config, case, acc, finish, 0)
+        held, line = _take_line(config, thread), thread
+        for first in cutlass.range_constexpr(_BATCH, config.tile_tokens, _BATCH):
+            if first < count:
+                sync_warpgroup()
+                _leave_batch(config, case, acc, finish, first)
+                largest = amax.of([largest, _store_line(held, line, finish.target, tile, count, sizes)])
+                held, line = _take_line(config, thread), first + thread
+        largest = amax.of([largest, _store_line(held, line, finish.target, tile, count, sizes)])
     return largest
 
 
-def _read_line(config: FinishingConfig, line: Int32) -> list[Float32]:
+def _leave_batch(config: FinishingConfig, case: Case, acc: cute.Tensor, finish: Finish, first: int) -> None:
+    for some in range(first, min(first + _BATCH, config.tile_tokens), _GATED_AT_ONCE):
+        _leave(config, case, shares.of_lines(case, acc, finish, some, _GATED_AT_ONCE), first)
+
+
+def _take_line(config: FinishingConfig, line: Int32) -> list[Float32]:
+    """It waits for the whole batch."""
+    sync_warpgroup()
     addresses = [_buffer(config) + memory.swizzled(line, byte) for byte in range(0, LINE_BYTES, CHUNK_BYTES)]
     return convert.widen(
         [word for each in addresses for word in memory.load("shared", each, CHUNK_BYTES)], F32
     )
+
+
+def _store_line(
+    run: list[Float32], line: Int32, target: Target, tile: Tile, count: Int32, sizes: Sizes
+) -> Float32:
+    spot = Spot(tile.first_line + line, _first_column(tile) >> 1, line < count)
+    return runs.store_in_pairs(run, target, spot, (line ^ 1) < count, sizes)

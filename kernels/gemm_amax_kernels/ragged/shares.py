@@ -47,7 +47,7 @@ def of_lines(case: Case, acc: cute.Tensor, finish: Finish, first: int, lines: in
         for one, other in ((lower, upper), (upper, lower))
     ]
     if case.is_gated:
-        groups = [[value] for value in activations.gate(values, finish.activation, case.is_bare)]
+        groups = [[value] for value in activations.gate(values, finish.activation)]
     else:
         groups = [values[start : start + 2] for start in range(0, len(values), 2)]
     number = F32 if case.has_scales else case.output
