@@ -119,12 +119,32 @@ def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
     ],
 )
 def test_the_kernel_of_fast_groups_follows_their_sizes(configs, experts, each, k, kernel):
-    a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS["mxfp4"])
-    strides = ProductStrides(Strides(k, 0), Strides(k // 2, 0), Strides(4096, 0))
+    assert kernel_of_fast_groups(Sizes(experts * each, 2048, k, experts)) == kernel
+
+
+@pytest.mark.parametrize(
+    ("format", "memory_rate", "has_two_crews"),
+    [("mxfp4", 3.35e6, True), ("mxfp4", 4.8e6, False), ("mxfp8", 4.8e6, True), ("mxfp8", 0, False)],
+)
+def test_fast_groups_that_wait_for_memory_get_two_crews(configs, format, memory_rate, has_two_crews):
+    """gpt-oss's first product at 256 tokens, on an H100, an H200 and a card that names no rate."""
+    kernel = kernel_of_fast_groups(Sizes(1024, 5760, 2880, 32), format, memory_rate)
+    assert kernel.endswith("e4m3_64_two_crews" if has_two_crews else "e4m3_64")
+
+
+def kernel_of_fast_groups(sizes, format="mxfp4", memory_rate=0):
+    a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS[format])
+    lines = (sizes.k, sizes.k * b.number.bits // 8, 2 * sizes.n)
     kind = (a, b, Epilogue(BF16, Amax.FRESH), Activation(), None, True, True)
-    problem = GroupedProblem(Sizes(experts * each, 2048, k, experts), strides, *kind)
-    plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
-    assert plan.launches[-1][0].name == kernel
+    problem = GroupedProblem(sizes, ProductStrides(*(Strides(line, 0) for line in lines)), *kind)
+    plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132, memory_rate=memory_rate))
+    return plan.launches[-1][0].name
+
+
+@pytest.mark.gpu
+def test_the_memory_rate_is_that_of_a_graphics_card():
+    """From 100 GB/s to 30 TB/s, which a wrong attribute or unit would miss."""
+    assert 1e5 < device.inspect(torch.device("cuda", 0)).memory_rate < 3e7
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])

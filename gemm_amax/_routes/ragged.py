@@ -73,11 +73,14 @@ class _Ragged(Route[GroupedProblem]):
 
     def _choose(self, problem: GroupedProblem, device: Device) -> tuple[float, Any, Groups]:
         (m, n, k, experts), dense, options = problem.sizes, _all_rows(problem), []
+        line = problem.strides.b.line
         for config in self._gemms(streaming.weights(dense)):
             groups = Groups(experts, m, streaming.parts(dense), config.tile_tokens)
-            shape = (_across(n), ceil_div(k, STEP_K), problem.strides.b.line)
-            options.append((ragged_costs.time(config, groups, *shape, device.sm_count), config, groups))
-        return min(options, key=lambda option: option[0])
+            time = ragged_costs.time(config, groups, _across(n), ceil_div(k, STEP_K), line, device.sm_count)
+            rank = time * ragged_costs.handicap(config, groups, n * line, time, device)
+            options.append((rank, time, config, groups))
+        _, _, config, groups = min(options, key=lambda option: option[0])
+        return min(option[1] for option in options), config, groups
 
     def estimate(self, problem: GroupedProblem, device: Device) -> float:
         (m, n, k, experts), dense = problem.sizes, _all_rows(problem)

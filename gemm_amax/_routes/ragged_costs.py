@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from api_base.device import Device
 from gemm_amax._routes import groups as grouping
 from gemm_amax_kernels.common.formats import BF16
 from gemm_amax_kernels.ragged.config import (
@@ -32,6 +33,8 @@ _NARROW_FAST = {1: _Tile(0.37, 0, 0.35, 0.03), 2: _Tile(0.36, 0, 0.16, 0.02)}
 _WIDE_EXACT, _WIDE_FAST = _Tile(0.7, 0.0027, 1.6, 0.014), _Tile(0.31, 0.0021, 1.6, 0.014)
 # Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used.
 _REFETCHING = 1.06
+_SATURATING = 0.66  # the share of the memory's peak rate from which a product mostly waits for it
+_CROWDING = 1.12
 
 
 def _tile(config: RaggedConfig) -> _Tile:
@@ -61,3 +64,14 @@ def time(
         tile = tile._replace(step=tile.step * _REFETCHING)
     each = steps * (tile.step + tile.step_per_line * width) + tile.rest + tile.rest_per_line * width
     return _LAUNCHES + waves * config.ctas_per_sm * each
+
+
+def handicap(config: RaggedConfig, groups: Groups, expert_bytes: int, time: float, device: Device) -> float:
+    """A factor for the choice of a kernel, whose `time` assumes that memory keeps up.
+
+    Where it does not, the fast loop loses more as two CTAs than as two crews. Other routes lose too.
+    """
+    if not (config.is_fast and config.ctas_per_sm == 2 and device.memory_rate):
+        return 1
+    rate = min(groups.experts, grouping.likely_tiles(groups)) * expert_bytes / time
+    return _CROWDING if rate > _SATURATING * device.memory_rate else 1
