@@ -1,5 +1,6 @@
 """What the gate and the quantized output add to the two products of a Llama MLP."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -13,12 +14,13 @@ from benchmarks.harness import Case, Contender, Suite, WrongResultError
 from benchmarks.operands import MXFP4, MXFP8, Operand, random_operand
 from benchmarks.oracle import Matrix, Product, require_small
 from benchmarks.projections import FAST_SLACK
-from benchmarks.timing import brief_batch_time
+from benchmarks.timing import batch_time
 from gemm_amax import BlockScaledTensor, Gated
 
 WIDTH, HIDDEN = 4096, 14336
 MS = (512, 4096)
 FORMATS = (MXFP8, MXFP4)
+ROTATIONS = 48  # The difference is small beside the swings of a card at its power limit.
 BARE, GATED, COMPILED = "bare products", "gated", "gated, compiled"
 
 Weights = Sequence[BlockScaledTensor]
@@ -101,7 +103,7 @@ SUITE = Suite(
         'rotating weights ("gated" has activation=Gated() and out_format="mxfp8")'
     ),
     cases=cases,
-    timer=brief_batch_time,
+    timer=functools.partial(batch_time, rotations=ROTATIONS),
     baselines=(BARE,),
     no_grad=True,
 )
