@@ -132,6 +132,10 @@ def test_fast_groups_that_wait_for_memory_get_two_crews(configs, format, memory_
     assert kernel.endswith("e4m3_64_two_crews" if has_two_crews else "e4m3_64")
 
 
+def test_rows_of_whole_fetches_keep_two_ctas_where_memory_is_slow(configs):
+    assert kernel_of_fast_groups(Sizes(2048, 1536, 2048, 128), memory_rate=3.35e6).endswith("e4m3_64")
+
+
 def kernel_of_fast_groups(sizes, format="mxfp4", memory_rate=0):
     a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS[format])
     lines = (sizes.k, sizes.k * b.number.bits // 8, 2 * sizes.n)

@@ -77,7 +77,7 @@ class _Ragged(Route[GroupedProblem]):
         for config in self._gemms(streaming.weights(dense)):
             groups = Groups(experts, m, streaming.parts(dense), config.tile_tokens)
             time = ragged_costs.time(config, groups, _across(n), ceil_div(k, STEP_K), line, device.sm_count)
-            rank = time * ragged_costs.handicap(config, groups, n * line, time, device)
+            rank = time * ragged_costs.handicap(config, groups, n, line, time, device)
             options.append((rank, time, config, groups))
         _, _, config, groups = min(options, key=lambda option: option[0])
         return min(option[1] for option in options), config, groups
