@@ -72,6 +72,7 @@ class _Ragged(Route[GroupedProblem]):
         return [config for kind in kinds for config in self._gemms(kind)]
 
     def _choose(self, problem: GroupedProblem, device: Device) -> tuple[float, Any, Groups]:
+        """The time is the least with no handicap: slow memory delays the other routes too."""
         (m, n, k, experts), dense, options = problem.sizes, _all_rows(problem), []
         line = problem.strides.b.line
         for config in self._gemms(streaming.weights(dense)):

@@ -26,7 +26,7 @@ from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup
 
 _QUADS = wgmma.ROWS // 2  # of a warpgroup
-_BATCH, _GATED_AT_ONCE = 128, 32  # lines of an MXFP8 C. A batch has one for each thread.
+_BATCH = 128  # lines of an MXFP8 C, one for each thread
 
 
 def describe(config: FinishingConfig, target: Target, sizes: Sizes) -> list[TensorMap]:
@@ -186,8 +186,8 @@ def _store_blocks(
 
 
 def _leave_batch(config: FinishingConfig, case: Case, acc: cute.Tensor, finish: Finish, first: int) -> None:
-    for some in range(first, min(first + _BATCH, config.tile_tokens), _GATED_AT_ONCE):
-        _leave(config, case, shares.of_lines(case, acc, finish, some, _GATED_AT_ONCE), first)
+    for some in range(first, min(first + _BATCH, config.tile_tokens), shares.LINES_AT_ONCE):
+        _leave(config, case, shares.of_lines(case, acc, finish, some, shares.LINES_AT_ONCE), first)
 
 
 def _take_line(config: FinishingConfig, line: Int32) -> list[Float32]:

@@ -17,7 +17,7 @@ from gemm_amax_kernels.sm90 import wgmma
 from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.epilogue import thread_tokens
 
-_LINES_AT_ONCE = 32
+LINES_AT_ONCE = 32
 
 
 class Share(NamedTuple):
@@ -84,12 +84,12 @@ def store_directly(
     line, pair = finish.target.line, (tile.first_column + layout.first_weight()) >> 1
     own = finish.target.c + Int64(tile.first_line + wgmma.first_of_thread()[1]) * line
     own, top = own + Int64(pair) * size(case), Float32(0)
-    for first in cutlass.range_constexpr(0, 2 * cute.size(acc), _LINES_AT_ONCE):
+    for first in cutlass.range_constexpr(0, 2 * cute.size(acc), LINES_AT_ONCE):
         if first < count:
             top = amax.of(
                 [
                     top,
-                    _store(case, of_lines(case, acc, finish, first, _LINES_AT_ONCE), own, line, tokens_left),
+                    _store(case, of_lines(case, acc, finish, first, LINES_AT_ONCE), own, line, tokens_left),
                 ]
             )
     return top
