@@ -63,6 +63,11 @@ def load(space: str, address: Any, size: int, when: Any = None) -> list[Uint32]:
     return ptx.fetch([Uint32] * count, text, address, Int32(when))
 
 
+def warm(address: Int64, when: Any = None) -> None:
+    """Bring a line into L2. That is harmless even while another kernel is still writing it."""
+    ptx.emit("prefetch.global.L2 [$0];", address, when=when)
+
+
 def load_matrices(address: Int32, transposed: bool = False) -> list[Uint32]:
     """Four 8 × 8 matrices of 16-bit values. Lane i gives the address of row i, and gets a pair of each."""
     name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"

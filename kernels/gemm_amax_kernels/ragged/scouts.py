@@ -15,7 +15,7 @@ from gemm_amax_kernels.common import affine, barriers, convert, memory
 from gemm_amax_kernels.common.arguments import Affine, Sizes
 from gemm_amax_kernels.common.barriers import Ring
 from gemm_amax_kernels.common.formats import ATOM_BYTES, ATOM_ROWS, F32, TERM_BYTES
-from gemm_amax_kernels.common.memory import CHUNK_BYTES
+from gemm_amax_kernels.common.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.ragged import notes, output
 from gemm_amax_kernels.ragged.config import Pitches, RaggedWideConfig
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -70,9 +70,16 @@ def run(
 def _leave_tops(
     config: Constexpr[RaggedWideConfig], index: Int32, scales: Int64, tile: Tile, scout: Int32
 ) -> None:
-    """A step has one atom, and the scouts take them in turn. Lane i finds rows i, i + 32, … in one chunk."""
+    """A step has one atom, and the scouts take them in turn. Lane i finds rows i, i + 32, … in one chunk.
+
+    Each round waits for its loads, and the tile for the last round. So all atoms are first called into L2.
+    """
     lane, halves = cute.arch.lane_idx(), [Uint32(0)] * (ATOM_ROWS // 32)
-    own = scales + Int64(tile.weight_row // ATOM_ROWS) * Int64(tile.steps) * ATOM_BYTES + lane * CHUNK_BYTES
+    atoms = scales + Int64(tile.weight_row // ATOM_ROWS) * Int64(tile.steps) * ATOM_BYTES
+    lines = tile.steps * (ATOM_BYTES // LINE_BYTES)
+    for line in cutlass.range(32 * scout + lane, lines, 32 * config.scouts, unroll=1):
+        memory.warm(atoms + Int64(line) * LINE_BYTES)
+    own = atoms + lane * CHUNK_BYTES
     for first in cutlass.range(scout, tile.steps, config.scouts * _ATOMS_AT_ONCE, unroll=1):
         halves = _raise(config, halves, own + Int64(first) * ATOM_BYTES, tile.steps - first)
     _ring(config, _TOPS).wait_empty(index)

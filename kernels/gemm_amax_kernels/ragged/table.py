@@ -18,7 +18,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import memory, ptx, scheduler
+from gemm_amax_kernels.common import memory, scheduler
 from gemm_amax_kernels.ragged.config import ENTRY_BYTES, Groups, TableConfig
 
 Table: TypeAlias = Int64 | Int32  # its address in global or in shared memory
@@ -69,10 +69,10 @@ def kernel(ends: Int64, table: Int64, amax_word: Int64, groups: Groups) -> None:
 
 
 def warm(ends: Int64, groups: Groups) -> None:
-    """Bring the first ends into L2. That is harmless even while another kernel is still writing them."""
+    """Bring the first ends into L2."""
     expert = 8 * cute.arch.lane_idx()
     exists = (expert < groups.experts) & (ends != 0)
-    ptx.emit("prefetch.global.L2 [$0];", ends + Int64(4 * expert), when=exists)
+    memory.warm(ends + Int64(4 * expert), when=exists)
 
 
 @cute.jit
