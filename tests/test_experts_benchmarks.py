@@ -27,6 +27,7 @@ def small(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(mixtures, "MODELS", {"small": SMALL})
     monkeypatch.setattr(mixtures, "TOKENS", (1, 9))
+    monkeypatch.setattr(experts, "OTHER_TOKENS", ())
     monkeypatch.setattr(experts, "SKEWED_TOKENS", (5,))
     for module in (grouped, expert_layer):
         monkeypatch.setattr(module, "FEW_ROWS_LAPS", 1)

@@ -13,6 +13,7 @@ from benchmarks.timing import brief_batch_time
 
 FORMATS = (MXFP4, NVFP4)
 WITH_FP8 = (MXFP4,)  # NVFP4 does not go with MXFP8 activations.
+OTHER_TOKENS = (128, 512)  # between those that the kernels were tuned for
 SKEWED_TOKENS = (256, 4096)
 
 
@@ -24,9 +25,10 @@ def _contenders(weights: grouped.Weights, index: Tensor) -> list[Contender | Abs
 
 
 def _cases_of(name: str, experts: Experts) -> Iterator[Case]:
-    weights = grouped.Weights(experts, (*mixtures.TOKENS, *SKEWED_TOKENS))
+    uniform = sorted((*mixtures.TOKENS, *OTHER_TOKENS))
+    weights = grouped.Weights(experts, (*uniform, *SKEWED_TOKENS))
     weights.compile_humming((False, True) if experts.format in WITH_FP8 else (False,))
-    for tokens in mixtures.TOKENS:
+    for tokens in uniform:
         yield Case(f"{name}, T = {tokens}", _contenders(weights, routings.uniform(experts, tokens)))
     for tokens in SKEWED_TOKENS:
         yield Case(f"{name}, T = {tokens}, skewed", _contenders(weights, routings.skewed(experts, tokens)))
