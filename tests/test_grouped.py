@@ -128,12 +128,13 @@ def test_fast(pair, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("route", "tile", "pair"), list(hoppers_ragged_kernels()))
-def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair):
+@pytest.mark.parametrize("k", [1190, 1536], ids=["rows that share a fetch", "rows of whole fetches"])
+def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair, k):
     if native_class() is not GemmAmaxSm90:
         pytest.skip("needs Hopper")
     sizes = [random.Random(e).choice([0, 1, tile - 1, tile, 3 * tile + 1]) for e in range(40)]
     sizes[:18] = [tile + tile * parts // 18 for parts in range(18)]  # a last tile of every width
-    a, b, ends = operands(sizes, "cuda", pair, n=1344, k=1190, unused=5)
+    a, b, ends = operands(sizes, "cuda", pair, n=1344, k=k, unused=5)
     bias = normal(40, 1344, device="cuda")
     with on_the_ragged_kernel(tile, route):
         first, second = (run(a, b, ends, bias=bias, precision="fast") for _ in range(2))

@@ -132,8 +132,9 @@ def test_fast_groups_that_wait_for_memory_get_two_crews(configs, format, memory_
     assert kernel.endswith("e4m3_64_two_crews" if has_two_crews else "e4m3_64")
 
 
-def test_rows_of_whole_fetches_keep_two_ctas_where_memory_is_slow(configs):
-    assert kernel_of_fast_groups(Sizes(2048, 1536, 2048, 128), memory_rate=3.35e6).endswith("e4m3_64")
+@pytest.mark.parametrize(("n", "k"), [(1536, 2048), (2048, 768), (1536, 2304)])
+def test_rows_of_whole_fetches_keep_two_ctas_where_memory_is_slow(configs, n, k):
+    assert kernel_of_fast_groups(Sizes(2048, n, k, 128), memory_rate=3.35e6).endswith("e4m3_64")
 
 
 def kernel_of_fast_groups(sizes, format="mxfp4", memory_rate=0):

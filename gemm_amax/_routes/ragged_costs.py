@@ -7,8 +7,8 @@ from api_base.device import Device
 from gemm_amax._routes import groups as grouping
 from gemm_amax_kernels.common.formats import BF16
 from gemm_amax_kernels.ragged.config import (
-    FETCH_BYTES,
     Groups,
+    NarrowConfig,
     NarrowFastConfig,
     RaggedConfig,
     RaggedWideConfig,
@@ -46,7 +46,9 @@ def _tile(config: RaggedConfig) -> _Tile:
 
 def _refetches(config: RaggedConfig, line_bytes: int) -> bool:
     """Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used."""
-    return config.ctas_per_sm == 2 and line_bytes % FETCH_BYTES != 0
+    return (
+        isinstance(config, NarrowConfig) and config.ctas_per_sm == 2 and line_bytes % config.fetch_bytes != 0
+    )
 
 
 def count_waves(config: RaggedConfig, tiles: float, across: int, sm_count: int) -> float:

@@ -85,6 +85,13 @@ def test_the_narrow_fast_loop_in_every_width(hopper, route, pair):
         check_terms(hopper, [17, 0, 32, 33, 48, 49, 65], pair, 64, BF16, route, n=8, k=288)
 
 
+def test_the_narrow_fast_loop_on_rows_of_whole_fetches(hopper):
+    """They are read in plain order, and a narrow tile's with another policy for L2."""
+    route = ragged.RaggedFast()
+    with mock.patch.object(route, "serves", return_value=True):
+        check_terms(hopper, [24, 25, 65], ("mxfp8", "mxfp4"), 64, BF16, route, n=8, k=768)
+
+
 @SLOW
 def test_the_wide_fast_loop_in_every_width(hopper):
     route = ragged.RaggedFast()

@@ -100,6 +100,11 @@ def evict_first() -> Int64:
     return ptx.compute(Int64, "createpolicy.fractional.L2::evict_first.b64 $0;")
 
 
+def evict_normal() -> Int64:
+    """The policy of a copy that has none."""
+    return ptx.compute(Int64, "createpolicy.fractional.L2::evict_normal.b64 $0;")
+
+
 def prefetch(*maps: TensorMap) -> None:
     for tensor_map in maps:
         ptx.emit("prefetch.tensormap [$0];", tensor_map.get_ptr())

@@ -19,7 +19,6 @@ from gemm_amax_kernels.streaming.config import (
 )
 
 ENTRY_BYTES = 16  # in the table of tiles
-FETCH_BYTES = 256  # what L2 fetches at a time of weights that are `streamed`
 LANE_COLUMNS = 4  # of C, which a lane stores at once
 _SWIZZLE_BYTES = 1024
 _SM_SHARED_BYTES = 228 * 1024  # on Hopper
@@ -124,8 +123,13 @@ class NarrowConfig(StreamConfig):
 
     @property
     def is_streamed(self) -> bool:
-        """Whether L2 fetches `FETCH_BYTES` of a weight at a time. The fast loop is quicker with a line."""
+        """The fast loop is quicker if L2 does not fetch ahead."""
         return not self.is_fast
+
+    @property
+    def fetch_bytes(self) -> int:
+        """What L2 fetches of a weight at a time."""
+        return 256 if self.is_streamed else 128
 
     @property
     def gain(self) -> int:

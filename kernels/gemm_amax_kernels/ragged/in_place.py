@@ -94,7 +94,8 @@ def load_weights(
     place = Place(tile.first_line, tile.weight_row, Int32(0), Int32(0), tile.steps)
     for nth in cutlass.range(tile.steps, unroll=1):
         layout.ring(config).wait_empty(first_turn + nth)
-        gemm.load_weights(config, maps, place, schedule.step_at(tile, nth, work), first_turn + nth, 0)
+        step = schedule.step_at(config, tile, nth, work)
+        gemm.load_weights(config, maps, place, step, first_turn + nth, 0)
 
 
 @cute.jit
@@ -104,7 +105,8 @@ def load_tokens(config: Constexpr[InPlaceConfig], a: Int64, sizes: Sizes, work: 
     while notes.has_tile(config, index):
         tile = notes.take(config, index)
         for nth in cutlass.range((member - first_turn) & (warps - 1), tile.steps, warps, unroll=1):
-            pass_on(config, a, tile, schedule.step_at(tile, nth, work), first_turn + nth, sizes, work)
+            step = schedule.step_at(config, tile, nth, work)
+            pass_on(config, a, tile, step, first_turn + nth, sizes, work)
         first_turn, index = first_turn + tile.steps, index + 1
 
 

@@ -106,13 +106,12 @@ def load_tile(
 ) -> None:
     token_map, weight_maps = maps
     for turn in cutlass.range(first_turn, first_turn + tile.steps, unroll=1):
-        step = schedule.step_at(tile, turn - first_turn, work)
+        step = schedule.step_at(config, tile, turn - first_turn, work)
         place = Place(tile.first_line, tile.weight_row, Int32(0), step - turn, tile.steps)
         layout.ring(config).wait_empty(turn)
         if cutlass.const_expr(config.is_fast):
-            narrow_fast.load_stage(
-                config, token_map, weight_maps, place, turn, tile.end_line - tile.first_line
-            )
+            tokens = tile.end_line - tile.first_line
+            narrow_fast.load_stage(config, token_map, weight_maps, place, turn, tokens, work)
         else:
             gemm.load_stage(config, token_map, weight_maps, place, turn)
 

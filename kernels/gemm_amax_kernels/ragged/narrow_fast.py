@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32
+from cutlass import Constexpr, Float32, Int32, Int64
 
 from gemm_amax_kernels.common import amax, tma
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.common.memory import LINE_BYTES
 from gemm_amax_kernels.common.tma import TensorMap
-from gemm_amax_kernels.ragged import cases, crews, epilogue, notes, shares
+from gemm_amax_kernels.ragged import cases, crews, epilogue, notes, schedule, shares
 from gemm_amax_kernels.ragged.config import NarrowConfig, NarrowFastConfig, Work
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -30,6 +30,7 @@ from gemm_amax_kernels.streaming import gemm, layout
 from gemm_amax_kernels.streaming.layout import Place
 
 _TOKENS_AT_ONCE = 48  # Registers hold a step's sums for so many. Wider tiles go in equal parts.
+_FEW_TOKENS = 24  # Wider tiles are slower if their weights leave L2 first: a fetch of fp4 serves two steps.
 _DIRECT_CASES = sum(not case.has_scales for case in cases.COMMON)  # which come first
 _OTHER_CASES = (*cases.OF_GROUPS[_DIRECT_CASES:], cases.ANY)
 
@@ -40,6 +41,12 @@ def set_up(config: NarrowConfig) -> None:
         folding.fill_table(config)
 
 
+def _policy(config: NarrowFastConfig, tokens: Int32, work: Work) -> Int64:
+    """A group's last tile lets its weights leave L2 first, if it is narrow and no two rows share a fetch."""
+    is_soon_done = (tokens <= _FEW_TOKENS) & schedule.has_whole_fetches(config, work)
+    return cutlass.select_(is_soon_done, tma.evict_first(), tma.evict_normal())
+
+
 def load_stage(
     config: NarrowFastConfig,
     token_map: TensorMap,
@@ -47,11 +54,14 @@ def load_stage(
     place: Place,
     turn: Int32,
     tokens: Int32,
+    work: Work,
 ) -> None:
-    """Of the tokens, only the boxes that the tile's width reaches."""
+    """Of the group's remaining `tokens`, only the boxes that the tile's width reaches."""
     step, box_bytes = place.first_step + turn, config.box_tokens * LINE_BYTES
     boxes = ceil_div(cutlass.min(tokens, config.tile_tokens), config.box_tokens)
-    gemm.load_weights(config, weight_maps, place, step, turn, boxes * box_bytes)
+    gemm.load_weights(
+        config, weight_maps, place, step, turn, boxes * box_bytes, _policy(config, tokens, work)
+    )
     for box in range(config.tile_tokens // config.box_tokens):
         at = (step * LINE_BYTES, place.token_row + box * config.box_tokens, 0)
         target = layout.stage(config, turn).tokens + box * box_bytes

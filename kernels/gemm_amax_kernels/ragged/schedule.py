@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64
+from cutlass import Boolean, Int32, Int64
 
 from gemm_amax_kernels.common import ptx, scheduler
 from gemm_amax_kernels.common.arguments import Sizes
 from gemm_amax_kernels.common.formats import ceil_div
 from gemm_amax_kernels.ragged import table as tables
-from gemm_amax_kernels.ragged.config import FETCH_BYTES, Work
+from gemm_amax_kernels.ragged.config import NarrowConfig, Work
 from gemm_amax_kernels.streaming.config import STEP_K, TILE_WEIGHTS
 
 
@@ -55,14 +55,19 @@ def find_tile(table: tables.Table, number: Int32, sizes: Sizes, work: Work) -> T
     return Tile(expert, first_line, end_line, weight_row, weight_row - start, steps)
 
 
-def step_at(tile: Tile, nth: Int32, work: Work) -> Int32:
+def has_whole_fetches(config: NarrowConfig, work: Work) -> Boolean:
+    """If not, some of L2's fetches hold the end of one row of weights and the start of the next."""
+    return work.weight_strides.line & (config.fetch_bytes - 1) == 0
+
+
+def step_at(config: NarrowConfig, tile: Tile, nth: Int32, work: Work) -> Int32:
     """The order along K, which only the loader knows.
 
-    L2 fetches `FETCH_BYTES` at a time. Where those hold the end of one row and the start of the next, they
-    would be evicted between the first step and the last. So then the steps come from both ends in turn.
+    A fetch that two rows share would be evicted between the first step and the last. So then the steps come
+    from both ends in turn.
     """
     from_both_ends = cutlass.select_(nth & 1 == 0, nth >> 1, tile.steps - 1 - (nth >> 1))
-    return cutlass.select_(work.weight_strides.line & (FETCH_BYTES - 1) == 0, nth, from_both_ends)
+    return cutlass.select_(has_whole_fetches(config, work), nth, from_both_ends)
 
 
 def as_one_matrix(sizes: Sizes) -> Sizes:

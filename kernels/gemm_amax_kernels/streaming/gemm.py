@@ -182,15 +182,24 @@ def load_stage(
 
 
 def load_weights(
-    config: StreamConfig, maps: tuple, place: Place, step: Int32, turn: Int32, more: int
+    config: StreamConfig,
+    maps: tuple,
+    place: Place,
+    step: Int32,
+    turn: Int32,
+    more: int,
+    policy: Int64 | None = None,
 ) -> None:
-    """The stage is full when they have come, and `more` bytes."""
+    """The stage is full when they have come, and `more` bytes. A portable copy takes no `policy` for L2."""
     stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
     weight_bytes = config.weight_bytes + (config.weights.scale_bytes if is_scaled(config) else 0)
     barriers.arrive_expecting(full, weight_bytes + more)
     boxes = decoder(config).boxes(config.weights, place, step)
     for source, at, target in zip(maps, boxes, (stage.weights, stage.scales), strict=False):
-        (tma.load_locally if config.portable else tma.load)(source, at, target, full)
+        if config.portable:
+            tma.load_locally(source, at, target, full)
+        else:
+            tma.load(source, at, target, full, policy=policy)
 
 
 def token_line(config: StreamConfig, turn: Int32, line: int) -> Int32:
