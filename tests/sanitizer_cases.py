@@ -219,7 +219,7 @@ def run_ragged_kernels():
 
 
 def run_fused_kernels():
-    for (route, pair), tile in zip(test_fused.WIDE[::3], (160, 256), strict=True):
+    for (route, pair), tile in zip(test_fused.WIDE[:1] + test_fused.WIDE[3:], (160, 256, 256), strict=True):
         print("fused", type(route).__name__, tile, pair, flush=True)
         with on_the_wide_kernel(tile, clusters=3, way=-1):
             test_fused.check(route, pair, tile + 5, 320, 330, "cuda", test_fused.OUTPUTS[1:3])

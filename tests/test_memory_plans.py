@@ -7,7 +7,7 @@ import pytest
 from gemm_amax._routes import all_kernels
 from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
 from gemm_amax_kernels.fused.config import FusedWideConfig
-from gemm_amax_kernels.ragged.config import RaggedConfig
+from gemm_amax_kernels.ragged.config import FinishingConfig, RaggedConfig
 from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
 from gemm_amax_kernels.sm90.wide.config import WideConfig
 from gemm_amax_kernels.sm100.config import GemmConfig, MainLoop
@@ -155,4 +155,14 @@ def test_a_fused_kernels_loader_overwrites_no_note_that_is_still_needed():
     for config in configs:
         assert config.notes >= config.stages + 2
         assert config.notes_offset % config.note_bytes == 0
+        assert config.shared_bytes <= CAPACITY
+
+
+def test_the_staging_of_a_wide_kernel_holds_whatever_its_epilogue_leaves():
+    configs = [config for config in all_kernels("sm_90a") if isinstance(config, FinishingConfig)]
+    assert {config.batch_lines for config in configs} == {48, 64}
+    for config in configs:
+        assert config.batch_lines * SUMS_PITCH <= config.staging_bytes
+        assert config.block_lines * 32 * 4 <= config.staging_bytes // 2  # a warpgroup's blocks of float32
+        assert config.stages >= (4 if isinstance(config, FusedWideConfig) else 3)
         assert config.shared_bytes <= CAPACITY

@@ -242,10 +242,15 @@ class NarrowFastConfig(NarrowConfig):
 
 @dataclass(frozen=True)
 class FinishingConfig(WideConfig):
-    """It ends in `pairs`. Its staging holds a batch of sums, and all that no stage can use."""
+    """It ends in `pairs`. Its staging holds the `block_lines`, and all that no stage can use."""
 
     sums_offset: ClassVar[int] = 0
-    batch_lines: ClassVar[int] = 64
+    block_lines: ClassVar[int] = 128  # of an MXFP8 C at a time, one for each thread of a warpgroup
+
+    @property
+    def batch_lines(self) -> int:
+        """Of sums. Fewer are a little slower, but not as much as a stage less would be."""
+        return 64 if self.staging_bytes >= 64 * SUMS_PITCH else 48
 
     @property
     def box_lines(self) -> int:
@@ -254,7 +259,7 @@ class FinishingConfig(WideConfig):
 
     @property
     def staging_bytes(self) -> int:
-        least = ceil_div(self.batch_lines * SUMS_PITCH, _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+        least = self.block_lines * TILE_WEIGHTS // 2 * 4  # float32, after a gate
         return (least + (self.room - least) % self.stage_bytes) // _SWIZZLE_BYTES * _SWIZZLE_BYTES
 
 

@@ -26,7 +26,6 @@ from gemm_amax_kernels.sm90.wide import layout
 from gemm_amax_kernels.sm90.wide.epilogue import sync_warpgroup
 
 _QUADS = wgmma.ROWS // 2  # of a warpgroup
-_BATCH = 128  # lines of an MXFP8 C, one for each thread
 
 
 def describe(config: FinishingConfig, target: Target, sizes: Sizes) -> list[TensorMap]:
@@ -175,7 +174,7 @@ def _store_blocks(
         sync_warpgroup()  # with the readers of the lines before
         _leave_batch(config, case, acc, finish, 0)
         held, line = _take_line(config, thread), thread
-        for first in cutlass.range_constexpr(_BATCH, config.tile_tokens, _BATCH):
+        for first in cutlass.range_constexpr(config.block_lines, config.tile_tokens, config.block_lines):
             if first < count:
                 sync_warpgroup()
                 _leave_batch(config, case, acc, finish, first)
@@ -186,7 +185,7 @@ def _store_blocks(
 
 
 def _leave_batch(config: FinishingConfig, case: Case, acc: cute.Tensor, finish: Finish, first: int) -> None:
-    for some in range(first, min(first + _BATCH, config.tile_tokens), shares.LINES_AT_ONCE):
+    for some in range(first, min(first + config.block_lines, config.tile_tokens), shares.LINES_AT_ONCE):
         _leave(config, case, shares.of_lines(case, acc, finish, some, shares.LINES_AT_ONCE), first)
 
 
