@@ -9,9 +9,9 @@ from cutlass import Constexpr, Float32, Int32, Uint32
 from gemm_amax_kernels.common import affine, amax, memory
 from gemm_amax_kernels.common.affine import ColumnTerms
 from gemm_amax_kernels.common.arguments import Affine, Sizes
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.common.formats import NVFP4, ceil_div
 from gemm_amax_kernels.ragged import cases, lines, output
-from gemm_amax_kernels.ragged.config import Pitches
+from gemm_amax_kernels.ragged.config import NarrowConfig, Pitches
 from gemm_amax_kernels.ragged.lines import Lines
 from gemm_amax_kernels.ragged.output import Finish
 from gemm_amax_kernels.ragged.schedule import Tile
@@ -106,11 +106,13 @@ def store_batches(
 def _own_warp(config: Any) -> Int32:
     """If a branch on it might diverge, ptxas keeps the next main loop out of uniform registers.
 
-    The exact loops of two CTAs an SM do not mind, and are quicker without the shuffle.
+    The exact narrow loops of one crew do not mind. They are quicker without the shuffle, except for the MX
+    formats with an SM to themselves.
     """
-    if config.is_fast or config.ctas_per_sm == 1:
-        return cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    return cute.arch.thread_idx()[0] >> 5
+    can_do_without = isinstance(config, NarrowConfig) and not config.is_fast and config.crews == 1
+    if can_do_without and (config.ctas_per_sm == 2 or config.weights.blocking == NVFP4):
+        return cute.arch.thread_idx()[0] >> 5
+    return cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
 
 def _sync_math_warps() -> None:
