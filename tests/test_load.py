@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from gemm_amax import to_blocked
+from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.sources import find_sources
 from gemm_amax.nn import BlockScaledLinear, load_quantized
-from gemm_amax.nn._checkpoint import Checkpoint
-from gemm_amax.nn._sources import find_sources
 from tests import quantized
 from tests.quantized import normal, varied
 

@@ -8,9 +8,9 @@ import re
 import pytest
 import torch
 
+from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.sources import find_sources
 from gemm_amax.nn import BlockScaledLinear, load_quantized
-from gemm_amax.nn._checkpoint import Checkpoint
-from gemm_amax.nn._sources import find_sources
 from tests import quantized
 from tests.quantized import normal, varied
 from tests.test_load import E4M3, save, uint8

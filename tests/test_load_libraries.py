@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.sources import find_sources
 from gemm_amax.nn import load_quantized
-from gemm_amax.nn._checkpoint import Checkpoint
-from gemm_amax.nn._sources import find_sources
 from tests import foreign
 from tests.foreign import tiny
 

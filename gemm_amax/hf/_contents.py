@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemm_amax._checkpoint.conventions import have_inputs_first
+from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.sources import Source, find_sources
 from gemm_amax.hf import _mapping, _options, _rows
 from gemm_amax.hf._mapping import Bundle
 from gemm_amax.nn import _dense
-from gemm_amax.nn._checkpoint import Checkpoint
-from gemm_amax.nn._conventions import have_inputs_first
 from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._model_experts import halved
-from gemm_amax.nn._sources import Source, find_sources
 
 
 class _AsBuilt:

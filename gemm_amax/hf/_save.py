@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._checkpoint import compressed, stored
+from gemm_amax._checkpoint.compressed import Compressed
+from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
+from gemm_amax._checkpoint.settings import GLOBAL_SCALES
 from gemm_amax.hf import _compressed_config, _mapping, _options, _rows, _saved_names
-from gemm_amax.nn import _compressed, _dense, _stored
-from gemm_amax.nn._compressed import Compressed
-from gemm_amax.nn._conventions import INVERSE_GLOBAL
+from gemm_amax.nn import _dense
 from gemm_amax.nn._frozen import FrozenWeights
-from gemm_amax.nn._settings import GLOBAL_SCALES
 
 # transformers skips a `quant_method` that it does not know, and then draws the missing weights at random.
 # With none at all, it raises.
@@ -29,11 +30,11 @@ def prepare(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
     layers = {name: each for name, each in modules if isinstance(each, FrozenWeights)}
     state, metadata = _state_on_the_cpu(model, layers), _options.write(model, layers)
     stems = [f"{name}.{stem}" for name, layer in layers.items() for stem in layer._kinds]
-    own_keys = [[stem + suffix for suffix in _stored.SUFFIXES] for stem in stems]
+    own_keys = [[stem + suffix for suffix in stored.SUFFIXES] for stem in stems]
     _take_own_config(model)
     with torch.device("cpu"):
-        compressed = _as_compressed_tensors(model, layers, state)
-    if not compressed:
+        written = _as_compressed_tensors(model, layers, state)
+    if not written:
         _saved_names.keep_rules_for(model, own_keys)
         model.config.quantization_config = dict(OWN_FORMAT)
         return state, metadata
@@ -41,17 +42,15 @@ def prepare(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
     for keys in own_keys:
         for key in keys:
             state.pop(key, None)
-    state |= {
-        f"{name}.{key}": part for name, each in compressed.items() for key, part in each.tensors.items()
-    }
-    weights = [[f"{name}.{key}" for key in ("weight", *each.tensors)] for name, each in compressed.items()]
+    state |= {f"{name}.{key}": part for name, each in written.items() for key, part in each.tensors.items()}
+    weights = [[f"{name}.{key}" for key in ("weight", *each.tensors)] for name, each in written.items()]
     _saved_names.keep_rules_for(model, weights)
-    names, schemes = _saved_names.Names(model), {name: each.scheme for name, each in compressed.items()}
+    names, schemes = _saved_names.Names(model), {name: each.scheme for name, each in written.items()}
     model.config.quantization_config = _compressed_config.describe(model, schemes, names)
-    _warn_of_vllm(compressed)
+    _warn_of_vllm(written)
     exact = {
         f"{saved}.{INVERSE_GLOBAL}": each.global_scale
-        for name, each in compressed.items()
+        for name, each in written.items()
         if each.global_scale and (1 / each.tensors[INVERSE_GLOBAL]).item() != each.global_scale
         for saved in names(name)
     }
@@ -93,10 +92,10 @@ def _as_compressed_tensors(
     for name, layer in layers.items():
         dense, weights = layer._origin.module if layer._origin else None, {}
         if isinstance(layer, nn.Linear) and (dense is None or isinstance(dense, nn.Linear)):
-            weights = {name: _stored.read(state, f"{name}.weight")}
+            weights = {name: stored.read(state, f"{name}.weight")}
         elif dense is not None and _dense.is_experts(dense) and not dense.has_bias:
             weights = _one_by_one(model, name, _dense.mounts(dense), state)
-        written = {key: each for key, weight in weights.items() if (each := _compressed.write(weight))}
+        written = {key: each for key, weight in weights.items() if (each := compressed.write(weight))}
         if not weights or len(written) < len(weights):
             return {}
         result |= written
@@ -108,7 +107,7 @@ def _one_by_one(
 ) -> dict[str, BlockScaledTensor]:
     weights: dict[str, BlockScaledTensor] = {}
     for mount in mounts:
-        weight = _stored.read(state, f"{layer}.{mount.stem}")
+        weight = stored.read(state, f"{layer}.{mount.stem}")
         numbers = torch.arange(weight.shape[:-1].numel()).view(weight.shape[:-1])
         stand_in = mount.disarrange(_mapping.stand_in(numbers))
         if not (rows := _saved_names.matrices(model, f"{layer}.{mount.attribute}", stand_in)):
@@ -117,10 +116,10 @@ def _one_by_one(
     return weights
 
 
-def _warn_of_vllm(compressed: Mapping[str, Compressed]) -> None:
-    for name, each in compressed.items():
+def _warn_of_vllm(written: Mapping[str, Compressed]) -> None:
+    for name, each in written.items():
         parent, _, child = name.rpartition(".")
-        first = compressed.get(f"{parent}.{_JOINED_BY_VLLM.get(child)}")
+        first = written.get(f"{parent}.{_JOINED_BY_VLLM.get(child)}")
         if first and each.global_scale and first.global_scale not in (None, each.global_scale):
             logging.getLogger(__name__).warning(
                 "Do not serve this checkpoint with vLLM: it gives one NVFP4 global scale to layers that "

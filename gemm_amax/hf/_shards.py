@@ -7,7 +7,7 @@ from torch import Tensor
 
 from api_base import checks
 from api_base.torch_compat import is_dtensor
-from gemm_amax.nn import _stored
+from gemm_amax._checkpoint import stored
 from gemm_amax.nn._dense import Mount
 
 
@@ -71,4 +71,4 @@ def mark(layer: Any, like: Any) -> None:
     layer._hf_quantized_needs_local_tp = True  # transformers' hooks then pass it plain tensors
     if is_dtensor(like):
         ranks = like.device_mesh.mesh.flatten().tolist()
-        layer._shard = _stored.describe_shard(ranks.index(like.device_mesh.get_rank()), len(ranks))
+        layer._shard = stored.describe_shard(ranks.index(like.device_mesh.get_rank()), len(ranks))

@@ -1,8 +1,8 @@
 """Inference with block-scaled weights: linear layers, experts, a model converter and a checkpoint loader."""
 
+from gemm_amax._checkpoint.load import load_quantized
 from gemm_amax.nn._convert import quantize_model
 from gemm_amax.nn._experts import BlockScaledExperts
 from gemm_amax.nn._linear import BlockScaledLinear
-from gemm_amax.nn._load import load_quantized
 
 __all__ = ["BlockScaledExperts", "BlockScaledLinear", "load_quantized", "quantize_model"]

@@ -18,13 +18,13 @@ from gemm_amax._api import saved
 from gemm_amax._api.arguments import PRECISIONS, WIDE_DTYPES, as_global_scale, check_format, check_tensor
 from gemm_amax._api.gemm import PARTNERS
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._checkpoint import stored
 from gemm_amax._core import formats, layouts
-from gemm_amax.nn import _stored
 from gemm_amax.nn._origin import Origin
 from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE
 
 Held = tuple[Tensor, Tensor, Tensor | None]
-_HELD = (_stored.ELEMENTS, _stored.SCALES, _stored.GLOBAL_SCALE)
+_HELD = (stored.ELEMENTS, stored.SCALES, stored.GLOBAL_SCALE)
 _PLANS = ("_kept", "_repeat")  # attributes that hold native code, and can be neither copied nor pickled
 
 
@@ -69,20 +69,20 @@ class StoredPart:
     """The attribute that has a state_dict key's name. It gives what that key would."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._suffix = next(suffix for suffix in _stored.SUFFIXES if name.endswith(suffix))
+        self._suffix = next(suffix for suffix in stored.SUFFIXES if name.endswith(suffix))
         self._stem = name.removesuffix(self._suffix)
 
     def __get__(self, layer: Any, owner: type) -> Any:
         if layer is None:
             return self
-        return _stored.write_part(layer._weight(self._stem), self._suffix, layer._shard)
+        return stored.write_part(layer._weight(self._stem), self._suffix, layer._shard)
 
 
 class FrozenWeights(torch.nn.Module):
     _BIASES: ClassVar[dict[str, str]]  # by the stem of their weight
     _kinds: dict[str, Kind]
     _weight_dtype = saved.UNKNOWN_DTYPE
-    _shard: str | None = None  # as in `_stored.Header`
+    _shard: str | None = None  # as in `stored.Header`
     _state_device: str | None = None  # where a state_dict's copies go, if not beside the weights
     _origin: Origin | None = None
     _is_hf_initialized = True  # or transformers would draw the weights anew
@@ -92,7 +92,7 @@ class FrozenWeights(torch.nn.Module):
         self._put(stem, _as_held(weight))
 
     def _put(self, stem: str, held: Held) -> None:
-        self._buffers[stem + _stored.HEADER] = None
+        self._buffers[stem + stored.HEADER] = None
         self._buffers.update({stem + suffix: part for suffix, part in zip(_HELD, held, strict=True)})
 
     def _hold_bias(self, stem: str, bias: Tensor | None, device: torch.device) -> None:
@@ -121,15 +121,15 @@ class FrozenWeights(torch.nn.Module):
         if scales.dim() > 1:
             scales = layouts.block(scales.reshape(1, math.prod(scales.shape[:-1]), scales.shape[-1]))
         if whole is not None and whole.is_floating_point():
-            checks.one_of(stem + _stored.GLOBAL_SCALE, whole.dtype, (torch.float32,), "the uncast dtype ")
+            checks.one_of(stem + stored.GLOBAL_SCALE, whole.dtype, (torch.float32,), "the uncast dtype ")
             whole = whole.view(torch.int32)
         return elements, scales, whole
 
     def _settle(self) -> None:
         for stem in self._kinds:
-            header = self._buffers[stem + _stored.HEADER]
+            header = self._buffers[stem + stored.HEADER]
             if header is not None and not header.is_meta:
-                self._check_header({stem + _stored.HEADER: header}, "", stem)
+                self._check_header({stem + stored.HEADER: header}, "", stem)
             with torch.inference_mode(False):  # or the layer would be unfit for gradients and for loading
                 self._put(stem, self._held(stem))
 
@@ -155,7 +155,7 @@ class FrozenWeights(torch.nn.Module):
 
     def _without_weights(self, method: Callable[..., None], *arguments: Any) -> None:
         """Call one of torch's own, which would take the buffers for their stored forms."""
-        own = {stem + suffix for stem in self._kinds for suffix in _stored.SUFFIXES}
+        own = {stem + suffix for stem in self._kinds for suffix in stored.SUFFIXES}
         self._non_persistent_buffers_set |= own
         try:
             method(*arguments)
@@ -165,7 +165,7 @@ class FrozenWeights(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         self._settle()
         for stem in self._kinds:
-            destination |= _stored.write(self._weight(stem), prefix + stem, self._shard, self._state_device)
+            destination |= stored.write(self._weight(stem), prefix + stem, self._shard, self._state_device)
         self._without_weights(super()._save_to_state_dict, destination, prefix, keep_vars)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -194,7 +194,7 @@ class FrozenWeights(torch.nn.Module):
             state = self._upgrade_state(state_dict, prefix)
             names = [name for stem in self._kinds for name in self._check_state(state, prefix, stem, assign)]
             missing = [name for name in names if name not in state]
-            weights = {} if missing else {stem: _stored.read(state, prefix + stem) for stem in self._kinds}
+            weights = {} if missing else {stem: stored.read(state, prefix + stem) for stem in self._kinds}
         except ValueError as error:
             error_msgs.append(str(error))
             return
@@ -210,22 +210,22 @@ class FrozenWeights(torch.nn.Module):
     def _check_state(self, state: Mapping[str, Any], prefix: str, stem: str, assign: bool) -> list[str]:
         """Returns the names of the weight's tensors."""
         (elements, _, bits), bias = self._held(stem), self._BIASES[stem]
-        if prefix + stem + _stored.HEADER in state:
+        if prefix + stem + stored.HEADER in state:
             self._check_header(state, prefix, stem)
             if elements.is_meta and not assign:
-                name = prefix + stem + _stored.ELEMENTS
+                name = prefix + stem + stored.ELEMENTS
                 raise ValueError(f"{name}: a layer on the meta device needs assign=True")
         if type(self._parameters[bias]) is torch.nn.Parameter and prefix + bias in state:
             self._check_bias(prefix + bias, stem, state[prefix + bias])
-        return _stored.names(state, prefix + stem, bits is not None)
+        return stored.names(state, prefix + stem, bits is not None)
 
     def _check_header(self, state: Mapping[str, Any], prefix: str, stem: str) -> None:
         def describe(format: str, shape: tuple[int, ...], shard: str | None) -> str:
             return f"{format} of shape {shape}" + (f", the shard of {shard}" if shard else "")
 
-        header = _stored.read_header(state, prefix + stem)
+        header = stored.read_header(state, prefix + stem)
         expected, got = describe(*self._kinds[stem], self._shard), describe(*header[:2], header.shard)
-        checks.require(got == expected, prefix + stem + _stored.HEADER, expected, got)
+        checks.require(got == expected, prefix + stem + stored.HEADER, expected, got)
 
     def _take(self, stem: str, weight: BlockScaledTensor, assign: bool) -> None:
         old, new = self._held(stem), _as_held(weight)

@@ -10,8 +10,8 @@ from gemm_amax._api import ops, parallel, product
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._checkpoint import compressed, stored
 from gemm_amax._core.plan import remember
-from gemm_amax.nn import _compressed, _stored
 from gemm_amax.nn._frozen import FrozenWeights, Kind, StoredPart, as_weight, check_options, in_autocast_dtype
 from gemm_amax.nn._weight import LayerWeight
 from gemm_amax_kernels.common.formats import FORMATS
@@ -168,8 +168,8 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
             check_device("bias", bias, input.device)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
-        if (weight := _compressed.pop_weight(state := dict(state), prefix, self.format)) is not None:
-            return state | _stored.write(weight, prefix + "weight")
+        if (weight := compressed.pop_weight(state := dict(state), prefix, self.format)) is not None:
+            return state | stored.write(weight, prefix + "weight")
         if prefix + "weight" in state:
             raise ValueError(
                 f"{prefix}weight: expected a BlockScaledLinear's tensors. Load a dense weight before "
@@ -200,7 +200,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         own = sharding.own_part(weight.shape[dim])
         with torch.inference_mode(False):
             self._hold("weight", weight[:, own] if dim else weight[own])
-        self._sharding, self._shard = sharding, _stored.describe_shard(mesh.get_local_rank(), mesh.size())
+        self._sharding, self._shard = sharding, stored.describe_shard(mesh.get_local_rank(), mesh.size())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

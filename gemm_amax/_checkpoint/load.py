@@ -9,8 +9,8 @@ from tqdm.auto import tqdm
 
 from api_base import checks
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax.nn._checkpoint import Checkpoint
-from gemm_amax.nn._sources import find_sources
+from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.sources import find_sources
 
 _SECONDS_BEFORE_PROGRESS = 2
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 
 import torch
 
+from gemm_amax._checkpoint.files import Checkpoint, Part
 from gemm_amax._core import layouts
-from gemm_amax.nn._checkpoint import Checkpoint, Part
 from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_ROWS
 
 # Calibration of activations and of the KV cache, which leaves the weight's meaning alone.

@@ -8,9 +8,9 @@ import torch
 
 from api_base import checks
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._checkpoint import stored
+from gemm_amax._checkpoint.files import Checkpoint, Part
 from gemm_amax._core import formats
-from gemm_amax.nn import _stored
-from gemm_amax.nn._checkpoint import Checkpoint, Part
 from gemm_amax_kernels.common.formats import FORMATS, MXFP4, MXFP8, ceil_div
 
 # Dtypes, as safetensors spells them.
@@ -40,10 +40,10 @@ def check_scales(name: str, scales: torch.Tensor) -> torch.Tensor:
 
 
 def own(checkpoint: Checkpoint, stem: str) -> Reader:
-    header, name = _stored.read_header(checkpoint, stem), stem + _stored.GLOBAL_SCALE
+    header, name = stored.read_header(checkpoint, stem), stem + stored.GLOBAL_SCALE
     if name in checkpoint and checkpoint.dtype_name(name) == "F32":
         check_scales(name, checkpoint[name])
-    return Reader(header.format, header.shape, lambda: _stored.read(checkpoint, stem))
+    return Reader(header.format, header.shape, lambda: stored.read(checkpoint, stem))
 
 
 def gpt_oss(blocks: Part, scales: Part) -> Reader:
@@ -84,13 +84,13 @@ def _halves(elements: Part) -> int | None:
 
 def global_scale(scales: Part, elements: Part) -> torch.Tensor | None:
     """These scales in float32, if there is one in all, or one for each expert, projection or row."""
-    shape, stored = elements.shape, scales.shape
+    shape, given = elements.shape, scales.shape
     if scales.dtype not in WIDE:
         return None
-    if math.prod(stored) == 1:
+    if math.prod(given) == 1:
         return scales.read().float().reshape(())
-    padded = stored + (1,) * (len(shape) - len(stored))
-    if padded in _stored.global_scale_shapes(shape):
+    padded = given + (1,) * (len(shape) - len(given))
+    if padded in stored.global_scale_shapes(shape):
         return scales.read().float().reshape(padded)
     if padded == (shape[0], 2, 1) and (rows := _halves(elements)):
         return scales.read().float().reshape(padded).repeat_interleave(rows, dim=1)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax.nn._conventions import INVERSE_GLOBAL
-from gemm_amax.nn._readers import E8M0_ONE
+from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
+from gemm_amax._checkpoint.readers import E8M0_ONE
 from gemm_amax_kernels.common.formats import FORMATS
 
 _NAMES = {

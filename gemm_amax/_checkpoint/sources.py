@@ -8,18 +8,18 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import torch
 
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax.nn import _conventions, _foreign, _stored
-from gemm_amax.nn._checkpoint import Checkpoint, Part
-from gemm_amax.nn._conventions import INVERSE_GLOBAL, Names
-from gemm_amax.nn._readers import E8M0, FP4, FP8
-from gemm_amax.nn._settings import Settings
+from gemm_amax._checkpoint import conventions, foreign, stored
+from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL, Names
+from gemm_amax._checkpoint.files import Checkpoint, Part
+from gemm_amax._checkpoint.readers import E8M0, FP4, FP8
+from gemm_amax._checkpoint.settings import Settings
 
 _MODELOPT_GLOBAL = "weight_scale_2"
 # What DeepSeek, its followers and Mistral call `weight_scale`. All of them multiply.
 _OTHER_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
 _ZERO_POINT, _RECORDED_SHAPE = "weight_zero_point", "weight_shape"
 _LINEAR_PARTS = ("weight_packed", "weight_scale", "weight_scale_inv", _MODELOPT_GLOBAL, INVERSE_GLOBAL)
-_OWN = re.compile(f"(weight|gate_up|down)({'|'.join(_stored.SUFFIXES)})")
+_OWN = re.compile(f"(weight|gate_up|down)({'|'.join(stored.SUFFIXES)})")
 _GPT_OSS = re.compile(r"(.+)([._])(blocks|scales)")
 _FUSED = re.compile(r"(.*proj)_(weight_scale|weight_scale_2|scale_inv)")
 # The layers of one expert that make up a fused tensor, in each of their spellings.
@@ -59,13 +59,13 @@ def _on_the_cpu(function: Callable[_P, _T]) -> Callable[_P, _T]:
 def find_sources(checkpoint: Checkpoint) -> list[Source]:
     """Every quantized weight, so none for a dense checkpoint. What would be misread is a ValueError."""
     settings = Settings(checkpoint)
-    _foreign.check_not_sparse(checkpoint)
+    foreign.check_not_sparse(checkpoint)
     weights = dict.fromkeys(_find_weights(checkpoint))
     pieces = {piece for names in weights for piece in names.pieces}
     found = {names: _present(checkpoint, names) for names in weights if names.key not in pieces}
     used = {name for present in found.values() for name in present}
     fused = {names.key for names in found if names.prefix == names.key + "_"}
-    _foreign.check_leftovers(checkpoint, {names.layer for names in found}, fused, used)
+    foreign.check_leftovers(checkpoint, {names.layer for names in found}, fused, used)
     sources: dict[str, Source] = {}
     for names, present in found.items():
         if other := sources.get(names.layer):
@@ -74,8 +74,8 @@ def find_sources(checkpoint: Checkpoint) -> list[Source]:
         _check_companions(checkpoint, names, shape)
         sources[names.layer] = Source(names.key, present, format, shape, _on_the_cpu(read), names.layer)
     from_modelopt = [names for names in found if f"{names.prefix}{_MODELOPT_GLOBAL}" in found[names]]
-    _foreign.check_not_swizzled(
-        Part(checkpoint, names.parts[1]) for names in from_modelopt if names.convention is _conventions.linear
+    foreign.check_not_swizzled(
+        Part(checkpoint, names.parts[1]) for names in from_modelopt if names.convention is conventions.linear
     )
     return list(sources.values())
 
@@ -87,16 +87,16 @@ def _find_weights(checkpoint: Checkpoint) -> Iterator[Names]:
         prefix = layer + dot
         if match := _OWN.fullmatch(attribute):
             stem = prefix + match[1]
-            parts = tuple(stem + suffix for suffix in _stored.SUFFIXES)
-            yield Names(stem, layer if match[1] == "weight" else stem, _conventions.own, parts)
+            parts = tuple(stem + suffix for suffix in stored.SUFFIXES)
+            yield Names(stem, layer if match[1] == "weight" else stem, conventions.own, parts)
         elif attribute in _LINEAR_PARTS or (attribute == "weight" and _is_narrow(checkpoint, prefix)):
             parts = tuple(prefix + part for part in _linear_parts(checkpoint, prefix))
-            yield Names(prefix + "weight", layer, _conventions.linear, parts, prefix)
+            yield Names(prefix + "weight", layer, conventions.linear, parts, prefix)
         elif match := _FUSED.fullmatch(name):
             yield _fused_names(checkpoint, match[1], is_modelopt=match[2] != "scale_inv")
         elif (match := _GPT_OSS.fullmatch(name)) and checkpoint.dtype_name(name) in E8M0:
             stem = match[1] + match[2]
-            yield Names(match[1], match[1], _conventions.gpt_oss, (stem + "blocks", stem + "scales"))
+            yield Names(match[1], match[1], conventions.gpt_oss, (stem + "blocks", stem + "scales"))
 
 
 def _is_narrow(checkpoint: Checkpoint, prefix: str) -> bool:
@@ -115,9 +115,9 @@ def _fused_names(checkpoint: Checkpoint, key: str, is_modelopt: bool) -> Names:
     prefix = key + "_"
     parts = (key, prefix + ("weight_scale" if is_modelopt else "scale_inv"), prefix + _MODELOPT_GLOBAL)
     if is_modelopt:
-        return Names(key, key, _conventions.modelopt_experts, parts, prefix)
+        return Names(key, key, conventions.modelopt_experts, parts, prefix)
     pieces = () if key in checkpoint else _pieces(checkpoint, key, checkpoint.shape(parts[1]))
-    return Names(key, key, _conventions.transformers_experts, parts, prefix, pieces)
+    return Names(key, key, conventions.transformers_experts, parts, prefix, pieces)
 
 
 def _pieces(checkpoint: Checkpoint, key: str, scales_shape: tuple[int, ...]) -> tuple[str, ...]:
@@ -130,7 +130,7 @@ def _pieces(checkpoint: Checkpoint, key: str, scales_shape: tuple[int, ...]) -> 
 
 
 def _present(checkpoint: Checkpoint, names: Names) -> tuple[str, ...]:
-    companions = (*_foreign.CALIBRATION, _ZERO_POINT, _RECORDED_SHAPE)
+    companions = (*foreign.CALIBRATION, _ZERO_POINT, _RECORDED_SHAPE)
     beside = [] if names.prefix is None else [names.prefix + name for name in companions]
     return tuple(name for name in (*names.parts, *names.pieces, *beside) if name in checkpoint)
 
@@ -139,6 +139,6 @@ def _check_companions(checkpoint: Checkpoint, names: Names, shape: tuple[int, ..
     if names.prefix is None:
         return
     if names.prefix + _ZERO_POINT in checkpoint:
-        _foreign.check_zero_point(Part(checkpoint, names.prefix + _ZERO_POINT))
+        foreign.check_zero_point(Part(checkpoint, names.prefix + _ZERO_POINT))
     if names.prefix + _RECORDED_SHAPE in checkpoint:
-        _foreign.check_recorded_shape(Part(checkpoint, names.prefix + _RECORDED_SHAPE), shape)
+        foreign.check_recorded_shape(Part(checkpoint, names.prefix + _RECORDED_SHAPE), shape)

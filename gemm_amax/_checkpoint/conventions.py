@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 
 from api_base import checks
-from gemm_amax.nn import _readers
-from gemm_amax.nn._checkpoint import Checkpoint, Gathered, Part
-from gemm_amax.nn._readers import E8M0, FP4, FP8, WIDE, Reader
-from gemm_amax.nn._settings import Settings
+from gemm_amax._checkpoint import readers
+from gemm_amax._checkpoint.files import Checkpoint, Gathered, Part
+from gemm_amax._checkpoint.readers import E8M0, FP4, FP8, WIDE, Reader
+from gemm_amax._checkpoint.settings import Settings
 from gemm_amax_kernels.common.formats import MXFP4, MXFP8
 
 INVERSE_GLOBAL = "weight_global_scale"
@@ -30,11 +30,11 @@ class Names(NamedTuple):
 
 
 def own(checkpoint: Checkpoint, settings: Settings, names: Names) -> Reader:
-    return _readers.own(checkpoint, names.key)
+    return readers.own(checkpoint, names.key)
 
 
 def gpt_oss(checkpoint: Checkpoint, settings: Settings, names: Names) -> Reader:
-    return _readers.gpt_oss(*_parts(checkpoint, *names.parts))
+    return readers.gpt_oss(*_parts(checkpoint, *names.parts))
 
 
 def linear(checkpoint: Checkpoint, settings: Settings, names: Names) -> Reader:
@@ -108,7 +108,7 @@ def _transposed(part: Part) -> Part:
 def _by_dtypes(elements: Part, scales: Part, global_name: str, settings: Settings) -> Reader:
     if elements.dtype in FP4 and scales.dtype == "F8_E4M3" and len(elements.shape) >= 2:
         [whole] = _parts(elements.checkpoint, global_name)
-        return _readers.block_scaled(elements, scales, "nvfp4", _global_scale(whole, elements, settings))
+        return readers.block_scaled(elements, scales, "nvfp4", _global_scale(whole, elements, settings))
     reader = _without_global_scale(elements, scales, settings) if len(elements.shape) >= 2 else None
     if reader is None:
         raise ValueError(
@@ -121,13 +121,13 @@ def _by_dtypes(elements: Part, scales: Part, global_name: str, settings: Setting
 
 
 def _global_scale(part: Part, elements: Part, settings: Settings) -> torch.Tensor:
-    stored = _readers.global_scale(part, elements)
+    stored = readers.global_scale(part, elements)
     if stored is None:
         expected = "one floating-point number, or one for each expert or row"
         raise ValueError(f"{part.name}: expected {expected}, got {part}")
     if part.name.endswith(INVERSE_GLOBAL):
-        return _readers.inverted(part.name, stored, settings.global_scales.get(part.name))
-    return _readers.check_scales(part.name, stored)
+        return readers.inverted(part.name, stored, settings.global_scales.get(part.name))
+    return readers.check_scales(part.name, stored)
 
 
 def _without_global_scale(elements: Part, scales: Part, settings: Settings) -> Reader | None:
@@ -137,15 +137,15 @@ def _without_global_scale(elements: Part, scales: Part, settings: Settings) -> R
         return items > 0 and scales.shape == (*rows, items / block_bytes)
 
     if elements.dtype in FP4 and scales.dtype in E8M0 and not has_a_scale_every(_MXFP6_BLOCK_BYTES):
-        return _readers.block_scaled(elements, scales, "mxfp4")
+        return readers.block_scaled(elements, scales, "mxfp4")
     if scales.dtype not in E8M0 + WIDE:
         return None
     # Under DeepSeek's names, int8 holds pairs of fp4, and E8M0 may scale blocks of any size.
     is_deepseek = not scales.name.endswith("weight_scale")
     if elements.dtype == "I8" and is_deepseek and has_a_scale_every(MXFP4.size // 2):
-        return _readers.block_scaled(elements, scales, "mxfp4")
+        return readers.block_scaled(elements, scales, "mxfp4")
     if elements.dtype not in FP8:
         return None
     if scales.dtype in E8M0 and (not is_deepseek or has_a_scale_every(MXFP8.size)):
-        return _readers.block_scaled(elements, scales, FP8[elements.dtype])
-    return _readers.fp8(elements, scales, settings.fp8_blocks) if len(rows) <= 2 else None
+        return readers.block_scaled(elements, scales, FP8[elements.dtype])
+    return readers.fp8(elements, scales, settings.fp8_blocks) if len(rows) <= 2 else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from api_base import checks
-from gemm_amax.nn._checkpoint import Checkpoint, read_json
+from gemm_amax._checkpoint.files import Checkpoint, read_json
 
 # Metadata: JSON from the name of a `weight_global_scale` to the factor of which it is the rounded inverse.
 GLOBAL_SCALES = "gemm_amax.global_scales"
