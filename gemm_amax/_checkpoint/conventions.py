@@ -11,6 +11,7 @@ from api_base import checks
 from gemm_amax._checkpoint import readers
 from gemm_amax._checkpoint.files import Checkpoint, Gathered, Part
 from gemm_amax._checkpoint.readers import E8M0, FP4, FP8, WIDE, Reader
+from gemm_amax._checkpoint.scales import check_scales
 from gemm_amax._checkpoint.settings import Settings
 from gemm_amax_kernels.common.formats import MXFP4, MXFP8
 
@@ -127,7 +128,7 @@ def _global_scale(part: Part, elements: Part, settings: Settings) -> torch.Tenso
         raise ValueError(f"{part.name}: expected {expected}, got {part}")
     if part.name.endswith(INVERSE_GLOBAL):
         return readers.inverted(part.name, stored, settings.global_scales.get(part.name))
-    return readers.check_scales(part.name, stored)
+    return check_scales(part.name, stored)
 
 
 def _without_global_scale(elements: Part, scales: Part, settings: Settings) -> Reader | None:

@@ -10,6 +10,7 @@ from api_base import checks
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import stored
 from gemm_amax._checkpoint.files import Checkpoint, Part
+from gemm_amax._checkpoint.scales import check_scales
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS, MXFP4, MXFP8, ceil_div
 
@@ -29,14 +30,6 @@ class Reader(NamedTuple):
     format: str | None
     shape: tuple[int, ...]
     read: Callable[[], BlockScaledTensor | torch.Tensor]
-
-
-def check_scales(name: str, scales: torch.Tensor) -> torch.Tensor:
-    """Zero passes: writers give it to weights that are all zeros."""
-    wrong = scales[~((scales >= 0) & (scales < torch.inf))]
-    if wrong.numel():
-        raise ValueError(f"{name}: expected a finite, positive scale, got {wrong[0].item()}")
-    return scales
 
 
 def own(checkpoint: Checkpoint, stem: str) -> Reader:
