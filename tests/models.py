@@ -33,6 +33,11 @@ def dense_matrices(model):
     return {".".join(name.split(".")[-2:]) for name in names}
 
 
+def _rounded(module, inputs):
+    """As our layers round their input. Without it, a router that follows may break a near tie another way."""
+    return inputs[0] + (inputs[0].bfloat16() - inputs[0]).detach()
+
+
 @torch.no_grad()
 def dequantized(model, dense):
     """A float32 copy of `dense`, which runs transformers' own code, with the weights of `model`'s layers."""
@@ -42,6 +47,7 @@ def dequantized(model, dense):
         if isinstance(layer, BlockScaledLinear):
             weight = layer.weight.dequantize()
             module.weight.copy_(weight if isinstance(module, torch.nn.Linear) else weight.T)
+            module.register_forward_pre_hook(_rounded)
             continue
         first, down = layer.gate_up.dequantize(), layer.down.dequantize()
         if module.has_gate and module.is_concatenated:

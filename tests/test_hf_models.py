@@ -34,7 +34,7 @@ plain_from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 def test_quantize_generate_save_and_load(architecture, format, device, tmp_path):
     dense = tiny(architecture).to(device)
     model = quantize_model(copy.deepcopy(dense), format)
-    assert dense_matrices(model) <= LOOKUPS_AND_ROUTERS
+    assert dense_matrices(model) - LOOKUPS_AND_ROUTERS == {"lm_head.weight"}
     assert error(logits(copy.deepcopy(model).float()), logits(dequantized(model, dense))) < SAME_WEIGHTS
 
     model.save_pretrained(tmp_path, max_shard_size="40KB")
@@ -53,10 +53,11 @@ def test_quantize_generate_save_and_load(architecture, format, device, tmp_path)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_quantizing_while_loading_gives_the_same_model(architecture, device, tmp_path):
+@pytest.mark.parametrize("head", [{}, {"quantize_head": True}])
+def test_quantizing_while_loading_gives_the_same_model(architecture, head, device, tmp_path):
     tiny(architecture).save_pretrained(tmp_path)
-    options = {"activations": "nvfp4", "precision": "fast", "rounding": "mse"}
-    config = hf.BlockScaledConfig("nvfp4", modules_to_not_convert=[], **options)
+    options = {"activations": "nvfp4", "precision": "fast", "rounding": "mse"} | head
+    config = hf.BlockScaledConfig("nvfp4", **options)
     model, report = plain_from_pretrained(
         tmp_path, quantization_config=config, device_map=device, output_loading_info=True
     )
@@ -77,15 +78,16 @@ def test_the_head_stays_dense_by_default_and_named_modules_on_request(tmp_path):
         )
 
     assert left() == {"lm_head.weight"}
+    assert left(quantize_head=True) == set()
     assert left(modules_to_not_convert=["o_proj", r"model\.layers\.\d+\.mlp"]) == {
-        *("o_proj.weight", "experts.gate_up_proj", "experts.down_proj")
+        *("lm_head.weight", "o_proj.weight", "experts.gate_up_proj", "experts.down_proj")
     }
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_a_tied_head_stays_tied(architecture, tmp_path):
     tiny(architecture, tie_word_embeddings=True).save_pretrained(tmp_path / "dense")
-    config = hf.BlockScaledConfig("nvfp4", modules_to_not_convert=[])
+    config = hf.BlockScaledConfig("nvfp4", quantize_head=True)
     model = plain_from_pretrained(tmp_path / "dense", quantization_config=config)
     model.save_pretrained(tmp_path)
     loaded = hf.from_pretrained(tmp_path)
@@ -154,10 +156,11 @@ def test_experts_outside_the_interface_are_a_warning_with_their_size():
         quantize_model(tiny("llama4_text"), "mxfp4", filter_fn=lambda _, name: "router" not in name)
 
 
-def test_a_filter_that_knows_only_linear_layers_leaves_the_experts_with_a_warning():
-    with pytest.warns(UserWarning, match="filter_fn takes no Qwen3MoeExperts"):
-        model = quantize_model(tiny("qwen3_moe"), "mxfp4", filter_fn=lambda layer, _: layer.in_features > 8)
-    assert dense_matrices(model) - LOOKUPS_AND_ROUTERS == {"experts.gate_up_proj", "experts.down_proj"}
+def test_an_error_of_the_filter_reaches_the_caller_and_changes_nothing():
+    model = tiny("qwen3_moe")
+    with pytest.raises(AttributeError, match="in_features"):
+        quantize_model(model, "mxfp4", filter_fn=lambda layer, _: layer.in_features > 8)
+    assert not layers(model)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_moe"])

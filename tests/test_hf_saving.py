@@ -166,9 +166,3 @@ def test_saved_models_keep_opening(name):
         expected["options"]
     )
     assert error(logits(model)[0, -1], torch.tensor(expected["logits"])) < 1e-4
-
-
-@pytest.mark.parametrize(("format", "warnings"), [("nvfp4", 1), ("mxfp4", 0)])
-def test_global_scales_that_vllm_would_merge_are_a_warning(format, warnings, tmp_path, caplog):
-    quantized("llama", format).save_pretrained(tmp_path)
-    assert caplog.text.count("Do not serve this checkpoint with vLLM") == warnings

@@ -19,7 +19,7 @@ class BlockScaledConfig(QuantizationConfigMixin):
     """For `from_pretrained(quantization_config=…)`: quantize a dense checkpoint as it loads, layer by layer.
 
     The arguments are those of `quantize_model`. `modules_to_not_convert` holds names, their endings, or
-    regular expressions for their beginnings. By default it is the output head.
+    regular expressions for their beginnings.
     """
 
     def __init__(
@@ -30,10 +30,12 @@ class BlockScaledConfig(QuantizationConfigMixin):
         precision: str = "exact",
         rounding: str = "rceil",
         modules_to_not_convert: Sequence[str] | None = None,
+        quantize_head: bool = False,
     ) -> None:
         check_options(format, activations, precision)
         checks.one_of("rounding", rounding, ROUNDINGS)
-        self.quant_method = METHOD
+        checks.one_of("quantize_head", quantize_head, (False, True))
+        self.quant_method, self.quantize_head = METHOD, quantize_head
         self.format, self.activations, self.precision, self.rounding = (
             format,
             activations,

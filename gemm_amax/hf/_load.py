@@ -26,6 +26,7 @@ from gemm_amax.hf._config import AsStored
 from gemm_amax.hf._contents import Contents
 from gemm_amax.hf._manifest import Layer, Weight
 from gemm_amax.nn import _dense
+from gemm_amax.nn._joined import shared_amax
 from gemm_amax.nn._model_experts import interleaved
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -83,6 +84,7 @@ class Loader:
                 for module in devices:
                     del module._buffers[_MARKER]
                     module._non_persistent_buffers_set.discard(_MARKER)
+                self._shared_amax = self._find_shared_amax()
                 for name in self._manifest.dense:
                     self._load_dense(name, devices[self._owner(name)[0]])
                 for layer in tqdm(self._manifest.layers, "Loading layers", unit="layer", disable=None):
@@ -90,6 +92,15 @@ class Loader:
         finally:
             self._contents.close()
         _manifest.warn_of_expansion(self._contents, self._manifest.dense)
+
+    def _find_shared_amax(self) -> dict[str, float]:
+        """It reads these weights one more time, where keeping a set's would raise the peak of memory."""
+        names = {
+            layer.name
+            for layer in self._manifest.layers
+            if layer.weights[0].rows is None and FORMATS[layer.weights[0].format].has_global_scale
+        }
+        return shared_amax(self._model, names, lambda name: self._contents.read_dense(f"{name}.weight"))
 
     def _load_dense(self, name: str, device: torch.device) -> None:
         (module, attribute), like = self._owner(name), self._withdrawn[name]
@@ -133,10 +144,13 @@ class Loader:
         else:
             rounding = self._request.dense.rounding if self._request.dense else "rceil"
             dense = self._contents.read_dense(weight.name).to(device)
+            amax = self._shared_amax.get(weight.name.rpartition(".")[0])
             if not torch_compat.is_dtensor(like):
-                return mount.quantize(dense, weight.format, rounding)
+                return mount.quantize(weight.name, dense, weight.format, rounding, amax)
             # Whole, so that the bits do not depend on the number of ranks.
-            whole = mount._replace(has_halves=False).quantize(dense, weight.format, rounding)
+            whole = mount._replace(has_halves=False).quantize(
+                weight.name, dense, weight.format, rounding, amax
+            )
             supplies = [_rows.Supply(tuple(whole.shape), whole.cpu)]
             rows = _rows.numbered(supplies)[0]
         block = FORMATS[weight.format].blocking.size

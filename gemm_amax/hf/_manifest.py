@@ -4,13 +4,14 @@ import re
 import warnings
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax.hf import _options
 from gemm_amax.hf._config import AsStored, BlockScaledConfig
 from gemm_amax.hf._contents import Contents
+from gemm_amax.hf._kept import kept_dense
 from gemm_amax.nn import _dense
 from gemm_amax.nn._choose import Choice, Filter, choose, reason_to_keep
 from gemm_amax.nn._dense import Mount
@@ -52,8 +53,10 @@ def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
         )
     if contents.sources:
         _check_complete(model, contents)
-    filter_fn = _filter(model, request.dense) if request.dense else None
-    choice = choose(model, filter_fn) if filter_fn else Choice({}, set(), {})
+    filter_fn, choice = None, Choice({}, set(), {})
+    if request.dense:
+        filter_fn = _filter(model, request.dense)
+        choice = choose(model, filter_fn, request.dense.quantize_head, kept_dense(model))
     layers = []
     for name, module in model.named_modules():
         format = request.dense.format if request.dense and module in choice.chosen else None
@@ -118,16 +121,7 @@ def _weights(model: Any, contents: Contents, layer: str, format: str | None) -> 
 
 
 def _filter(model: Any, config: BlockScaledConfig) -> Filter:
-    patterns, head = config.modules_to_not_convert, model.get_output_embeddings()
-    tied = {key.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for key in pair}
-    in_float32 = list(model._get_dtype_plan(model.dtype))
-
-    def is_wanted(module: nn.Module, name: str) -> bool:
-        if name in tied or any(re.search(each, name) for each in in_float32):
-            return False
-        return module is not head if patterns is None else should_convert_module(name, patterns)
-
-    return is_wanted
+    return lambda _, name: should_convert_module(name, config.modules_to_not_convert or [])
 
 
 def warn_of_expansion(contents: Contents, dense: list[str]) -> None:

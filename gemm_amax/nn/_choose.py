@@ -1,9 +1,10 @@
 """Which of a model's modules are quantized, and why the others are not."""
 
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,36 +30,27 @@ class Choice(NamedTuple):
     reasons: dict[nn.Module, str]  # for what the user would expect to be converted, and is not
 
 
-def choose(model: nn.Module, filter_fn: Filter | None) -> Choice:
+def choose(
+    model: nn.Module, filter_fn: Filter | None, quantize_head: bool, kept: Iterable[nn.Module] = ()
+) -> Choice:
     found: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         found[module].append(name)
     converted = {module for module in found if isinstance(module, FrozenWeights)}
-    choice = Choice({}, {*converted, *_tied(model), *_adapters(model), *_routers(model)}, {})
+    staying = {*kept, *_tied(model), *_adapters(model), *_routers(model)}
+    choice = Choice({}, converted | staying | set(() if quantize_head else _heads(model)), {})
     for module, names in found.items():
         if module in choice.settled or not (isinstance(module, nn.Linear) or _dense.mounts(module)):
             continue
-        answers = [_ask(filter_fn, module, name) for name in names]
         parents = [model.get_submodule(name.rpartition(".")[0]) for name in names if name]
-        if False in answers:
+        if filter_fn and not all(filter_fn(module, name) for name in names):
             choice.settled.add(module)
-        elif None in answers:
-            choice.reasons[module] = f"filter_fn takes no {type(module).__name__}"
         elif reason := reason_to_keep(module, parents):
             choice.reasons[module] = reason
         else:
             choice.chosen[module] = names
             choice.settled.add(module)
     return choice
-
-
-def _ask(filter_fn: Filter | None, module: nn.Module, name: str) -> bool | None:
-    try:
-        return filter_fn is None or bool(filter_fn(module, name))
-    except (AttributeError, AssertionError):  # The first release passed it nothing but an nn.Linear.
-        if isinstance(module, nn.Linear):
-            raise
-        return None
 
 
 def reason_to_keep(module: nn.Module, parents: list[nn.Module]) -> str | None:
@@ -92,6 +84,23 @@ def _tied(model: nn.Module) -> set[nn.Module]:
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             holders[_memory(tensor)].append((module, name))
     return {module for held in holders.values() if len(held) > 1 for module, name in held if name == "weight"}
+
+
+def _heads(model: nn.Module) -> Iterator[nn.Module]:
+    """A transformers model's output embedding, and its task head: what it has beside whole models.
+
+    They are what people resize and train, and what engines expect to be dense.
+    """
+    pretrained: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for each in model.modules():
+        if not isinstance(each, pretrained):
+            continue
+        if isinstance(embedding := each.get_output_embeddings(), nn.Module):
+            yield from embedding.modules()
+        for child in each.children() if each.base_model is not each else ():
+            parts = list(child.modules())
+            if child is not each.base_model and not any(isinstance(part, pretrained) for part in parts):
+                yield from parts
 
 
 def _adapters(model: nn.Module) -> Iterator[nn.Module]:

@@ -18,6 +18,7 @@ from gemm_amax.float8 import _fsdp
 from gemm_amax.nn import _dense
 from gemm_amax.nn._choose import choose
 from gemm_amax.nn._frozen import FrozenWeights, check_options
+from gemm_amax.nn._joined import shared_amax
 from gemm_amax.nn._linear import BlockScaledLinear
 from gemm_amax.nn._origin import Origin
 from gemm_amax_kernels.common.formats import FORMATS
@@ -31,18 +32,24 @@ def quantize_model(
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
     precision: str = "exact",
     rounding: str = "rceil",
+    quantize_head: bool = False,
 ) -> nn.Module:
     """Quantize `nn.Linear` layers, and transformers' experts and `Conv1D`, in place. Returns the model.
 
     A model that is itself such a layer cannot change in place: use the result. Routers, adapters and tied
-    weights stay as they are, and so does a layer for which `filter_fn(layer, name)` is false. One warning
-    names any other weight that stays. After an error, nothing has changed.
+    weights stay as they are, and so does a layer for which `filter_fn(layer, name)` is false. The heads of
+    transformers' models stay unless `quantize_head`. One warning names any other weight that stays. After an
+    error, nothing has changed.
     """
     checks.require(isinstance(model, nn.Module), "model", "an nn.Module", type(model).__name__)
     check_options(format, activations, precision)
     checks.one_of("rounding", rounding, ROUNDINGS)
     checks.require(filter_fn is None or callable(filter_fn), "filter_fn", "a function", repr(filter_fn))
-    chosen, settled, reasons = choose(model, filter_fn)
+    checks.one_of("quantize_head", quantize_head, (False, True))
+    hf = _adapter_for(model)
+    chosen, settled, reasons = choose(
+        model, filter_fn, quantize_head, hf._kept.kept_dense(model) if hf else ()
+    )
     for module, (name, *_) in chosen.items():
         _check_parameters(module, name, format)
     has_warned = warn_of_leftovers(model, "quantize_model", settled, filter_fn=filter_fn, reasons=reasons)
@@ -55,12 +62,17 @@ def quantize_model(
         tqdm(chosen, f"Quantizing to {format}", unit="layer", disable=None) as bar,
         torch.inference_mode(False),
     ):
-        layers = [_convert(module, format, rounding, options) for module in bar]
+        amaxes = _shared_amax(model, chosen) if FORMATS[format].has_global_scale else {}
+        layers = [
+            _convert(module, chosen[module][0], format, rounding, amaxes.get(module), options)
+            for module in bar
+        ]
 
     if model in chosen:
         return layers[0]
-    if chosen:
-        _prepare_to_save(model, format, rounding=rounding, **options)
+    if chosen and hf:
+        config = hf.BlockScaledConfig(format, rounding=rounding, quantize_head=quantize_head, **options)
+        hf._quantizer.prepare_to_save(model, config)
     for layer, names in zip(layers, chosen.values(), strict=True):
         for name in names:
             parent, _, attribute = name.rpartition(".")
@@ -83,35 +95,43 @@ def _check_parameters(module: Any, name: str, format: str) -> None:
         check_tensor(attribute, _fsdp.unwrap(tensor), WIDE_DTYPES)
 
 
-def _convert(module: Any, format: str, rounding: str, options: dict[str, Any]) -> FrozenWeights:
-    mounts = _dense.mounts(module)
+def _whole(module: Any, attribute: str = "weight") -> torch.Tensor:
+    """A sharded weight is gathered, so that all ranks have NVFP4's one global scale."""
+    dense = getattr(module, attribute).detach()
+    return dense.full_tensor() if torch_compat.is_parallelized(module) else _fsdp.unwrap(dense)
+
+
+def _shared_amax(model: nn.Module, chosen: dict[nn.Module, list[str]]) -> dict[nn.Module, float]:
+    modules = {name: module for module, names in chosen.items() for name in names}
+    by_name = shared_amax(model, modules, lambda name: _whole(modules[name]))
+    return {modules[name]: amax for name, amax in by_name.items()}
+
+
+def _convert(
+    module: Any, name: str, format: str, rounding: str, amax: float | None, options: dict[str, Any]
+) -> FrozenWeights:
+    mounts, weights = _dense.mounts(module), {}
+    for mount in mounts:
+        dense, key = _whole(module, mount.attribute), f"{name}.{mount.attribute}".removeprefix(".")
+        weights[mount.stem] = mount.quantize(key, dense, format, rounding, amax)
     if torch_compat.is_parallelized(module):
-        # Gathered first, so that all ranks have NVFP4's one global scale.
-        weight = mounts[0].quantize(module.weight.detach().full_tensor(), format, rounding)
-        layer = BlockScaledLinear(weight, **options).train(module.training)
+        layer = BlockScaledLinear(weights["weight"], **options).train(module.training)
         layer._keep_shard(parallel.sharding_of(module.weight))
         layer.bias = module.bias
         torch_compat.carry_parallelism(module, layer)
         return layer
-    dense = {mount: _fsdp.unwrap(getattr(module, mount.attribute)).detach() for mount in mounts}
-    weights = {mount.stem: mount.quantize(weight, format, rounding) for mount, weight in dense.items()}
     biases = {mount.stem: getattr(module, mount.bias, None) for mount in mounts}
     return _dense.build(Origin(module), weights, biases, **options)
 
 
-def _prepare_to_save(model: nn.Module, format: str, **options: Any) -> None:
-    """If it is one of transformers' models, or a part of one."""
-    config = getattr(sys.modules.get("transformers.configuration_utils"), "PretrainedConfig", ())
+def _adapter_for(model: nn.Module) -> Any:
+    """`gemm_amax.hf`, if this is a model of transformers 5, or a part of one."""
+    config = getattr(sys.modules.get("transformers.configuration_utils"), "PreTrainedConfig", ())
     if not any(isinstance(getattr(module, "config", None), config) for module in model.modules()):
-        return
-    try:
-        from gemm_amax.hf import BlockScaledConfig, _quantizer
-    except ImportError as error:
-        warnings.warn(
-            f"quantize_model: from_pretrained cannot read this model once saved. {error}", stacklevel=3
-        )
-    else:
-        _quantizer.prepare_to_save(model, BlockScaledConfig(format, **options))
+        return None
+    from gemm_amax import hf
+
+    return hf
 
 
 def _close_fused_paths(model: nn.Module) -> None:

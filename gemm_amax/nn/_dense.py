@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gemm_amax._api.joining import stack
-from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.float8 import Float8Linear
-from gemm_amax.nn._frozen import FrozenWeights
+from gemm_amax.nn._frozen import FrozenWeights, quantize_weight
 from gemm_amax.nn._linear import BlockScaledLinear
 from gemm_amax.nn._model_experts import INTERFACE, ModelExperts, halved, interleaved
 from gemm_amax.nn._origin import Origin
@@ -34,11 +33,13 @@ class Mount(NamedTuple):
         rows = halved(ours, -2) if self.has_halves else ours
         return rows.mT if self.is_transposed else rows
 
-    def quantize(self, dense: Tensor, format: str, rounding: str) -> BlockScaledTensor:
+    def quantize(
+        self, name: str, dense: Tensor, format: str, rounding: str, amax: float | None = None
+    ) -> BlockScaledTensor:
         """One expert at a time, which bounds the copies and gives each its own global scale."""
         if dense.dim() == 2 or dense.is_meta:
-            return quantize(self.arrange(dense), format, rounding=rounding)
-        return stack([self.quantize(expert, format, rounding) for expert in dense.detach()])
+            return quantize_weight(name, self.arrange(dense), format, rounding, amax)
+        return stack([self.quantize(name, expert, format, rounding) for expert in dense.detach()])
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -58,6 +59,13 @@ def mounts(module: Any) -> tuple[Mount, ...]:
         Mount("gate_up", first, f"{first}_bias", module.is_transposed, has_halves),
         Mount("down", "down_proj", "down_proj_bias", module.is_transposed),
     )
+
+
+def in_features(module: Any) -> int | None:
+    """Of a linear layer, dense or ours."""
+    if isinstance(module, nn.Linear):
+        return module.in_features
+    return None if is_experts(module) or not mounts(module) else module.weight.shape[0]
 
 
 def unknown_tensors(module: nn.Module) -> list[str]:

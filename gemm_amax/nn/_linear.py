@@ -8,11 +8,18 @@ from torch import Tensor
 from api_base import checks, gate, torch_compat
 from gemm_amax._api import ops, parallel, product
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
-from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import compressed, stored
 from gemm_amax._core.plan import remember
-from gemm_amax.nn._frozen import FrozenWeights, Kind, StoredPart, as_weight, check_options, in_autocast_dtype
+from gemm_amax.nn._frozen import (
+    FrozenWeights,
+    Kind,
+    StoredPart,
+    as_weight,
+    check_options,
+    in_autocast_dtype,
+    quantize_weight,
+)
 from gemm_amax.nn._weight import LayerWeight
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -94,7 +101,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         checks.require(is_dense, "linear", "an nn.Linear with a dense weight", type(linear).__name__)
         check_tensor("linear.weight", linear.weight, WIDE_DTYPES)
         with torch.inference_mode(False):  # or the layer would be unfit for gradients and for loading
-            weight = quantize(linear.weight, format)
+            weight = quantize_weight("linear.weight", linear.weight, format)
             layer = cls(weight, linear.bias, activations=activations, precision=precision)
         return layer.train(linear.training)
 
