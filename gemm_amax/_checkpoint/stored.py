@@ -73,6 +73,7 @@ def read_header(state: Mapping[str, torch.Tensor], stem: str) -> Header:
     name = stem + HEADER
     checks.require(name in state, name, "a tensor", "none of that name")
     check_tensor(name, state[name], (torch.uint8,))
+    checks.require(state[name].dim() == 1, name, "the bytes of a text", f"shape {tuple(state[name].shape)}")
     try:
         header = json.loads(bytes(state[name].tolist()))
         version = header["version"]
@@ -90,9 +91,11 @@ def global_scale_shapes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     return [(), *([(*shape[:-2], 1, 1)] if shape[:-2] else []), (*shape[:-1], 1)]
 
 
-def read(state: Mapping[str, torch.Tensor], stem: str) -> BlockScaledTensor:
-    """The result may share memory with `state`."""
-    format, shape, has_global_scale, may_scale_rows, _ = read_header(state, stem)
+def checked_parts(
+    state: Mapping[str, torch.Tensor], stem: str, header: Header
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Elements, scales and global scale, with the dtypes and shapes that `header` gives them."""
+    format, shape, has_global_scale, may_scale_rows, _ = header
     described, (*rows, k) = FORMATS[format], shape
 
     def part(suffix: str, dtype: torch.dtype, *shapes: tuple[int, ...]) -> torch.Tensor:
@@ -111,5 +114,12 @@ def read(state: Mapping[str, torch.Tensor], stem: str) -> BlockScaledTensor:
         whole = part(GLOBAL_SCALE, torch.float32, *(global_scale_shapes(shape) if may_scale_rows else [()]))
     elif stem + GLOBAL_SCALE in state:
         raise ValueError(f"{stem}{GLOBAL_SCALE}: expected none for {format} in version 1, got one")
-    weight = BlockScaledTensor.from_plain(elements, scales.to(elements.device), format, whole)
-    return dataclasses.replace(weight, _k=k)  # the bytes of packed fp4 cannot tell an odd K
+    return elements, scales, whole
+
+
+def read(state: Mapping[str, torch.Tensor], stem: str) -> BlockScaledTensor:
+    """The result may share memory with `state`."""
+    header = read_header(state, stem)
+    elements, scales, whole = checked_parts(state, stem, header)
+    weight = BlockScaledTensor.from_plain(elements, scales.to(elements.device), header.format, whole)
+    return dataclasses.replace(weight, _k=header.shape[-1])  # the bytes of packed fp4 cannot tell an odd K
