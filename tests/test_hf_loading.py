@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,4 +179,6 @@ except ImportError as error:
 """
     first, second = python("-c", script).splitlines()
     assert first == "BlockScaledLinear"
-    assert "gemm-amax[hf]" in second
+    folder, extra = re.fullmatch(r".*pip install '(.*)\[(\w+)\]'", second).groups()
+    project = (Path(__file__).parents[1] / folder / "pyproject.toml").read_text()
+    assert re.search(rf'^{extra} = \[[^]]*"transformers', project, re.MULTILINE)
