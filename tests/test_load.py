@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from gemm_amax import to_blocked
-from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.checkpoint import Checkpoint
 from gemm_amax._checkpoint.sources import find_sources
 from gemm_amax.nn import BlockScaledLinear, load_quantized
 from tests import quantized

@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 
-from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.checkpoint import Checkpoint
 from gemm_amax._checkpoint.sources import find_sources
 from gemm_amax.nn import BlockScaledLinear, load_quantized
 from tests import quantized
@@ -106,7 +106,7 @@ def test_other_block_scales_can_only_be_expanded(block, scales, tmp_path):
     configure(tmp_path, {"weight_block_size": block})
     file = save({"up.weight": FP8, "up.weight_scale_inv": scales}, tmp_path)
     with contextlib.ExitStack() as stack:
-        [source] = find_sources(Checkpoint(file, stack))
+        [source] = find_sources(Checkpoint.from_path(file, stack))
         assert (source.format, source.shape) == (None, (N, K))
         quantized.assert_same_bits(source.read(), by_block(FP8, scales, block))
     with pytest.raises(ValueError, match=r"up\.weight: MXFP8 cannot hold .*gemm_amax\.hf\.from_pretrained"):

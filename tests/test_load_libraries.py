@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.checkpoint import Checkpoint
 from gemm_amax._checkpoint.sources import find_sources
 from gemm_amax.nn import load_quantized
 from tests import foreign
@@ -104,7 +104,7 @@ def test_modelopts_swizzled_scales_are_refused_though_they_have_the_plain_shape(
         contextlib.ExitStack() as stack,
         pytest.raises(ValueError, match=r"weight_scale: .* that of swizzled"),
     ):
-        find_sources(Checkpoint(file, stack))
+        find_sources(Checkpoint.from_path(file, stack))
 
 
 @pytest.mark.parametrize(

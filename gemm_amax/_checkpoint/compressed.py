@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
-from gemm_amax._checkpoint.readers import E8M0_ONE
+from gemm_amax._checkpoint.readers import E8M0_ONE, inverted
 from gemm_amax_kernels.common.formats import FORMATS
 
 _NAMES = {
@@ -50,8 +50,9 @@ def pop_weight(state: dict[str, Any], prefix: str, format: str) -> BlockScaledTe
     if not names or {name for name in state if name.startswith(prefix + "weight")} != set(names):
         return None
     elements, scales, *inverse = map(state.pop, names)
+    whole = inverted(names[-1], inverse[0].float(), None) if inverse else None
     try:
-        whole = (1 / inverse[0].float()).reshape(()) if inverse else None
+        whole = None if whole is None else whole.reshape(())
         return BlockScaledTensor.from_plain(elements, scales, format, whole)
     except (ValueError, RuntimeError) as error:
         raise ValueError(f"{names[0]}: expected {format} as compressed-tensors keeps it ({error})") from error

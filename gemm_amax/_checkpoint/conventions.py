@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from api_base import checks
-from gemm_amax._checkpoint import readers
-from gemm_amax._checkpoint.files import Checkpoint, Gathered, Part
+from gemm_amax._checkpoint import foreign, readers
+from gemm_amax._checkpoint.checkpoint import Checkpoint, Gathered, Part
 from gemm_amax._checkpoint.readers import E8M0, FP4, FP8, WIDE, Reader
 from gemm_amax._checkpoint.scales import check_scales
 from gemm_amax._checkpoint.settings import Settings
@@ -28,6 +28,7 @@ class Names(NamedTuple):
     parts: tuple[str, ...]  # elements, scales and global scale, where the convention has those
     prefix: str | None = None  # of the calibration that may lie beside them
     pieces: tuple[str, ...] = ()  # the elements expert by expert, if only the scales are fused
+    guards: tuple[str, ...] = ()  # empty, under the dense weight's name, so that other loaders raise
 
 
 def own(checkpoint: Checkpoint, settings: Settings, names: Names) -> Reader:
@@ -98,6 +99,7 @@ def _parts(checkpoint: Checkpoint, *names: str) -> list[Part]:
             raise ValueError(
                 f"{name}: missing, though the checkpoint has other parts of that quantized weight"
             )
+        foreign.check_not_empty(Part(checkpoint, name))
     return [Part(checkpoint, name) for name in names]
 
 

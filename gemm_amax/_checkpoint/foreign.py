@@ -1,14 +1,9 @@
 """Tensors that give away a scheme which would be misread. Each check raises a ValueError."""
 
-import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
-import torch
-
-from gemm_amax._checkpoint.files import Checkpoint, Part
-from gemm_amax._core import layouts
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_ROWS
+from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
 
 # Calibration of activations and of the KV cache, which leaves the weight's meaning alone.
 CALIBRATION = (
@@ -25,8 +20,6 @@ _QUANTIZED_NAME = re.compile(
     r"(weight_(scale|scale_2|scale_inv|global_scale|packed|zero_point)|pre_quant_scale|qweight|qzeros)$"
 )
 _BESIDE_FUSED = re.compile(r"(.*proj)_(\w+)")
-# In standard deviations of the evidence that scales without any pattern would give.
-_CERTAINTY = 10
 
 
 def check_not_sparse(checkpoint: Checkpoint) -> None:
@@ -64,6 +57,12 @@ def check_leftovers(
             )
 
 
+def check_not_empty(part: Part) -> None:
+    """Such a tensor takes no room in a file, however large its other dimensions claim to be."""
+    if 0 in part.shape:
+        raise ValueError(f"{part.name}: expected a tensor with elements, got {part}")
+
+
 def check_zero_point(zero_point: Part) -> None:
     """Some writers save one of zeros for a symmetric scheme."""
     if zero_point.read().any():
@@ -71,37 +70,6 @@ def check_zero_point(zero_point: Part) -> None:
 
 
 def check_recorded_shape(record: Part, shape: tuple[int, ...]) -> None:
+    check_not_empty(record)
     if (recorded := record.read().tolist()) != list(shape):
         raise ValueError(f"{record.name}: expected {list(shape)}, as the elements have, got {recorded}")
-
-
-def _unexplained(codes: torch.Tensor) -> float:
-    """The sum of squares left when each row and each column has a level of its own."""
-    codes = codes.float()
-    codes = codes - codes.mean(0)
-    return (codes - codes.mean(1, keepdim=True)).square().sum().item()
-
-
-def _evidence_of_swizzling(scales: Part) -> float:
-    rows, blocks = math.prod(scales.shape[:-1]), scales.shape[-1]
-    if rows % ATOM_ROWS or blocks % ATOM_BLOCKS or not rows * blocks:
-        return 0.0  # swizzling would have padded these
-    codes = scales.read().flatten(0, -2)
-    plain = _unexplained(codes)
-    swizzled = _unexplained(layouts.unblock(codes.flatten(), 1, rows, blocks)[0])
-    variance = max(plain, swizzled) / codes.numel()
-    return (plain - swizzled) / (2 * variance * math.sqrt(rows + blocks)) if variance else 0.0
-
-
-def check_not_swizzled(scales: Iterable[Part]) -> None:
-    """ModelOpt can save scales in the blocked order with the plain shape, and records that nowhere.
-
-    The rows and columns of a trained weight differ in size, which shows in the right order alone. A
-    checkpoint has one order throughout, so its layers are judged together.
-    """
-    evidence = {part.name: _evidence_of_swizzling(part) for part in scales}
-    if sum(evidence.values()) > _CERTAINTY * math.sqrt(len(evidence)):
-        raise ValueError(
-            f"{max(evidence, key=evidence.__getitem__)}: expected scales in the plain layout, but their "
-            "pattern is that of swizzled ones; export without enable_swizzle_layout"
-        )

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from api_base import checks
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.checkpoint import Checkpoint
 from gemm_amax._checkpoint.sources import find_sources
 
 _SECONDS_BEFORE_PROGRESS = 2
@@ -24,7 +24,7 @@ def load_quantized(path: str | os.PathLike[str]) -> dict[str, BlockScaledTensor]
     """
     checks.require(isinstance(path, str | os.PathLike), "path", "a file or folder", type(path).__name__)
     with contextlib.ExitStack() as stack:
-        sources = find_sources(Checkpoint(Path(path), stack))
+        sources = find_sources(Checkpoint.from_path(Path(path), stack))
         if not sources:
             raise ValueError(f"{path}: has no MXFP8, MXFP4, NVFP4 or FP8 weight in a known convention")
         if formless := [source for source in sources if source.format is None]:

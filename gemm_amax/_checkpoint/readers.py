@@ -9,8 +9,8 @@ import torch
 from api_base import checks
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import stored
-from gemm_amax._checkpoint.files import Checkpoint, Part
-from gemm_amax._checkpoint.scales import check_scales
+from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
+from gemm_amax._checkpoint.scales import check_block_scales, check_scales
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS, MXFP4, MXFP8, ceil_div
 
@@ -33,9 +33,20 @@ class Reader(NamedTuple):
 
 
 def own(checkpoint: Checkpoint, stem: str) -> Reader:
-    header, name = stored.read_header(checkpoint, stem), stem + stored.GLOBAL_SCALE
-    if name in checkpoint and checkpoint.dtype_name(name) == "F32":
-        check_scales(name, checkpoint[name])
+    """The header is held against the tensors before anything is sized by it."""
+    header = stored.read_header(checkpoint, stem)
+    elements, scales, whole = (
+        stem + suffix for suffix in (stored.ELEMENTS, stored.SCALES, stored.GLOBAL_SCALE)
+    )
+    state = {name: checkpoint[name] for name in (scales, whole) if name in checkpoint}
+    if elements in checkpoint:  # of which only the shape matters yet
+        is_bytes = checkpoint.dtype_name(elements) == "U8"
+        unread = torch.empty(checkpoint.shape(elements), dtype=torch.uint8, device="meta")
+        state[elements] = unread if is_bytes else checkpoint[elements]
+    stored.checked_parts(state, stem, header)
+    check_block_scales(scales, state[scales], header.format)
+    if whole in state:
+        check_scales(whole, state[whole])
     return Reader(header.format, header.shape, lambda: stored.read(checkpoint, stem))
 
 
@@ -44,6 +55,7 @@ def gpt_oss(blocks: Part, scales: Part) -> Reader:
     checks.require(fits, blocks.name, f"U8 of shape (..., N, K/32, {_GPT_OSS_BLOCK_BYTES})", blocks)
     fits = scales.dtype in E8M0 and scales.shape == blocks.shape[:-1]
     checks.require(fits, scales.name, f"U8 of shape {blocks.shape[:-1]}", scales)
+    check_block_scales(scales.name, scales.read(), "mxfp4")
     shape = (*scales.shape[:-1], scales.shape[-1] * MXFP4.size)
     return Reader(
         "mxfp4",
@@ -62,6 +74,8 @@ def block_scaled(elements: Part, scales: Part, format: str, whole: torch.Tensor 
     checks.require(scales.shape == shape, scales.name, expected, scales.shape)
     if scales.dtype in WIDE and _codes(scales) is None:
         raise ValueError(f"{scales.name}: unknown convention; {format} needs scales that are powers of two")
+    if scales.dtype not in WIDE:
+        check_block_scales(scales.name, scales.read(), format)
     return Reader(
         format,
         (*rows, k),
@@ -92,6 +106,8 @@ def global_scale(scales: Part, elements: Part) -> torch.Tensor | None:
 
 def inverted(name: str, stored: torch.Tensor, exact: float | None) -> torch.Tensor:
     """1 / (1 / g) need not be g in float32, so `exact` is preferred if `stored` is its inverse."""
+    if stored.is_meta:
+        return stored
     if exact is not None and torch.equal(1 / (factor := torch.tensor(exact, dtype=torch.float32)), stored):
         return check_scales(name, factor)
     factor = 1 / check_scales(name, stored)
@@ -157,6 +173,8 @@ def _fp8_by_row(elements: Part, whole: torch.Tensor) -> Reader:
 def _fp8_by_block(elements: Part, scales: Part, grid: tuple[int, ...], block: tuple[int, int]) -> Reader:
     format, (n, k), (rows, columns) = FP8[elements.dtype], elements.shape[-2:], block
     _check_no_seam(elements, scales, rows)
+    if scales.dtype in E8M0:
+        check_block_scales(scales.name, scales.read(), format)
 
     def along_rows(values: torch.Tensor, step: int) -> torch.Tensor:
         """For each row of blocks, the scale of every `step`th element."""

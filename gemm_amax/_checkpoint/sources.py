@@ -8,9 +8,9 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import torch
 
 from gemm_amax._api.tensor import BlockScaledTensor
-from gemm_amax._checkpoint import conventions, foreign, stored
+from gemm_amax._checkpoint import configs, conventions, foreign, stored, swizzling
+from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL, Names
-from gemm_amax._checkpoint.files import Checkpoint, Part
 from gemm_amax._checkpoint.readers import E8M0, FP4, FP8
 from gemm_amax._checkpoint.settings import Settings
 
@@ -19,7 +19,9 @@ _MODELOPT_GLOBAL = "weight_scale_2"
 _OTHER_SCALES = ("weight_scale_inv", "scale", "qscale_weight")
 _ZERO_POINT, _RECORDED_SHAPE = "weight_zero_point", "weight_shape"
 _LINEAR_PARTS = ("weight_packed", "weight_scale", "weight_scale_inv", _MODELOPT_GLOBAL, INVERSE_GLOBAL)
-_OWN = re.compile(f"(weight|gate_up|down)({'|'.join(stored.SUFFIXES)})")
+# By the stem of a weight in our own format, what a dense model may call it.
+_DENSE_NAMES = {"weight": ("weight",), "gate_up": ("gate_up_proj", "up_proj"), "down": ("down_proj",)}
+_OWN = re.compile(f"({'|'.join(_DENSE_NAMES)})({'|'.join(stored.SUFFIXES)})")
 _GPT_OSS = re.compile(r"(.+)([._])(blocks|scales)")
 _FUSED = re.compile(r"(.*proj)_(weight_scale|weight_scale_2|scale_inv)")
 # The layers of one expert that make up a fused tensor, in each of their spellings.
@@ -62,7 +64,12 @@ def find_sources(checkpoint: Checkpoint) -> list[Source]:
     foreign.check_not_sparse(checkpoint)
     weights = dict.fromkeys(_find_weights(checkpoint))
     pieces = {piece for names in weights for piece in names.pieces}
-    found = {names: _present(checkpoint, names) for names in weights if names.key not in pieces}
+    guards = {guard for names in weights for guard in names.guards}
+    found = {
+        names: _present(checkpoint, names)
+        for names in weights
+        if names.key not in pieces and (names.guards or names.key not in guards)
+    }
     used = {name for present in found.values() for name in present}
     fused = {names.key for names in found if names.prefix == names.key + "_"}
     foreign.check_leftovers(checkpoint, {names.layer for names in found}, fused, used)
@@ -74,9 +81,13 @@ def find_sources(checkpoint: Checkpoint) -> list[Source]:
         _check_companions(checkpoint, names, shape)
         sources[names.layer] = Source(names.key, present, format, shape, _on_the_cpu(read), names.layer)
     from_modelopt = [names for names in found if f"{names.prefix}{_MODELOPT_GLOBAL}" in found[names]]
-    foreign.check_not_swizzled(
-        Part(checkpoint, names.parts[1]) for names in from_modelopt if names.convention is conventions.linear
+    swizzling.check_not_swizzled(
+        (Part(checkpoint, names.parts[0]), Part(checkpoint, names.parts[1]))
+        for names in from_modelopt
+        if names.convention is conventions.linear
     )
+    for origin, section in settings.sections:
+        configs.check_element_types(origin, section)
     return list(sources.values())
 
 
@@ -88,7 +99,9 @@ def _find_weights(checkpoint: Checkpoint) -> Iterator[Names]:
         if match := _OWN.fullmatch(attribute):
             stem = prefix + match[1]
             parts = tuple(stem + suffix for suffix in stored.SUFFIXES)
-            yield Names(stem, layer if match[1] == "weight" else stem, conventions.own, parts)
+            dense = [prefix + each for each in _DENSE_NAMES[match[1]] if prefix + each in checkpoint]
+            guards = tuple(each for each in dense if 0 in checkpoint.shape(each))
+            yield Names(stem, layer if match[1] == "weight" else stem, conventions.own, parts, guards=guards)
         elif attribute in _LINEAR_PARTS or (attribute == "weight" and _is_narrow(checkpoint, prefix)):
             parts = tuple(prefix + part for part in _linear_parts(checkpoint, prefix))
             yield Names(prefix + "weight", layer, conventions.linear, parts, prefix)
@@ -116,6 +129,7 @@ def _fused_names(checkpoint: Checkpoint, key: str, is_modelopt: bool) -> Names:
     parts = (key, prefix + ("weight_scale" if is_modelopt else "scale_inv"), prefix + _MODELOPT_GLOBAL)
     if is_modelopt:
         return Names(key, key, conventions.modelopt_experts, parts, prefix)
+    foreign.check_not_empty(Part(checkpoint, parts[1]))
     pieces = () if key in checkpoint else _pieces(checkpoint, key, checkpoint.shape(parts[1]))
     return Names(key, key, conventions.transformers_experts, parts, prefix, pieces)
 
@@ -132,7 +146,7 @@ def _pieces(checkpoint: Checkpoint, key: str, scales_shape: tuple[int, ...]) -> 
 def _present(checkpoint: Checkpoint, names: Names) -> tuple[str, ...]:
     companions = (*foreign.CALIBRATION, _ZERO_POINT, _RECORDED_SHAPE)
     beside = [] if names.prefix is None else [names.prefix + name for name in companions]
-    return tuple(name for name in (*names.parts, *names.pieces, *beside) if name in checkpoint)
+    return tuple(name for name in (*names.parts, *names.pieces, *names.guards, *beside) if name in checkpoint)
 
 
 def _check_companions(checkpoint: Checkpoint, names: Names, shape: tuple[int, ...]) -> None:

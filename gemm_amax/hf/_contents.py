@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemm_amax._checkpoint.checkpoint import Checkpoint
 from gemm_amax._checkpoint.conventions import have_inputs_first
-from gemm_amax._checkpoint.files import Checkpoint
+from gemm_amax._checkpoint.files import read_configs
 from gemm_amax._checkpoint.sources import Source, find_sources
 from gemm_amax.hf import _mapping, _options, _rows
 from gemm_amax.hf._mapping import Bundle
@@ -49,17 +50,15 @@ class Contents:
         self.homeless = [each for name, each in by_name.items() if name not in self.parameters]
 
     def _open(self, files: list[str]) -> None:
-        self._tensors: Mapping[str, Tensor]
-        self.sources: dict[str, Source] = {}
-        self.options: _options.ByLayer = {}
-        if not files[0].endswith(".safetensors"):  # pickled, and so dense
-            self._tensors = ChainMap(
-                *(torch.load(file, "cpu", mmap=True, weights_only=True) for file in files)
-            )
-            return
-        self._tensors = checkpoint = Checkpoint.from_files([Path(file) for file in files], self._stack)
-        self.sources = {source.key: source for source in find_sources(checkpoint)}
-        self.options = _options.read(checkpoint.metadata)
+        if files[0].endswith(".safetensors"):
+            self._tensors = Checkpoint.from_files([Path(file) for file in files], self._stack)
+        else:
+            states = [torch.load(file, "cpu", mmap=True, weights_only=True) for file in files]
+            tensors = {name: each for name, each in ChainMap(*states).items() if isinstance(each, Tensor)}
+            self._tensors = Checkpoint(tensors)
+            self._tensors.configs = read_configs(self.folder)
+        self.sources = {source.key: source for source in find_sources(self._tensors)}
+        self.options = _options.read(self._tensors.metadata)
 
     def close(self) -> None:
         self._stack.close()
@@ -91,6 +90,8 @@ class Contents:
         bundle, supplies = self.bundle(name), self.supplies(name)
         kinds = {(source.format, source.shape[-1]) for source in self.sources_of(bundle)}
         if len(supplies) < len(bundle.keys) or len(kinds) > 1 or (kind := kinds.pop())[0] is None:
+            return None
+        if any(0 in supply.shape for supply in supplies):  # the file's size puts no bound on such rows
             return None
         numbers = dict(zip(bundle.keys, _rows.numbered(supplies), strict=True))
         rows = numbers[bundle.keys[0]] if bundle.only_turns else self._follow(name, mount, numbers)

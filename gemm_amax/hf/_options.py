@@ -3,7 +3,6 @@
 import json
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from gemm_amax._api.gemm import PARTNERS
@@ -29,7 +28,7 @@ def write(model: Any, layers: Mapping[str, Any]) -> dict[str, str]:
     return {KEY: json.dumps({"version": VERSION, "layers": unusual})}
 
 
-def read(metadata: Mapping[Path, Mapping[str, str]]) -> ByLayer:
+def read(metadata: Mapping[str, Mapping[str, str]]) -> ByLayer:
     """Every file of a checkpoint has the same."""
     for file, fields in metadata.items():
         if KEY not in fields:

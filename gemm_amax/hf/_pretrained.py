@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from api_base import checks
 from gemm_amax._api.arguments import PRECISIONS
-from gemm_amax._checkpoint.settings import SECTIONS
+from gemm_amax._checkpoint.configs import SECTIONS
 from gemm_amax.hf._config import AsStored, BlockScaledConfig
 from gemm_amax_kernels.common.formats import FORMATS
 
