@@ -19,7 +19,10 @@ from api_base.tensors import ALIGNMENT, TensorDesc
 # For each tensor the fields of its `TensorDesc`, as a plain tuple, which is quicker to build. Or None.
 Signature = tuple[tuple | None, ...]
 Passed = tuple[Sequence[Any], Signature, list[int]]  # the tensors, and then their addresses too
-_BEYOND_ANY_OFFSET = 2**40  # a view of freed storage has its offset for an address
+# A view of freed storage has its offset for an address. Real addresses can be low too, as they are under
+# `expandable_segments` and cudaMallocAsync, so this bound only spares the others a closer look.
+_BEYOND_ANY_OFFSET = 2**40
+_WIDEST_ITEM = 16  # bytes, of complex128
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _OWN_MEMORY = "a tensor whose values lie in its own memory"
 
@@ -49,7 +52,11 @@ def inspect(tensors: Sequence[Any]) -> Passed | None:
             if type(tensor) not in _ORDINARY or tensor.is_neg():
                 return None
             address = tensor.data_ptr()
-            if address < _BEYOND_ANY_OFFSET and _has_no_memory(tensor, address):
+            if (
+                address < _BEYOND_ANY_OFFSET
+                and address <= tensor.storage_offset() * _WIDEST_ITEM
+                and _has_no_memory(tensor, address)
+            ):
                 return None
             fields.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % ALIGNMENT))
             addresses.append(address)
@@ -86,8 +93,7 @@ class Lookalikes:
             *(index for index in range(len(tensors)) if index not in self._absent)
         )
         self._are_alike = torch_compat.tensor_guards(*self._present(tensors)).check
-        self._latest: list[int] = []  # of those that need no second look
-        self._misalignments = [address % ALIGNMENT for address in addresses]
+        self._latest = addresses  # which need no second look
 
     def __deepcopy__(self, memo: Any) -> "Lookalikes":
         return self
@@ -102,10 +108,13 @@ class Lookalikes:
             if tensors[index] is not None:
                 return None
         found = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if found != self._latest:
-            is_same = [address % ALIGNMENT for address in found] == self._misalignments
-            if not is_same or min(self._present(found)) < _BEYOND_ANY_OFFSET:
-                return None
+        if found != (latest := self._latest):
+            for index, address in enumerate(found):
+                if address != latest[index] and (
+                    (address - latest[index]) % ALIGNMENT
+                    or (address < _BEYOND_ANY_OFFSET and _has_no_memory(tensors[index], address))
+                ):
+                    return None
             self._latest = found
         return found
 
