@@ -14,13 +14,12 @@ _OVER_HALF_AN_SM_BYTES, _OVER_HALF_OF_SM120_BYTES = 200 * 1024, 96 * 1024
 
 
 def resident_clusters(device: Device, cluster: tuple[int, int]) -> int:
+    """0 if not even one fits, as on a small slice of a GPU."""
     ctas = cluster[0] * cluster[1]
     if ctas <= 2 or device.ordinal is None:  # SMs come in pairs
         return max(1, device.sm_count // ctas)
     shared_bytes = _OVER_HALF_OF_SM120_BYTES if device.arch.startswith("sm_12") else _OVER_HALF_AN_SM_BYTES
-    if count := _ask_driver(device.ordinal, ctas, shared_bytes):
-        return count
-    raise RuntimeError(f"{device} cannot run a cluster of {ctas} CTAs: choose a smaller cluster_shape_mn")
+    return _ask_driver(device.ordinal, ctas, shared_bytes)
 
 
 def _checked(returned: tuple) -> Any:
@@ -54,6 +53,7 @@ def _ask_driver(index: int, ctas: int, shared_bytes: int) -> int:
         )
         for name, value in settings.items():
             _checked(driver.cuFuncSetAttribute(probe, name, value))
-        return _checked(driver.cuOccupancyMaxActiveClusters(probe, launch))
+        answer = driver.cuOccupancyMaxActiveClusters(probe, launch)
+        return 0 if answer[0] == driver.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE else _checked(answer)
     finally:
         driver.cuCtxPopCurrent()

@@ -55,6 +55,9 @@ class Tcgen05(Route[Problem]):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         tile, cluster = heuristics.choose_sm100(problem.sizes, problem.tiling)
-        clusters = resident_clusters(device, cluster)
+        if not (clusters := resident_clusters(device, cluster)):  # the heuristic's own always fit
+            raise RuntimeError(
+                f"{device} cannot run a cluster of {cluster}: choose a smaller cluster_shape_mn"
+            )
         schedule = heuristics.schedule(problem.sizes, (CTA_ROWS, tile[1]), cluster, clusters)
         return operands.plan(problem, device, _config(problem, tile), problem.strides.c, schedule)

@@ -27,7 +27,7 @@ def choose_splits(tiles: int, steps: int, device: Device) -> int:
         waves = ceil_div(tiles, resident_clusters(device, (splits, 1)))
         return waves * (_ENDS + _SPLIT * splits + ceil_div(steps, splits))
 
-    return min(_SPLITS[:steps], key=time)
+    return min((splits for splits in _SPLITS[:steps] if resident_clusters(device, (splits, 1))), key=time)
 
 
 def _choose(problem: Problem, device: Device) -> tuple[SwappedConfig, int]:

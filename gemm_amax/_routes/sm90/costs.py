@@ -76,6 +76,7 @@ def _best_splits(
             splits,
         )
         for splits, clusters in enumerate(_resident_clusters(device)[:steps], 1)
+        if clusters
     )
 
 
