@@ -1,5 +1,6 @@
 """Running a function on a stream that the caller names."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,9 +17,15 @@ def _handle(stream: Any) -> int:
     if isinstance(stream, torch.cuda.Stream):
         return stream.cuda_stream
     # By name, so that hosts without CUDA need not import cuda-python.
-    is_handle = type(stream).__name__ in ("CUstream", "cudaStream_t")
-    checks.require(is_handle, "stream", "a CUstream, a torch.cuda.Stream or None", type(stream).__name__)
-    return int(stream)
+    if type(stream).__name__ in ("CUstream", "cudaStream_t"):
+        return int(stream)
+    if isinstance(stream, ctypes.c_void_p):
+        return stream.value or 0
+    if hasattr(stream, "__cuda_stream__"):  # cuda-python's protocol: a version, and the handle
+        return stream.__cuda_stream__()[1]
+    expected = "a torch.cuda.Stream, a CUstream, the handle of one or None"
+    checks.require(type(stream) is int and stream >= 0, "stream", expected, repr(stream))
+    return stream
 
 
 def _torch_stream(stream: Any, handle: int, index: int) -> torch.cuda.Stream:

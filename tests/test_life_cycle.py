@@ -1,8 +1,12 @@
 """check_support, compile, execute and the wrappers, called as code written for cudnn-frontend calls them."""
 
+import copy
+import ctypes
 import inspect
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 
@@ -128,6 +132,70 @@ def test_result_unpacks_and_answers_keys(device):
     problem.check_result(c, amax)
     with pytest.raises(KeyError):
         result["d_tensor"]
+
+
+def test_result_is_a_dict():
+    result = gemm_amax_wrapper(*Case().build("cpu").inputs)
+    c, amax = result
+    assert isinstance(result, dict)
+    assert result == {**result} == dict(result) == result.copy() == {"c_tensor": c, "amax_tensor": amax}
+    assert list(map(id, (result[0], result[-1], *result[:1], *reversed(result)))) == list(
+        map(id, (c, amax, c, amax, c))
+    )
+    assert torch.equal(copy.deepcopy(result)["c_tensor"], c)
+    result["step"] = 3
+    assert result.pop("amax_tensor") is amax
+    assert list(result.keys()) == ["c_tensor", "step"]
+
+
+@pytest.mark.parametrize(
+    "stream",
+    [0, ctypes.c_void_p(0), SimpleNamespace(__cuda_stream__=lambda: (0, 0))],
+    ids=["int", "pointer", "protocol"],
+)
+def test_a_stream_may_be_its_handle(stream, device):
+    problem = Case().build(device)
+    compiled(problem).execute(*problem.tensors, current_stream=stream)
+    problem.check()
+    problem.check_result(*wrap(problem, stream=stream))
+
+
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        *((each, torch.float16) for each in ("float16", "half", numpy.float16, numpy.dtype("float16"))),
+        ("bfloat16", torch.bfloat16),
+        ("float8_e4m3fn", torch.float8_e4m3fn),
+        ("float4_e2m1fn", torch.float4_e2m1fn_x2),
+        (numpy.uint8, torch.uint8),
+    ],
+    ids=str,
+)
+def test_a_dtype_may_be_numpys_or_a_name(given, dtype, device):
+    problem = Case(format="mxfp4", c_dtype=dtype).build(device)
+    for acc_dtype in ("float32", numpy.float32):
+        problem.check_result(*gemm_amax_wrapper(*problem.inputs, c_dtype=given, acc_dtype=acc_dtype))
+
+
+@pytest.mark.parametrize("real", [0, 4], ids=["all", "outputs"])
+def test_samples_may_be_on_the_meta_device(real, device):
+    problem = Case().build(device)
+    if not real and torch.cuda.is_available():
+        problem = Case().build("cuda")
+    empty = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in problem.tensors]
+    op = GemmAmax(*problem.tensors[:real], *empty[real:])
+    op.compile()
+    with pytest.raises(ValueError, match="meta"):
+        op.execute(*empty)
+    op.execute(*problem.tensors)
+    problem.check()
+
+
+def test_the_wrapper_computes_nothing_on_the_meta_device():
+    inputs = Case().build("cpu").inputs
+    empty = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") for t in inputs]
+    with pytest.raises(RuntimeError, match="meta"):
+        gemm_amax_wrapper(*empty)
 
 
 def test_wrapper_results_are_fresh(device):

@@ -17,7 +17,11 @@ def driver_stream(stream):
     return CUstream(stream.cuda_stream)
 
 
-STREAM_TYPES = [pytest.param(lambda stream: stream, id="torch"), pytest.param(driver_stream, id="CUstream")]
+STREAM_TYPES = [
+    pytest.param(lambda stream: stream, id="torch"),
+    pytest.param(driver_stream, id="CUstream"),
+    pytest.param(lambda stream: stream.cuda_stream, id="int"),
+]
 
 
 def keep_busy(stream):

@@ -94,7 +94,7 @@ BAD_TENSORS = [
 ]
 
 BAD_OPTIONS = [
-    *(("acc_dtype", value) for value in (torch.float16, torch.float64, "float32", None)),
+    *(("acc_dtype", value) for value in (torch.float16, torch.float64, "float16", None)),
     *(("sf_vec_size", value) for value in (0, 8, 16, 64, -32, "32", None, [32])),
     *(
         ("mma_tiler_mn", value)
@@ -237,9 +237,14 @@ def test_bad_dlpack():
     ("name", "value"),
     [
         *(("c_major", value) for value in ("k", "", None, 1)),
-        *(("c_dtype", value) for value in (torch.float64, torch.int32, E8M0, "float32", None)),
+        *(
+            ("c_dtype", value)
+            for value in (torch.float64, torch.int32, E8M0, "float64", "float", "nothing", None)
+        ),
         ("stream", "default"),
         ("stream", 1.5),
+        ("stream", -1),
+        ("stream", True),
     ],
     ids=str,
 )

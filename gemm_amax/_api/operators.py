@@ -57,6 +57,18 @@ def _describe_sample(name: str, sample: Any) -> TensorDesc:
     return gate.describe_sample(sample)
 
 
+def _placed(samples: tuple[TensorDesc, ...]) -> tuple[TensorDesc, ...]:
+    """One on the meta device stands for a tensor beside the others, or else on the current GPU or the CPU."""
+    real = [sample.device for sample in samples if sample.device.type != "meta"]
+    if real:
+        where = real[0]
+    elif torch.cuda.is_available():
+        where = torch.device("cuda", torch.cuda.current_device())
+    else:
+        where = torch.device("cpu")
+    return tuple(each._replace(device=where) if each.device.type == "meta" else each for each in samples)
+
+
 class _Operator(APIBase):
     """C[m,n,l] = Σₖ (A[m,k,l]·SFA[m,k/v,l]) · (B[n,k,l]·SFB[n,k/v,l]), and amax = max|C|."""
 
@@ -84,7 +96,7 @@ class _Operator(APIBase):
         samples = (sample_a, sample_b, sample_sfa, sample_sfb, sample_c, sample_amax)
         self._complaint = None
         try:
-            self._samples = tuple(map(_describe_sample, NAMES, samples))
+            self._samples = _placed(tuple(map(_describe_sample, NAMES, samples)))
         except ValueError as error:
             self._complaint = str(error)
 

@@ -1,6 +1,6 @@
 """One call that allocates the outputs and runs the operator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,31 +14,21 @@ from gemm_amax._core.plan import remember
 from gemm_amax._core.problem import Amax
 
 _INPUTS = validation.NAMES[:4]
-_KEYS = ("c_tensor", "amax_tensor")
 
 
-class Result(tuple):
-    """`(c, amax)`, which also answers as a mapping with the keys "c_tensor" and "amax_tensor"."""
+class Result(dict[Any, Any]):
+    """A dict of "c_tensor" and "amax_tensor" that unpacks, iterates and takes indices as `(c, amax)` does."""
 
     __slots__ = ()
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.values())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.values())
+
     def __getitem__(self, key: Any) -> Any:
-        return dict(self.items())[key] if isinstance(key, str) else tuple.__getitem__(self, key)
-
-    def __contains__(self, key: object) -> bool:
-        return key in _KEYS
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return dict(self.items()).get(key, default)
-
-    def keys(self) -> tuple[str, ...]:
-        return _KEYS
-
-    def values(self) -> tuple[torch.Tensor, ...]:
-        return tuple(self)
-
-    def items(self) -> tuple[tuple[str, torch.Tensor], ...]:
-        return tuple(zip(_KEYS, self, strict=True))
+        return tuple(self.values())[key] if isinstance(key, (int, slice)) else super().__getitem__(key)
 
 
 def _describe_c(a: TensorDesc, b: TensorDesc, c_major: Any, c_dtype: Any) -> TensorDesc:
@@ -60,6 +50,8 @@ def _prepare(
     c = _describe_c(inputs[0], inputs[1], c_major, c_dtype)
     samples = (*inputs, c, TensorDesc((1, 1, 1), (1, 1, 1), torch.float32, c.device))
     operator = kind(*samples, *options)  # type: ignore[arg-type]
+    if any(each.device.type == "meta" for each in inputs):  # which the operator takes, as samples
+        raise RuntimeError("the wrapper needs tensors with values, but got one on the meta device")
     operator.check_support()
     prepared = prepare(samples, operator._settings, Amax.FRESH)
 
@@ -69,7 +61,7 @@ def _prepare(
         new_c = torch_compat.empty(c.shape, c.stride, c.dtype, c.device, ordinal)
         amax = torch_compat.empty((1, 1, 1), (1, 1, 1), torch.float32, c.device, ordinal)
         prepared.run((*operands, new_c, amax), (*addresses, new_c.data_ptr(), amax.data_ptr()))
-        return Result((new_c, amax))
+        return Result(c_tensor=new_c, amax_tensor=amax)
 
     return run
 

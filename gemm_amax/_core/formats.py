@@ -1,5 +1,7 @@
 """Which torch dtypes hold which number formats, and the conversions in plain PyTorch."""
 
+import contextlib
+import sys
 from typing import Any
 
 import torch
@@ -31,20 +33,21 @@ def number_of(dtype: torch.dtype) -> Number:
     return C_DTYPES[dtype]
 
 
-_DSL_TYPES = {
-    "Float32": F32,
-    "Float16": F16,
-    "BFloat16": BF16,
-    "Float8E4M3FN": E4M3,
-    "Float8E5M2": E5M2,
-    "Float4E2M1FN": E2M1,
-}
+def _bare(name: str) -> str:
+    """The DSL's `Float4E2M1FN`, ml_dtypes' `float4_e2m1fn` and torch's `float4_e2m1fn_x2` are one type."""
+    return name.removeprefix("torch.").removesuffix("_x2").replace("_", "").lower()
+
+
+_BY_NAME = {_bare(str(dtype)): dtype for dtype in C_DTYPES}
 
 
 def as_torch_dtype(dtype: Any) -> Any:
-    """cudnn-frontend also takes the DSL's types, such as `cutlass.Float32`. Others pass unchanged."""
-    number = _DSL_TYPES.get(getattr(dtype, "__name__", ""))
-    return dtype_of(number) if number else dtype
+    """cudnn-frontend also takes the DSL's types, numpy's and their names. Others pass unchanged."""
+    name = getattr(dtype, "__name__", None) or str(dtype)
+    if isinstance(dtype, str) and (numpy := sys.modules.get("numpy")):
+        with contextlib.suppress(TypeError, ValueError):  # numpy has more names, such as "half" and "f4"
+            name = str(numpy.dtype(dtype))
+    return _BY_NAME.get(_bare(name), dtype)
 
 
 def per_item(number: Number) -> int:
