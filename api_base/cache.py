@@ -120,16 +120,13 @@ def clear_debris(root: Path) -> None:
     """Remove the scratch folders of builders that were killed.
 
     A builder holds its entry's lock for as long as it uses its folder, and no folder is used twice. So one
-    whose lock has been free since it was listed is debris. Release 0.1.0 names no entry in its folders,
-    which could thus belong to any lock beside them.
+    whose lock has been free since it was listed is debris.
     """
     for scratch in list(root.glob(f"sm_*/{_SCRATCH}*")):
         entry = scratch.name.removeprefix(_SCRATCH).rpartition("-")[0]
-        locks = [scratch.with_name(f"{entry}.lock")] if entry else scratch.parent.glob("*.lock")
         with contextlib.suppress(filelock.Timeout, OSError):  # in use, or not ours to remove
-            for lock in locks:
-                with filelock.FileLock(lock, timeout=0):
-                    pass
+            with filelock.FileLock(scratch.with_name(f"{entry}.lock"), timeout=0):
+                pass
             shutil.rmtree(scratch)
 
 

@@ -267,15 +267,8 @@ def test_debris_goes_once_its_builder_is_killed_and_not_before(tmp_path, build_n
         assert not build_nothing()
 
 
-def test_debris_that_names_no_entry_goes_when_nobody_is_building(tmp_path, build_nothing):
-    scratch = leave(tmp_path / ARCH / "building-k3x_9a1q")
-    with filelock.FileLock(tmp_path / ARCH / "any_kernel.lock"):
-        assert build_nothing() == {scratch}
-    assert not build_nothing()
-
-
 def test_a_miss_clears_debris_of_every_target_and_nothing_else(tmp_path):
-    _, foreign = (leave(tmp_path / name / "building-k3x_9a1q") for name in ("sm_100a", "notes"))
+    _, foreign = (leave(tmp_path / name / "building-kernel-k3x_9a1q") for name in ("sm_100a", "notes"))
     cache.ensure(CONFIG, ARCH, tmp_path)
     assert list(tmp_path.glob("*/building-*")) == [foreign]
 

@@ -251,7 +251,7 @@ def test_torch_compile_of_quantize_weight(device):
 @pytest.mark.parametrize(("n", "dtype"), [(144, BF16), (24, F16)], ids=label)
 def test_opcheck(n, dtype, device):
     inp, weight, scale = exact_arguments(5, n, 40, 16, device, dtype)
-    results = torch.library.opcheck(torch.ops.gemm_amax.matmul_fp8, (inp, weight, scale, 16))
+    results = torch.library.opcheck(torch.ops.gemm_amax.matmul_fp8, (inp, weight, scale, 16, False))
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -214,10 +214,9 @@ def test_a_file_from_the_second_version_loads(device):
 
 
 @formats
-def test_version_1_is_written_where_it_suffices(format):
-    state = quantize(varied(4, 33), format).__getstate__()
-    assert (state["version"], set(state)) == (1, {"version", "data", "scales", "format", "global_scale", "k"})
-    assert torch.load(SAVED, weights_only=True)[format].dtype == torch.bfloat16
+def test_a_tensor_of_version_1_is_written_in_version_2(format):
+    state = torch.load(SAVED, weights_only=True)[format].__getstate__()
+    assert (state["version"], state["dtype"]) == (2, "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ _LIBRARY = torch.library.Library("gemm_amax", "DEF")
 def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """`implementation` takes what the gate gives for the tensors, and the others. `fake` gives shapes."""
     name = _LIBRARY.define(schema)
-    parameters = re.findall(r"(\w+)\?? (\w+)[,)=]", schema)
+    parameters = re.findall(r"(\w+)\?? (\w+)[,)]", schema)
     names = [parameter for kind, parameter in parameters if kind == "Tensor"]
     tensors_of = operator.itemgetter(*(i for i, (kind, _) in enumerate(parameters) if kind == "Tensor"))
     others = [i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"]
@@ -32,8 +32,6 @@ def _define(schema: str, implementation: Callable[..., Any], fake: Callable[...,
     others_of = operator.itemgetter(*others) if others[1:] else lambda arguments: (arguments[others[0]],)
 
     def dispatched(*arguments: Any) -> Any:
-        if len(arguments) < len(parameters):  # the dispatcher leaves out a last flag that is False
-            arguments += (False,)
         return implementation(gate.admit(names, tensors_of(arguments)), *others_of(arguments))
 
     def shapes(*arguments: Any) -> Any:
@@ -58,9 +56,7 @@ def _define(schema: str, implementation: Callable[..., Any], fake: Callable[...,
     return op
 
 
-def _fake_quantize(
-    values: Tensor, format: str, rounding: str, amax: Any, per_row: bool = False
-) -> quantizers.Parts:
+def _fake_quantize(values: Tensor, format: str, rounding: str, amax: Any, per_row: bool) -> quantizers.Parts:
     return quantizers.empty_parts(values, quantizers.part_shapes(values.shape, FORMATS[format], per_row))
 
 
@@ -93,8 +89,7 @@ def _fake_matmul_fp8(inp: Tensor, weight: Tensor, *others: Any) -> Tensor:
 
 
 quantize = _define(
-    "quantize(Tensor x, str format, str rounding, Tensor? amax, bool per_row=False) "
-    "-> (Tensor, Tensor, Tensor)",
+    "quantize(Tensor x, str format, str rounding, Tensor? amax, bool per_row) -> (Tensor, Tensor, Tensor)",
     quantizers.quantize,
     _fake_quantize,
 )
@@ -141,7 +136,7 @@ linear = _define(
     _fake_linear,
 )
 matmul_fp8 = _define(
-    "matmul_fp8(Tensor inp, Tensor weight, Tensor scale, SymInt group, bool subnormals=False) -> Tensor",
+    "matmul_fp8(Tensor inp, Tensor weight, Tensor scale, SymInt group, bool subnormals) -> Tensor",
     groupwise.multiply,
     _fake_matmul_fp8,
 )

@@ -1,7 +1,7 @@
 """A tensor as a pickle keeps it. Files hold this, so whatever was once written must stay readable.
 
 It is the plain parts, so that the layout in memory is free to change. Version 2 adds `dtype`, and allows any
-global scale. Version 1 is written where it suffices, so that earlier releases can read the file.
+global scale.
 """
 
 from collections.abc import Mapping
@@ -28,9 +28,7 @@ def fits_version_1(format: str, global_scale: torch.Tensor | None) -> bool:
 
 
 def write(parts: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    if dtype == UNKNOWN_DTYPE and fits_version_1(parts["format"], parts["global_scale"]):
-        return {"version": 1, **parts}
-    return {"version": 2, **parts, "dtype": DTYPE_NAMES[dtype]}
+    return {"version": VERSION, **parts, "dtype": DTYPE_NAMES[dtype]}
 
 
 def read(state: Any) -> tuple[list[Any], int, torch.dtype]:
