@@ -19,7 +19,7 @@ class BlockScaledConfig(QuantizationConfigMixin):
     """For `from_pretrained(quantization_config=…)`: quantize a dense checkpoint as it loads, layer by layer.
 
     The arguments are those of `quantize_model`. `modules_to_not_convert` holds names, their endings, or
-    regular expressions for their beginnings.
+    regular expressions for their beginnings, as the model or its files spell them. Each must match something.
     """
 
     def __init__(

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from gemm_amax._checkpoint.checkpoint import Checkpoint
-from gemm_amax._checkpoint.conventions import have_inputs_first
 from gemm_amax._checkpoint.files import read_configs
 from gemm_amax._checkpoint.sources import Source, find_sources
-from gemm_amax.hf import _mapping, _options, _rows
+from gemm_amax.hf import _mapping, _matrices, _options, _rows
 from gemm_amax.hf._mapping import Bundle
 from gemm_amax.nn import _dense
 from gemm_amax.nn._dense import Mount
@@ -47,7 +46,12 @@ class Contents:
         found = _mapping.bundle(keys, rules, model.base_model_prefix, self.parameters | aliases)
         by_name = {aliases.get(target, target): each for each in found for target in each.targets}
         self.bundles = {name: each for name, each in by_name.items() if name in self.parameters}
-        self.homeless = [each for name, each in by_name.items() if name not in self.parameters]
+        homeless = [each for name, each in by_name.items() if name not in self.parameters]
+        for matrices in _matrices.bundle(model, {key for each in homeless for key in each.keys}, rules):
+            if matrices.target in self.parameters:
+                self.bundles.setdefault(matrices.target, matrices)
+        placed = {key for each in self.bundles.values() for key in each.keys}
+        self.homeless = [each for each in homeless if placed.isdisjoint(each.keys)]
 
     def _open(self, files: list[str]) -> None:
         if files[0].endswith(".safetensors"):
@@ -73,6 +77,10 @@ class Contents:
 
     def is_quantized(self, name: str) -> bool:
         return bool(self.sources_of(self.bundles.get(name)))
+
+    def needs_us(self, name: str) -> bool:
+        """Whether transformers would not find this parameter's values."""
+        return self.is_quantized(name) or isinstance(self.bundles.get(name), _matrices.Matrices)
 
     def renamed_tensors(self, names: list[str]) -> set[str]:
         """What transformers will call the tensors behind these parameters, having no place for them."""
@@ -115,7 +123,7 @@ class Contents:
             stored = self.sources[key].read() if key in self.sources else self._tensors[key]
             return (stored if isinstance(stored, Tensor) else stored.dequantize()).to(expected.dtype)
 
-        if bundle.converter is None or (bundle.only_turns and self.sources_of(bundle)):
+        if not bundle.patterns or (bundle.only_turns and self.sources_of(bundle)):
             tensor = self._as_in_the_model(read(bundle.keys[0]), name, bundle)
         else:
             try:
@@ -137,7 +145,7 @@ class Contents:
         is_weight = bool(self.sources_of(bundle))
         if mount and mount.has_halves and _is_in_our_order(bundle):
             tensor = halved(tensor, -2 if is_weight else -1)
-        is_transposed = mount.is_transposed if mount else _has_transposed_experts(module)
+        is_transposed = mount.is_transposed if mount else _matrices.has_transposed_experts(module)
         return tensor.mT.contiguous() if is_weight and is_transposed else tensor
 
     def _check_shape(self, name: str, got: tuple[int, ...], expected: tuple[int, ...]) -> None:
@@ -157,8 +165,3 @@ def _aliases(model: Any) -> Iterator[tuple[str, str]]:
 
 def _is_in_our_order(bundle: Bundle) -> bool:
     return bundle.target.endswith((".gate_up", ".gate_up_bias"))
-
-
-def _has_transposed_experts(module: Any) -> bool:
-    """Outside the experts interface, as in Llama 4, only the shapes tell."""
-    return have_inputs_first(lambda name: tuple(getattr(getattr(module, name, None), "shape", ())))

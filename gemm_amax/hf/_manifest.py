@@ -1,15 +1,13 @@
 """Which modules become our layers as a checkpoint loads, and which parameters we load ourselves."""
 
-import re
 import warnings
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from gemm_amax._api.leftovers import warn_of_leftovers
-from gemm_amax.hf import _options
-from gemm_amax.hf._config import AsStored, BlockScaledConfig
+from gemm_amax.hf import _complete, _options, _patterns
+from gemm_amax.hf._config import AsStored
 from gemm_amax.hf._contents import Contents
 from gemm_amax.hf._kept import kept_dense
 from gemm_amax.nn import _dense
@@ -38,7 +36,7 @@ class Layer(NamedTuple):
 class Manifest(NamedTuple):
     layers: list[Layer]
     options: _options.ByLayer
-    dense: list[str]  # quantized and to be expanded, or in one tensor with a layer's weight
+    dense: list[str]  # to be expanded, stored expert by expert, or in one tensor with a layer's weight
 
     @property
     def parameters(self) -> list[str]:
@@ -51,11 +49,10 @@ def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
             f"{contents.folder}: has no FP8, MXFP8, MXFP4 or NVFP4 weight in a known convention. If it is "
             "dense, pass quantization_config=BlockScaledConfig(...)"
         )
-    if contents.sources:
-        _check_complete(model, contents)
+    _complete.check(model, contents)
     filter_fn, choice = None, Choice({}, set(), {})
     if request.dense:
-        filter_fn = _filter(model, request.dense)
+        filter_fn = _patterns.as_filter(model, contents, request.dense)
         choice = choose(model, filter_fn, request.dense.quantize_head, kept_dense(model))
     layers = []
     for name, module in model.named_modules():
@@ -67,7 +64,7 @@ def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
     dense = [
         name
         for name, bundle in contents.bundles.items()
-        if name not in taken and (bundle in begun or contents.is_quantized(name))
+        if name not in taken and (bundle in begun or contents.needs_us(name))
     ]
     formats = {layer.name: {weight.format for weight in layer.weights} for layer in layers}
     manifest = Manifest(layers, _options.for_layers(model, formats, contents.options, request), dense)
@@ -80,25 +77,6 @@ def _parameters(layers: list[Layer]) -> list[str]:
     return [
         name for layer in layers for weight in layer.weights for name in (weight.name, weight.bias) if name
     ]
-
-
-def _check_complete(model: Any, contents: Contents) -> None:
-    """A new head, or a part that this class leaves out, is no fault. A base model with random weights is."""
-    tied = model.all_tied_weights_keys
-    base = "" if model.base_model is model else model.base_model_prefix + "."
-    for name, parameter in contents.parameters.items():
-        is_in_a_tie = name in tied or name in tied.values()
-        if is_in_a_tie and contents.is_quantized(name):
-            raise ValueError(
-                f"{name}: is quantized, but tied to another weight; pass tie_word_embeddings=False"
-            )
-        is_optional = is_in_a_tie or any(
-            re.search(each, name) for each in model._keys_to_ignore_on_load_missing or ()
-        )
-        if name.startswith(base) and parameter.dim() > 1 and not is_optional and name not in contents.bundles:
-            homeless = [source.key for bundle in contents.homeless for source in contents.sources_of(bundle)]
-            instead = f", and the model has no place for the quantized {homeless[0]}" if homeless else ""
-            raise ValueError(f"{name}: the checkpoint has no tensor for it{instead}")
 
 
 def _weights(model: Any, contents: Contents, layer: str, format: str | None) -> list[Weight]:
@@ -118,10 +96,6 @@ def _weights(model: Any, contents: Contents, layer: str, format: str | None) -> 
         else:
             return []
     return weights
-
-
-def _filter(model: Any, config: BlockScaledConfig) -> Filter:
-    return lambda _, name: should_convert_module(name, config.modules_to_not_convert or [])
 
 
 def warn_of_expansion(contents: Contents, dense: list[str]) -> None:

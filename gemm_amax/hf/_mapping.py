@@ -40,6 +40,14 @@ class Bundle:
         return [key for key, _ in self.members]
 
     @property
+    def patterns(self) -> list[str]:
+        """Those of the rule that makes the parameter. Empty if a tensor is only renamed."""
+        return [] if self.converter is None else self.converter.source_patterns
+
+    def keys_of(self, pattern: str) -> list[str]:
+        return [key for key, met in self.members if met == pattern]
+
+    @property
     def targets(self) -> list[str]:
         first, *others = [""] if self.converter is None else self.converter.target_patterns
         return [self.target, *(self.target.replace(first, other) for other in others)]
@@ -47,8 +55,9 @@ class Bundle:
     @property
     def only_turns(self) -> bool:
         """Whether it does no more than transpose a tensor that has come the other way round."""
-        operations = getattr(self.converter, "operations", ())
-        return all(getattr(operation, "check_dims", False) for operation in operations)
+        if self.converter is None:
+            return not self.patterns
+        return all(getattr(operation, "check_dims", False) for operation in self.converter.operations)
 
     def convert(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if self.converter is None:

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from api_base import checks
 from gemm_amax._api.arguments import PRECISIONS
-from gemm_amax._checkpoint.configs import SECTIONS
+from gemm_amax._checkpoint import configs
+from gemm_amax.hf import _classes
 from gemm_amax.hf._config import AsStored, BlockScaledConfig
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -26,7 +27,7 @@ _AS_SAVED: Any = ...
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
-    auto_class: Any = AutoModelForCausalLM,
+    auto_class: Any = None,
     activations: str | None = _AS_SAVED,
     precision: str = _AS_SAVED,
     **kwargs: Any,
@@ -34,8 +35,9 @@ def from_pretrained(
     """A transformers model whose layers hold a checkpoint's quantized weights, bit for bit.
 
     It reads ModelOpt, compressed-tensors, gpt-oss, FP8, and whatever we saved. `activations` and `precision`
-    default to what a model of ours was saved with, and otherwise to None and "exact". Other keywords go to
-    `auto_class.from_pretrained`. With a `BlockScaledConfig` among them, dense layers are quantized too.
+    default to what a model of ours was saved with, and otherwise to None and "exact". `auto_class` defaults
+    to the class that the config names, and other keywords go to its `from_pretrained`. With a
+    `BlockScaledConfig` among them, dense layers are quantized too.
     """
     given = {"activations": activations, "precision": precision}
     overrides = {name: value for name, value in given.items() if value is not _AS_SAVED}
@@ -46,10 +48,17 @@ def from_pretrained(
     dense = kwargs.pop("quantization_config", None)
     is_ours = dense is None or isinstance(dense, BlockScaledConfig)
     checks.require(is_ours, "quantization_config", "None or a BlockScaledConfig", type(dense).__name__)
+    is_a_class = auto_class is None or hasattr(auto_class, "from_pretrained")
+    checks.require(is_a_class, "auto_class", "None or a class with from_pretrained", repr(auto_class))
 
     config, kwargs = _load_config(name_or_path, kwargs)
+    configs.check(f"the config of {name_or_path}", config.to_dict())  # before any weight is downloaded
+    if auto_class is None:
+        auto_class = _classes.named_by(config)
+    if isinstance(auto_class, type) and issubclass(auto_class, PreTrainedModel):
+        kwargs.pop("code_revision", None)  # which only auto classes take
     # With these, transformers would hand the checkpoint to another quantizer.
-    theirs = [vars(each).pop(name, None) for each in _nested(config) for name in SECTIONS]
+    theirs = [vars(each).pop(name, None) for each in _nested(config) for name in configs.SECTIONS]
     request = AsStored(overrides, dense, any(theirs))
     return auto_class.from_pretrained(name_or_path, config=config, quantization_config=request, **kwargs)
 
