@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from gemm_amax.nn import load_quantized, quantize_model
 from tests.calls import ROOT
-from tests.foreign import stored, tiny, write_compressed_tensors
+from tests.foreign import stored, tiny, write_block_fp8, write_compressed_tensors
 from tests.models import assert_same_state, error, layers, logits
 
 transformers = pytest.importorskip("transformers")
@@ -54,7 +54,11 @@ def test_plain_transformers_reads_it(architecture, format, attention, tmp_path):
 def test_it_has_the_tensors_and_schemes_that_compressed_tensors_writes(architecture, scheme, tmp_path):
     from compressed_tensors.quantization import QuantizationConfig
 
-    write_compressed_tensors(tiny(architecture), tmp_path / "theirs", scheme)
+    dense = tiny(architecture)
+    for weight in dense.parameters():  # one largest value, as llm-compressor gives to joined projections
+        if weight.dim() > 1:
+            weight[..., (0, -1), 0] = 2
+    write_compressed_tensors(dense, tmp_path / "theirs", scheme)
     hf.from_pretrained(tmp_path / "theirs").save_pretrained(tmp_path / "ours")
     ours, theirs = stored(tmp_path / "ours"), stored(tmp_path / "theirs")
     assert ours.keys() == theirs.keys()
@@ -63,7 +67,9 @@ def test_it_has_the_tensors_and_schemes_that_compressed_tensors_writes(architect
         torch.testing.assert_close(ours[name].float(), expected.float(), rtol=rounding, atol=0)
         assert ours[name].dtype == expected.dtype or scheme == "FP8_DYNAMIC"
     configs = [QuantizationConfig.model_validate(config_in(tmp_path / side)) for side in ("ours", "theirs")]
-    ours, theirs = (list(each.config_groups.values())[-1] for each in configs)
+    ours, theirs = (
+        next(group for group in each.config_groups.values() if "Linear" in group.targets) for each in configs
+    )
     assert (ours.weights, ours.format, ours.targets) == (theirs.weights, theirs.format, theirs.targets)
     if architecture == "mixtral":
         assert {"model.layers.0.block_sparse_moe.gate", "lm_head"} <= set(configs[0].ignore)
@@ -166,3 +172,28 @@ def test_saved_models_keep_opening(name):
         expected["options"]
     )
     assert error(logits(model)[0, -1], torch.tensor(expected["logits"])) < 1e-4
+
+
+def test_modules_that_transformers_would_swap_and_draw_at_random_make_it_raise(tmp_path):
+    with pytest.warns(UserWarning, match="Llama4TextExperts"):
+        (model := quantized("llama4_text", "mxfp4")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no `quant_method`"):
+        plain_from_pretrained(tmp_path)
+    assert torch.equal(logits(hf.from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_a_model_whose_weights_were_all_expanded_is_saved_dense(architecture, tmp_path):
+    write_block_fp8(tiny(architecture), tmp_path)
+    with pytest.warns(UserWarning, match="are expanded"):
+        model = hf.from_pretrained(tmp_path)
+    assert not layers(model)
+    model.save_pretrained(tmp_path)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+    assert torch.equal(logits(plain_from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_config_that_is_saved_again_still_describes_the_files(tmp_path):
+    (model := quantized("llama", "mxfp4")).save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    assert error(logits(plain_from_pretrained(tmp_path)), logits(model)) < IN_BFLOAT16

@@ -9,6 +9,7 @@ from torch import nn
 
 from gemm_amax.nn import _dense
 from gemm_amax.nn._frozen import FrozenWeights
+from gemm_amax.nn._joined import joined_sets
 
 _MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
 # By scheme: the name of its format there, and what describes its weights.
@@ -22,6 +23,8 @@ _SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8_tensor": ("float-quantized", {"num_bits": 8, "strategy": "tensor"}),
     "fp8_channel": ("float-quantized", {"num_bits": 8, "strategy": "channel"}),
 }
+# vLLM runs FP8 experts only with FP8 activations, scaled like this. Dynamic ones need no calibration.
+_EXPERTS_ACTIVATIONS = {"fp8_tensor": "tensor", "fp8_channel": "token"}
 
 # transformers 5.27 drops the global scales of NVFP4 experts, and computes nonsense with no error. It takes
 # their format from the first pattern that has the word. This one matches no layer, and makes it raise.
@@ -31,17 +34,22 @@ _STOP_TRANSFORMERS = "re:^transformers misreads NVFP4 experts, so load them with
 Names = Callable[[str], list[str]]
 
 
-def describe(model: nn.Module, schemes: Mapping[str, str], names: Names) -> dict[str, Any]:
-    """It tells of weights alone. Its NVFP4 activations would need calibrated scales, and ours have none."""
-    targets: dict[str, dict[str, None]] = defaultdict(dict)
+def describe(model: Any, schemes: Mapping[str, str], names: Names) -> dict[str, Any]:
+    """It leaves out the layers' `activations`: in NVFP4 those would need calibrated scales."""
     modules = dict(model.named_modules(remove_duplicate=False))
+    by_class = len(set(schemes.values())) == 1 and not _may_join_fp8_and_dense(model, schemes)
+    head = model.get_output_embeddings()
+    targets: dict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
     for layer, scheme in schemes.items():
-        targets[scheme] |= dict.fromkeys(
-            name if layer in modules else _any_expert(name) for name in names(layer)
-        )
-    groups = [
-        _group(scheme, list(own) if len(targets) > 1 else ["Linear"]) for scheme, own in targets.items()
-    ]
+        is_expert = layer not in modules
+        has_activations = is_expert and scheme in _EXPERTS_ACTIVATIONS
+        own = [_any_expert(name) if is_expert else name for name in names(layer)]
+        if by_class and not has_activations:
+            own = ["Linear"]
+        if not is_expert and modules[layer] is head:  # vLLM's is no Linear, and may lie under a prefix
+            own += [layer, rf"re:.*\.{re.escape(layer.rpartition('.')[2])}$"]
+        targets[scheme, has_activations] |= dict.fromkeys(own)
+    groups = [_group(scheme, list(own), flag) for (scheme, flag), own in targets.items()]
     formats = {group["format"] for group in groups}
     if any(scheme == "nvfp4" and layer not in modules for layer, scheme in schemes.items()):
         groups.insert(0, _group("nvfp4", [_STOP_TRANSFORMERS]) | {"format": "pack-quantized"})
@@ -54,10 +62,19 @@ def describe(model: nn.Module, schemes: Mapping[str, str], names: Names) -> dict
     }
 
 
-def _group(scheme: str, targets: list[str]) -> dict[str, Any]:
+def _may_join_fp8_and_dense(model: nn.Module, schemes: Mapping[str, str]) -> bool:
+    """vLLM would cast the dense one to FP8, as both are called `weight`. With layers named, it raises."""
+    sets = ({schemes.get(name) for name in joined} for joined in joined_sets(model))
+    return any(None in each and each - {None, "nvfp4", "mxfp4"} for each in sets)
+
+
+def _group(scheme: str, targets: list[str], has_activations: bool = False) -> dict[str, Any]:
     format, weights = _SCHEMES[scheme]
     weights = {"type": "float", "symmetric": True, "dynamic": False, **weights}
-    return {"targets": targets, "format": format, "weights": weights, "input_activations": None}
+    activations = None
+    if has_activations:
+        activations = weights | {"dynamic": True, "strategy": _EXPERTS_ACTIVATIONS[scheme]}
+    return {"targets": targets, "format": format, "weights": weights, "input_activations": activations}
 
 
 def _any_expert(name: str) -> str:

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
-from gemm_amax.hf import _save
+from gemm_amax.hf import _methods, _save, _save_pretrained
 from gemm_amax.hf._config import METHOD, AsStored, BlockScaledConfig
 from gemm_amax.hf._load import Loader
 from gemm_amax_kernels.common.formats import FORMATS
@@ -50,28 +50,42 @@ class Quantizer(HfQuantizer):
                 "This version of transformers never gave gemm-amax the rules for the model's keys"
             )
         loader.finish()
-        model.config.quantization_config = dict(_save.OWN_FORMAT)
         attach(model, self)
+        if _save.layers_of(model):
+            model.config.quantization_config = dict(_save.OWN_FORMAT)
+        else:  # every weight was expanded
+            del model.config.quantization_config
+            model.is_quantized = False
         return model
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
     def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[Any, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # only its adapter is saved
-            return None, {}
-        return _save.prepare(model)
+        return _save_pretrained.prepared_for(model)
 
 
-def attach(model: nn.Module, quantizer: Quantizer) -> None:
+# transformers refuses these casts once a model `is_quantized`. They leave our layers' values alone.
+_METHODS: _methods.Functions = {"half": nn.Module.half, "float": nn.Module.float, **_save_pretrained.METHODS}
+
+
+def attach(model: nn.Module, quantizer: Quantizer | None = None) -> bool:
+    """Teach every model in it to save our layers. False if it has another library's quantizer."""
+    quantizer = quantizer or Quantizer(AsStored({}, None), pre_quantized=False)
     for module in model.modules():
-        if isinstance(module, PreTrainedModel) and getattr(module, "hf_quantizer", None) is None:
-            module.hf_quantizer = quantizer
+        if isinstance(module, PreTrainedModel):
+            module.hf_quantizer = getattr(module, "hf_quantizer", None) or quantizer
+            if isinstance(module.hf_quantizer, Quantizer):
+                _methods.override(module, _METHODS)
+    return isinstance(getattr(model, "hf_quantizer", None), Quantizer)
 
 
 def prepare_to_save(model: nn.Module, config: BlockScaledConfig) -> None:
     """For `quantize_model`. Without this, `save_pretrained` writes files that load as random weights."""
     attach(model, Quantizer(config, pre_quantized=False))
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.is_quantized = True  # so that Trainer asks for an adapter
     if not any(isinstance(each, PreTrainedModel) and each.base_model is not each for each in model.modules()):
         # It may be part of a model that we cannot reach. That shares its config, and saves it.
         for module in model.modules():

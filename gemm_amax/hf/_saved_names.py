@@ -45,20 +45,34 @@ def keep_rules_for(model: Any, weights: Collection[list[str]]) -> None:
         return [name for name, _ in renamed] == [f"{layer}.{key.rpartition('.')[2]}" for key in keys]
 
     rules = getattr(model, "_weight_conversions", None)
-    backwards = [
-        (rule, rule.reverse_transform()) for rule in (_default_rules(model) if rules is None else rules)
-    ]
-    model._weight_conversions = [
-        rule for rule, back in backwards if all(is_harmless(back, keys) for keys in weights)
-    ]
+    rules = _default_rules(model) if rules is None else rules
+    backwards = [(rule, rule.reverse_transform()) for rule in rules]
+    kept = [rule for rule, back in backwards if all(is_harmless(back, keys) for keys in weights)]
+    model._weight_conversions = kept
+    if len(_renamings(kept)) < len(_renamings(rules)) and not _are_found_again(model, rules, weights):
+        model._weight_conversions = [rule for rule in kept if isinstance(rule, WeightConverter)]
+
+
+def _renamings(rules: list[Any]) -> list[Any]:
+    return [rule for rule in rules if not isinstance(rule, WeightConverter)]
+
+
+def _are_found_again(model: Any, rules: list[Any], weights: Collection[list[str]]) -> bool:
+    """A reader applies the dropped rules too, which may spoil a name that the others have changed."""
+    names = Names(model)
+    for layer in {keys[0].rpartition(".")[0] for keys in weights}:
+        own = f"{layer}.weight"
+        (bundle,) = _mapping.bundle([f"{names(layer)[-1]}.weight"], _renamings(rules), None, {own: None})
+        if bundle.target != own:
+            return False
+    return True
 
 
 class Names:
     """From a module's name to that and, if it differs, its name in the files."""
 
     def __init__(self, model: Any) -> None:
-        renamings = [rule for rule in model._weight_conversions if not isinstance(rule, WeightConverter)]
-        self._rules = [rule.reverse_transform() for rule in reversed(renamings)]
+        self._rules = [rule.reverse_transform() for rule in reversed(_renamings(model._weight_conversions))]
 
     def __call__(self, name: str) -> list[str]:
         (bundle,) = _mapping.bundle([f"{name}.weight"], self._rules, None, {})
