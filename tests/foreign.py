@@ -52,6 +52,8 @@ _EXTRA_SIZES = {
         "v_head_dim": 64,
     },
     "llama4_text": _ROUTED | {"intermediate_size_mlp": 192},
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+    | {"moe_intermediate_size": 64, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 32},
 }
 _SCALE = re.compile(r"_(scale|scale_2|scale_inv)$|\.[kv]_bias$")
 
@@ -78,6 +80,22 @@ def stored(folder):
     """Every tensor of a checkpoint."""
     files = sorted(Path(folder).glob("*.safetensors"))
     return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+
+
+def rewrite(folder, change):
+    """Of a checkpoint in one file. `change` takes its tensors and returns the new ones."""
+    save_file(change(stored(folder)), Path(folder, "model.safetensors"), {"format": "pt"})
+
+
+def without(tensors, pattern):
+    kept = {name: tensor for name, tensor in tensors.items() if not re.search(pattern, name)}
+    assert len(kept) < len(tensors)
+    return kept
+
+
+def reconfigure(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def dense_model(folder, weights, dtype=torch.float32):

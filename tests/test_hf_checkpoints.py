@@ -1,10 +1,7 @@
 """`hf.from_pretrained` on what other libraries write, beside those libraries' own dequantized models."""
 
-import json
-
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from tests import foreign
 from tests.foreign import dense_model, stored, tiny
@@ -121,23 +118,15 @@ def test_another_head_and_changes_to_the_config(tmp_path):
 
 
 def edit_tensors(change):
-    def edit(folder):
-        tensors = stored(folder)
-        save_file(change(tensors), folder / "model.safetensors", {"format": "pt"})
-
-    return edit
+    return lambda folder: foreign.rewrite(folder, change)
 
 
 def without(part):
-    return edit_tensors(lambda tensors: {name: each for name, each in tensors.items() if part not in name})
+    return edit_tensors(lambda tensors: foreign.without(tensors, part))
 
 
 def edit_config(**changes):
-    def edit(folder):
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | changes))
-
-    return edit
+    return lambda folder: foreign.reconfigure(folder, **changes)
 
 
 ROTATING = {"transform_config": {"config_groups": {"u": {"apply": [{"location": "input"}]}}}}
@@ -167,7 +156,7 @@ def test_what_cannot_be_right_is_refused_by_name(fault, tmp_path):
         hf.from_pretrained(tmp_path)
 
 
-def test_experts_that_are_stored_one_by_one_for_a_model_with_no_rule_for_that_are_refused(tmp_path):
+def test_experts_that_are_stored_one_by_one_under_unknown_names_are_refused(tmp_path):
     COMPRESSED(tiny("mixtral"), tmp_path, "NVFP4A16")
     edit_tensors(lambda tensors: {name.replace(".w2.", ".out."): each for name, each in tensors.items()})(
         tmp_path

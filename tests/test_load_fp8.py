@@ -13,7 +13,7 @@ from gemm_amax._checkpoint.sources import find_sources
 from gemm_amax.nn import BlockScaledLinear, load_quantized
 from tests import quantized
 from tests.quantized import normal, varied
-from tests.test_load import E4M3, save, uint8
+from tests.stored_weights import E4M3, save, uint8
 
 N, K = 136, 300  # no multiples of any block
 E8M0 = torch.float8_e8m0fnu

@@ -48,6 +48,8 @@ def modelopt_experts(checkpoint: Checkpoint, settings: Settings, names: Names) -
     """ModelOpt leaves only gpt-oss's and Llama 4's experts fused, and those are (E, K, N)."""
     elements, scales = _parts(checkpoint, *names.parts[:2])
     checks.require(len(elements.shape) == 3, elements.name, "fused experts of shape (E, K, N)", elements)
+    is_the_other_way = elements.dtype in FP8 and _has_inputs_first(checkpoint, names.key, if_turned=True)
+    checks.require(not is_the_other_way, elements.name, "fused experts of shape (E, K, N)", "(E, N, K)")
     if len(scales.shape) == 3 and scales.dtype not in WIDE and scales.shape[1] == elements.shape[1]:
         raise ValueError(
             f"{scales.name}: its blocks run along the outputs of {elements.name}, and a product needs them "
@@ -86,11 +88,14 @@ def have_inputs_first(shape_of: Callable[[str], tuple[int, ...]]) -> bool:
     return len(down) == 3 and up[1:] == (down[2], 2 * down[1])
 
 
-def _has_inputs_first(checkpoint: Checkpoint, key: str) -> bool:
-    experts = "".join(key.rpartition(".")[:2])
-    return have_inputs_first(
-        lambda name: checkpoint.shape(experts + name) if experts + name in checkpoint else ()
-    )
+def _has_inputs_first(checkpoint: Checkpoint, key: str, if_turned: bool = False) -> bool:
+    def shape_of(projection: str) -> tuple[int, ...]:
+        name = "".join(key.rpartition(".")[:2]) + projection
+        if name not in checkpoint:
+            return ()
+        return (_transposed(Part(checkpoint, name)) if if_turned else Part(checkpoint, name)).shape
+
+    return have_inputs_first(shape_of)
 
 
 def _parts(checkpoint: Checkpoint, *names: str) -> list[Part]:

@@ -1,10 +1,12 @@
 """ModelOpt can save NVFP4's scales in the blocked order with the plain shape, and records that nowhere.
 
-Two things show in the right order alone. The rows and columns of a trained weight differ in size. And a block
-has a large scale because one of its values is large, which leaves its other elements small. Evidence is
-positive for the blocked order, and is counted in the standard deviations that mere noise would give it.
+Two things show in the right order alone. A block has a large scale because one of its values is large, which
+leaves its other elements small. And the rows and columns of a trained weight differ in size. Evidence is
+positive for the blocked order, and is counted in the standard deviations that mere noise would give it. The
+elements of a normally distributed 128×128 weight give about 17, so the first weight usually settles it.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -27,16 +29,18 @@ def check_not_swizzled(weights: Iterable[tuple[Part, Part]]) -> None:
         for elements, scales in weights
         if not (math.prod(scales.shape[:-1]) % ATOM_ROWS or scales.shape[-1] % ATOM_BLOCKS)
     ]
-    evidence = {scales.name: _from_rows_and_columns(scales) for _, scales in suspects}
-    enough = _CERTAINTY * math.sqrt(len(evidence))
-    if abs(sum(evidence.values())) <= enough:
-        for elements, scales in suspects:
-            evidence[scales.name] += _from_elements(elements, scales)
-    if sum(evidence.values()) > enough:
-        raise ValueError(
-            f"{max(evidence, key=evidence.__getitem__)}: expected scales in the plain layout, but their "
-            "pattern is that of swizzled ones; export without enable_swizzle_layout"
-        )
+    evidence: list[tuple[float, str]] = []
+    # Elements come first, as a diagonal matrix, for one, misleads the other test.
+    for test, (elements, scales) in itertools.product((_from_elements, _from_rows_and_columns), suspects):
+        evidence.append((test(elements, scales), scales.name))
+        total = sum(each for each, _ in evidence) / math.sqrt(len(evidence))
+        if total < -_CERTAINTY:
+            return
+        if total > _CERTAINTY:
+            raise ValueError(
+                f"{max(evidence)[1]}: expected scales in the plain layout, but their pattern is that of "
+                "swizzled ones; export without enable_swizzle_layout"
+            )
 
 
 def _both_orders(codes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -50,7 +54,7 @@ def _unexplained(codes: torch.Tensor) -> float:
     return (codes - codes.mean(1, keepdim=True)).square().sum().item()
 
 
-def _from_rows_and_columns(scales: Part) -> float:
+def _from_rows_and_columns(_: Part, scales: Part) -> float:
     codes = scales.read().flatten(0, -2)
     plain, swizzled = map(_unexplained, _both_orders(codes))
     variance = max(plain, swizzled) / codes.numel()
