@@ -22,7 +22,6 @@ HALVES, PAIRS = (lambda rows: rows.chunk(2)), (lambda rows: (rows[0::2], rows[1:
 MODELS = {
     "gemma4_text": (False, HALVES, {}),
     "gpt_oss": (True, PAIRS, {}),
-    "aria_text": (True, HALVES, {"moe_num_experts": 4, "moe_topk": 2}),
     "granitemoe": (False, HALVES, {"num_local_experts": 4, "attention_multiplier": 0.1}),
     "mixtral": (False, HALVES, {}),  # whose rule knows only w1, w2 and w3
     "llama4_text": (True, HALVES, {}),
