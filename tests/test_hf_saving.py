@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gemm_amax.nn import load_quantized, quantize_model
+from gemm_amax.nn import BlockScaledLinear, load_quantized, quantize_model
+from tests import architectures
 from tests.calls import ROOT
 from tests.foreign import stored, tiny, write_block_fp8, write_compressed_tensors
 from tests.models import assert_same_state, error, layers, logits
@@ -190,10 +191,41 @@ def test_a_model_whose_weights_were_all_expanded_is_saved_dense(architecture, tm
     assert not layers(model)
     model.save_pretrained(tmp_path)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
-    assert torch.equal(logits(plain_from_pretrained(tmp_path)), logits(model))
+    for reader in (plain_from_pretrained, hf.from_pretrained):
+        assert torch.equal(logits(reader(tmp_path)), logits(model))
 
 
 def test_a_config_that_is_saved_again_still_describes_the_files(tmp_path):
     (model := quantized("llama", "mxfp4")).save_pretrained(tmp_path)
     model.config.save_pretrained(tmp_path)
     assert error(logits(plain_from_pretrained(tmp_path)), logits(model)) < IN_BFLOAT16
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize_head": True}], ids=str)
+def test_a_t5_whose_head_is_its_own_opens(options, tmp_path):
+    """As in flan-t5, whose config declares a tie all the same."""
+    dense = architectures.build("seq2seq/t5/T5ForConditionalGeneration")
+    dense.lm_head.weight = torch.nn.Parameter(torch.randn_like(dense.lm_head.weight))
+    dense.save_pretrained(tmp_path)
+    model = quantize_model(type(dense).from_pretrained(tmp_path), "mxfp4", **options)
+    assert ("lm_head" in layers(model)) == bool(options)
+    model.save_pretrained(tmp_path)
+    again = hf.from_pretrained(tmp_path, auto_class=type(dense))
+    assert torch.equal(architectures.logits(again), architectures.logits(model))
+
+
+def test_a_head_that_was_untied_by_hand_comes_back_so(tmp_path):
+    model = quantized("llama", "mxfp8")
+    model.config.tie_word_embeddings = True
+    model.lm_head = BlockScaledLinear.from_linear(tiny("llama").lm_head, "mxfp8")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no `quant_method`"):
+        plain_from_pretrained(tmp_path)
+    assert torch.equal(logits(hf.from_pretrained(tmp_path)), logits(model))
+
+
+def test_names_that_a_readers_rules_would_spoil_are_left_as_in_the_model(tmp_path):
+    model = architectures.build("causal/inkling2_text/Inkling2ForCausalLM")
+    with pytest.warns(UserWarning, match="leaves 4 layer"):
+        quantize_model(model, "mxfp4").save_pretrained(tmp_path)
+    assert_same_state(hf.from_pretrained(tmp_path), model)

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
-from gemm_amax.hf import _methods, _save, _save_pretrained
+from gemm_amax.hf import _methods, _reopen, _save, _save_pretrained
 from gemm_amax.hf._config import METHOD, AsStored, BlockScaledConfig
 from gemm_amax.hf._load import Loader
 from gemm_amax_kernels.common.formats import FORMATS
@@ -19,6 +19,7 @@ class Quantizer(HfQuantizer):
     is_compileable = True
     _built: tuple[Any, list[str]] | None = None  # the model on meta, and its checkpoint's files
     _loader: Loader | None = None
+    _is_dense = False  # so transformers loads all of it
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, **_: Any
@@ -34,7 +35,10 @@ class Quantizer(HfQuantizer):
         if self._built:
             config, (model, files), self._built = self.quantization_config, self._built, None
             request = config if isinstance(config, AsStored) else AsStored({}, config)
-            self._loader = Loader(model, files, weight_conversions, request)
+            (saved := _reopen.Saved(files)).untie(model)
+            self._is_dense = saved.is_dense and request.dense is None
+            if not self._is_dense:
+                self._loader = Loader(model, files, weight_conversions, request)
         return weight_conversions
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
@@ -45,11 +49,12 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         loader, self._loader = self._loader, None
-        if loader is None:
+        if loader is not None:
+            loader.finish()
+        elif not self._is_dense:
             raise RuntimeError(
                 "This version of transformers never gave gemm-amax the rules for the model's keys"
             )
-        loader.finish()
         attach(model, self)
         if _save.layers_of(model):
             model.config.quantization_config = dict(_save.OWN_FORMAT)

@@ -42,7 +42,7 @@ def prepare(model: Any, given: Mapping[str, Tensor] | None) -> tuple[dict[str, T
     own_keys = [[stem + suffix for suffix in stored.SUFFIXES] for stem in stems]
     with torch.device("cpu"):
         written = _as_compressed_tensors(model, layers, state)
-    if not written or not _agree_where_joined(model, written) or _is_rebuilt_by_transformers(model):
+    if not written or not _agree_where_joined(model, written) or _is_rebuilt_by_transformers(model, written):
         _saved_names.keep_rules_for(model, own_keys)
         model.config.quantization_config = dict(OWN_FORMAT)
         return state, metadata
@@ -168,7 +168,10 @@ def _agree_where_joined(model: nn.Module, written: Mapping[str, Compressed]) -> 
     return all(len({(each.scheme, each.global_scale) for each in joined}) <= 1 for joined in sets)
 
 
-def _is_rebuilt_by_transformers(model: nn.Module) -> bool:
-    """Under compressed-tensors it swaps some modules for others, and draws their weights at random."""
+def _is_rebuilt_by_transformers(model: Any, written: Mapping[str, Compressed]) -> bool:
+    """It ties what the config declares tied. And it swaps some modules, whose weights it draws at random."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    if any(key.removesuffix(".weight") in written for key in (*ties, *ties.values())):
+        return True
     swaps = (MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__) for module in model.modules())
     return any(swap and "compressed-tensors" in swap["quantization_methods"] for swap in swaps)

@@ -49,7 +49,7 @@ def keep_rules_for(model: Any, weights: Collection[list[str]]) -> None:
     backwards = [(rule, rule.reverse_transform()) for rule in rules]
     kept = [rule for rule, back in backwards if all(is_harmless(back, keys) for keys in weights)]
     model._weight_conversions = kept
-    if len(_renamings(kept)) < len(_renamings(rules)) and not _are_found_again(model, rules, weights):
+    if _renamings(kept) and not _are_found_again(model, rules, weights):
         model._weight_conversions = [rule for rule in kept if isinstance(rule, WeightConverter)]
 
 
@@ -58,11 +58,11 @@ def _renamings(rules: list[Any]) -> list[Any]:
 
 
 def _are_found_again(model: Any, rules: list[Any], weights: Collection[list[str]]) -> bool:
-    """A reader applies the dropped rules too, which may spoil a name that the others have changed."""
+    """A reader also applies rules that our keys never met, and those may spoil a name that has changed."""
     names = Names(model)
-    for layer in {keys[0].rpartition(".")[0] for keys in weights}:
-        own = f"{layer}.weight"
-        (bundle,) = _mapping.bundle([f"{names(layer)[-1]}.weight"], _renamings(rules), None, {own: None})
+    for layer, _, part in (keys[-1].rpartition(".") for keys in weights):
+        own, saved = f"{layer}.weight", f"{names(layer, part)[-1]}.weight"
+        (bundle,) = _mapping.bundle([saved], _renamings(rules), None, {own: None})
         if bundle.target != own:
             return False
     return True
@@ -74,6 +74,6 @@ class Names:
     def __init__(self, model: Any) -> None:
         self._rules = [rule.reverse_transform() for rule in reversed(_renamings(model._weight_conversions))]
 
-    def __call__(self, name: str) -> list[str]:
-        (bundle,) = _mapping.bundle([f"{name}.weight"], self._rules, None, {})
+    def __call__(self, name: str, part: str = "weight") -> list[str]:
+        (bundle,) = _mapping.bundle([f"{name}.{part}"], self._rules, None, {})
         return list(dict.fromkeys([name, bundle.target.rpartition(".")[0]]))
