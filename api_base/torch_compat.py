@@ -118,6 +118,13 @@ def carry_parallelism(source: torch.nn.Module, target: torch.nn.Module) -> None:
     vars(target)["_distribute_module_applied"] = True
 
 
+def carry_gradient_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Give a parameter's hooks to the one that takes its place. Their handles then serve both."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(source, name)) is not None:
+            setattr(target, name, hooks)
+
+
 def is_pending_collective(tensor: Any) -> bool:
     """A functional collective's result, whose `wait()` gives the tensor."""
     module = sys.modules.get("torch.distributed._functional_collectives")
