@@ -37,7 +37,7 @@ def warn_of_leftovers(
     weights: set[nn.Parameter] = set()
     for name, module in model.named_modules():
         own = [] if module in settled else _product_weights(module)
-        if (own or module in reasons) and _is_wanted(module, name, filter_fn):
+        if (own or module in reasons) and (filter_fn is None or filter_fn(module, name)):
             names[reasons.get(module) or _reason(module)].append(name or "the model")
             weights.update(own)
     if names:
@@ -65,13 +65,6 @@ def _is_matrices(parameter: nn.Parameter) -> bool:
     if nn.parameter.is_lazy(parameter) or not parameter.is_floating_point() or parameter.itemsize == 1:
         return False
     return parameter.dim() in (2, 3) and min(parameter.shape[-2:]) > 1
-
-
-def _is_wanted(module: nn.Module, name: str, filter_fn: Callable[[nn.Module, str], bool] | None) -> bool:
-    try:
-        return filter_fn is None or bool(filter_fn(module, name))
-    except Exception:  # It was written for linear layers, and may read `in_features` or assert the type.
-        return True
 
 
 def _reason(module: nn.Module) -> str:
