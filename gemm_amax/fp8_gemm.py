@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from api_base import checks
-from gemm_amax._api import ops
+from gemm_amax._api import gradients, ops
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.groupwise import weight_byte
 from gemm_amax._routes.reference.groupwise import LARGEST, encode
@@ -55,13 +55,17 @@ def matmul_fp8(
         raise ValueError(f"inp: expected the K of the weight, {weight.shape[0]}, got K = {k}")
     rows = inp.reshape(math.prod(leading), k)
     product = ops.matmul_fp8(rows, weight, scale, quantization_group_size, bool(subnormals))
-    return product.view(*leading, weight.shape[1])
+    sources = gradients.sources(inp=inp, weight=weight, scale=scale)
+    return gradients.refusing(product.view(*leading, weight.shape[1]), sources, "matmul_fp8")
 
 
 def quantize_weight(
     weight: torch.Tensor, group_size: int, *, subnormals: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The uint8 weight and the flat float32 scales that `matmul_fp8` takes, from a plain (K, N) weight."""
+    """The uint8 weight and the flat float32 scales that `matmul_fp8` takes, from a plain (K, N) weight.
+
+    They are a frozen copy, to which the weight's gradient does not apply.
+    """
     check_tensor("weight", weight, WIDE_DTYPES)
     checks.one_of("subnormals", subnormals, (False, True))
     groups = weight.detach().float().reshape(_count_groups("group_size", group_size, weight), group_size)

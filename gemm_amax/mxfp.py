@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from api_base import checks
-from gemm_amax._api import ops
+from gemm_amax._api import gradients, ops
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._api.tensor import BlockScaledTensor, assemble
 from gemm_amax._core import formats
 from gemm_amax._routes.reference import quantize as reference
 from gemm_amax_kernels.common.formats import FORMATS, MXFP8, Format, Rounding, ceil_div
@@ -61,7 +61,10 @@ def _downcast(
         elements, blocked, _ = ops.quantize(values, format.name, rounding.name, None, False)
         scales = BlockScaledTensor(elements, blocked, None, format.name, k).scales.view(torch.uint8)
     elements = elements[..., : k // per_item].contiguous().view(dtype)
-    return elements.transpose(axis, -1), scales.transpose(axis, -1)
+    sources = gradients.sources(src_tensor=source)
+    return gradients.refusing(elements.transpose(axis, -1), sources, "downcast_to_mxfp"), scales.transpose(
+        axis, -1
+    )
 
 
 def downcast_to_mxfp(
@@ -96,21 +99,29 @@ def _check_upcast(tensor: torch.Tensor, scale: torch.Tensor, target_dtype: torch
     return format
 
 
+def _as_rows(part: torch.Tensor, axis: int) -> torch.Tensor:
+    return part.detach().view(torch.uint8).transpose(axis, -1)
+
+
+def _from_rows(values: torch.Tensor, axis: int, tensor: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    sources = gradients.sources(tensor=tensor, scale=scale)
+    return gradients.refusing(values.transpose(axis, -1).contiguous(), sources, "upcast_from_mxfp")
+
+
 def upcast_from_mxfp(
     tensor: torch.Tensor, scale: torch.Tensor, target_dtype: torch.dtype, axis: int
 ) -> torch.Tensor:
     """Each element times its block's scale, as a contiguous tensor."""
     format = _check_upcast(tensor, scale, target_dtype, axis)
-    quantized = BlockScaledTensor.from_plain(
-        tensor.transpose(axis, -1), scale.transpose(axis, -1), format.name
-    )
-    return quantized.dequantize(target_dtype).transpose(axis, -1).contiguous()
+    elements, codes = _as_rows(tensor, axis), _as_rows(scale, axis)
+    k = elements.shape[-1] * formats.per_item(format.element)
+    values = assemble(elements, codes, None, format.name, k, target_dtype).dequantize(target_dtype)
+    return _from_rows(values, axis, tensor, scale)
 
 
 def upcast_from_mxfp_torch(
     tensor: torch.Tensor, scale: torch.Tensor, target_dtype: torch.dtype, axis: int
 ) -> torch.Tensor:
     format = _check_upcast(tensor, scale, target_dtype, axis)
-    elements, codes = tensor.transpose(axis, -1), scale.transpose(axis, -1)
-    values = reference.dequantize(elements, codes, None, format, target_dtype)
-    return values.transpose(axis, -1).contiguous()
+    values = reference.dequantize(_as_rows(tensor, axis), _as_rows(scale, axis), None, format, target_dtype)
+    return _from_rows(values, axis, tensor, scale)

@@ -194,6 +194,15 @@ def exact_operands(m, n, k, pair, device, batch=()):
     return a, exact_operand((*batch, n, k), pair[1], device, seed=m + n + 1)
 
 
+def with_blocks_of_zeros(shape, format, seed=0):
+    """Small values, and 128 columns of zeros under a scale of 1, as some quantizers write them."""
+    values = normal(*shape, seed=seed) * (1e-3 if format == "mxfp8" else 1e-6)
+    values[..., 32:160] *= 0  # of both signs
+    plain = quantize(values, format)
+    plain.scales[..., 1:5] = 127
+    return plain
+
+
 def with_global_scales(operand, shape, seed=0):
     """The operand under global scales of this shape, which all differ and use every bit of a float32."""
     scales = normal(*shape, seed=seed + 2000).exp2().to(operand.codes.device)

@@ -210,11 +210,10 @@ def test_every_run_gives_the_same_bits_and_leaves_its_arguments_alone(m, n, k, d
     assert_same_bits(arguments, random_arguments(m, n, k, 128, device))
 
 
-def test_no_gradient_flows(device):
+def test_arguments_may_require_grad(device):
     inp, weight, scale = exact_arguments(3, 32, 16, 16, device)
     c = matmul_fp8(inp.requires_grad_(), weight, scale.requires_grad_(), 16)
-    assert not c.requires_grad
-    check_exact(c, inp, weight, scale.detach(), 16)
+    check_exact(c.detach(), inp.detach(), weight, scale.detach(), 16)
 
 
 @pytest.mark.gpu

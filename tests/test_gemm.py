@@ -317,12 +317,10 @@ def test_out_with_leading_dimensions_that_do_not_merge(batched, device):
     check_result((out, amax), product(a, b), torch.float32)
 
 
-def test_results_do_not_require_grad(device):
+def test_arguments_may_require_grad(device):
     a, b = exact_operands(5, 8, 32, (torch.bfloat16, "nvfp4"), device)
     epilogue = {name: value.requires_grad_() for name, value in per_column(8, device).items()}
     c, amax = gemm(a.requires_grad_(), b.tensor(), **epilogue)
-    assert not c.requires_grad
-    assert not amax.requires_grad
     with torch.no_grad():
         check_result((c, amax), product(a, b, **epilogue))
 

@@ -104,7 +104,6 @@ def test_weight_only_with_every_option(device):
     result = traced(function)(*arguments, outs[0])
     assert_same_bits(result, function(*arguments, outs[1]))
     assert_same_bits(*outs)
-    assert not any(tensor.requires_grad for tensor in result)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

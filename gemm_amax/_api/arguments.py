@@ -1,6 +1,6 @@
 """Checks and conversions of the arguments that several entries take. torch.compile can trace all of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,35 @@ def is_symbolic(number: float) -> bool:
     return torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(
         number
     )
+
+
+def check_number(name: str, number: float, is_signed: bool) -> None:
+    """Kernels get it as a float32."""
+    largest = 3.4028234663852886e38  # not a global, which `dynamic=True` would make symbolic
+    if not (-largest if is_signed else 0) <= number <= largest:
+        expected = "a finite float32" + ("" if is_signed else " that is not negative")
+        raise ValueError(f"{name}: expected {expected}, got {number}")
+
+
+def check_amax(name: str, value: Any) -> None:
+    """A tensor may be NaN or infinite, as the values that it was taken from then are."""
+    _check_values(name, value, lambda numbers: numbers < 0, is_signed=False)
+
+
+def check_factor(name: str, value: Any) -> None:
+    _check_values(name, value, lambda numbers: ~numbers.isfinite(), is_signed=True)
+
+
+def _check_values(
+    name: str, value: Any, are_wrong: Callable[[torch.Tensor], torch.Tensor], is_signed: bool
+) -> None:
+    """Of a number, or of a tensor that the host can read without waiting for a device."""
+    if isinstance(value, (int, float)):
+        check_number(name, value, is_signed)
+    elif _is_floating(value) and value.is_cpu and not gate.is_watched() and gate.inspect([value]):
+        numbers = value.detach().float()
+        if (wrong := numbers[are_wrong(numbers)]).numel():
+            check_number(name, wrong[0].item(), is_signed)
 
 
 def _is_floating(value: Any) -> bool:

@@ -8,13 +8,14 @@ from torch.autograd.graph import increment_version
 
 from api_base import checks, gate
 from api_base.tensors import is_aligned
-from gemm_amax._api import ops, output, product
+from gemm_amax._api import gradients, ops, output, product
 from gemm_amax._api.activation import Activation, as_numbers
 from gemm_amax._api.arguments import (
     PRECISIONS,
     WIDE_DTYPES,
     as_scalar,
     check_device,
+    check_number,
     check_tensor,
     is_symbolic,
 )
@@ -47,21 +48,27 @@ def gemm(
 
     `a` is (..., K), block-scaled or plain 16-bit, and `b` is (N, K); or they are (..., M, K) and (..., N, K).
     `alpha` is a number, or a tensor of 1 or N elements. `precision="fast"` permits a relative error of 1e-3
-    where that gains speed. `out`, if given, receives C in its own dtype. No gradient flows through this.
+    where that gains speed. `out`, if given, receives C in its own dtype.
 
     `activation` is "relu", "relu2", "gelu", "gelu_tanh", "silu", or a `Gated`, which halves N. With
     `out_format`, C is a `BlockScaledTensor`. NVFP4 then needs `out_amax`, above which values saturate.
+
+    It has no derivative: a backward pass that reaches C or amax raises.
     """
     _check_operands(a, b)
     n, device = b._elements.shape[-2], b.device
+    sources = gradients.sources(a=a, b=b, bias=bias, alpha=alpha, out_amax=out_amax)
     if activation is not None or out_format is not None or out_amax is not None:
         wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
         wanted = output.check(wanted, (*a.shape[:-1], n), device)
         if b.ndim == 2:
             _check_bias(bias, (n,), device)
-            return _finished(a, b, None, bias if bias is None else bias[None], alpha, precision, wanted)
-        c, _ = gemm(a, b, bias=bias, alpha=alpha, out_dtype=torch.float32, precision=precision)
-        return output.by_passes(c, wanted)
+            results = _finished(a, b, None, bias if bias is None else bias[None], alpha, precision, wanted)
+        else:
+            with torch.no_grad():
+                c, _ = gemm(a, b, bias=bias, alpha=alpha, out_dtype=torch.float32, precision=precision)
+            results = output.by_passes(c, wanted)
+        return output.deliver(results, out, sources, "gemm")
     checks.one_of("precision", precision, PRECISIONS)
     checks.one_of("out_dtype", out_dtype, output.DTYPES)
     if out is not None:
@@ -78,11 +85,11 @@ def gemm(
         parts = (sfa, a_format, sfb, b.format, a_global, b_global, factor, alpha, bias)
         c, amax = ops.gemm(left, b._elements, out_dtype, fast, *parts)
     else:
-        target = out if out is not None and _is_free_for_c(out, tensors) else None
+        target = out if out is not None and not sources and _is_free_for_c(out, tensors) else None
         c, amax = product.gemm(passed, out_dtype, fast, a_format, b.format, factor, target)
         if c is out:
             increment_version(out)
-    return (c if out is None or c is out else out.copy_(c)), amax
+    return output.deliver((c, amax), out, sources, "gemm")
 
 
 def grouped_gemm(
@@ -109,7 +116,8 @@ def grouped_gemm(
     wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
     wanted = output.check(wanted, (a.shape[0], n), device)
     _check_bias(bias, (experts, n), device)
-    return _finished(a, b, offs, bias, alpha, precision, wanted)
+    sources = gradients.sources(a=a, b=b, bias=bias, alpha=alpha, out_amax=out_amax)
+    return output.deliver(_finished(a, b, offs, bias, alpha, precision, wanted), out, sources, "grouped_gemm")
 
 
 def _finished(
@@ -139,7 +147,7 @@ def _parts(a: BlockScaledTensor | torch.Tensor) -> tuple[torch.Tensor, Any, str 
 
 
 def _is_free_for_c(out: torch.Tensor, inputs: Sequence[torch.Tensor | None]) -> bool:
-    if not gate.inspect([out]) or not is_aligned(out):
+    if out.requires_grad or not gate.inspect([out]) or not is_aligned(out):
         return False
     storages = [each.untyped_storage().data_ptr() for each in inputs if each is not None]
     return out.untyped_storage().data_ptr() not in storages
@@ -200,6 +208,7 @@ def _split_alpha(alpha: Any, n: int, device: torch.device) -> tuple[float, torch
     if alpha is None:
         return 1.0, None
     if isinstance(alpha, (int, float)):
+        check_number("alpha", alpha, is_signed=True)
         # As an op's argument, a number that changes would cost a compile for each value.
         return (1.0, as_scalar("alpha", alpha, device)) if is_symbolic(alpha) else (float(alpha), None)
     if not (isinstance(alpha, torch.Tensor) and alpha.is_floating_point()):

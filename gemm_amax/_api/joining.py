@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from api_base import checks
+from gemm_amax._api import gradients
 from gemm_amax._api.arguments import as_global_scale, check_device
 from gemm_amax._api.tensor import BlockScaledTensor, assemble
 
@@ -75,6 +76,8 @@ def _join(join: Join, tensors: Sequence[BlockScaledTensor], wholes: list[torch.T
     elements = join([q._elements for q in tensors])
     codes = join([q.scales.view(torch.uint8) for q in tensors])
     dtype = functools.reduce(torch.promote_types, [q.dtype for q in tensors])
-    return assemble(
+    joined = assemble(
         elements, codes, join(wholes) if wholes else None, tensors[0].format, tensors[0]._k, dtype
     )
+    sources = [source for q in tensors for source in gradients.sources(tensors=q)]
+    return gradients.refusing(joined, sources, "joining")

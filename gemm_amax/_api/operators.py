@@ -11,6 +11,7 @@ from api_base.device import Device
 from api_base.gate import Signature
 from api_base.tensors import DLPACK_HAS_NARROW_FLOATS, TensorDesc, describe
 from gemm_amax import _routes
+from gemm_amax._api import gradients
 from gemm_amax._core import validation
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import Amax, Tiling
@@ -116,13 +117,25 @@ class _Operator(APIBase):
         prepared = remember(prepare, self._samples, self._settings)
         self._kept: tuple[Signature, Prepared, gate.Lookalikes | None] = (self._samples, prepared, None)
 
-    def _admit(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], list[int], Prepared]:
-        """A signature that comes twice running is likely to stay, and is then worth learning."""
+    def _admit(self, tensors: Sequence[Any]) -> tuple[Sequence[Any], list[int], Prepared, bool]:
+        """A signature that comes twice running is likely to stay, and is then worth learning.
+
+        The last result is whether autograd has to be told of the call. Such a one is never learnt.
+        """
         given, signature, addresses = gate.admit(NAMES, tensors)
         prepared = remember(prepare, signature, self._settings)
-        lookalikes = gate.Lookalikes(given, addresses) if signature == self._kept[0] else None
-        self._kept = signature, prepared, lookalikes
-        return given, addresses, prepared
+        if requires_grad := any(tensor.requires_grad for tensor in given):
+            gradients.check_target("c", given[4])
+            gradients.check_target("amax", given[5])
+        is_learnt = signature == self._kept[0] and not requires_grad
+        self._kept = signature, prepared, gate.Lookalikes(given, addresses) if is_learnt else None
+        return given, addresses, prepared, requires_grad and torch.is_grad_enabled()
+
+    def _tell_autograd(self, tensors: Sequence[Any]) -> None:
+        """A copy onto itself moves nothing, and gives a tensor a new history."""
+        sources = gradients.sources(**dict(zip(NAMES[:4], tensors, strict=False)))
+        for written in tensors[4:]:
+            written.copy_(gradients.refusing(written.detach(), sources, type(self).__name__))
 
     def execute(
         self,
@@ -142,9 +155,9 @@ class _Operator(APIBase):
         if not self._compiled:
             self._require_compiled(skip_compile)
         given: Sequence[Any] = (a_tensor, b_tensor, sfa_tensor, sfb_tensor, c_tensor, amax_tensor)
-        _, prepared, lookalikes = self._kept
+        (_, prepared, lookalikes), is_recorded = self._kept, False
         if not (addresses := lookalikes and lookalikes.addresses(given)):
-            given, addresses, prepared = self._admit(given)
+            given, addresses, prepared, is_recorded = self._admit(given)
         prepared.check_overlap(addresses)
         torch_compat.count_write(given[4:])
         buffers = given if self._dlpack else addresses
@@ -152,6 +165,8 @@ class _Operator(APIBase):
             prepared.run(given, buffers)
         else:
             streams.run_on(current_stream, prepared.run, given, buffers)
+        if is_recorded:
+            self._tell_autograd(given)
 
 
 class GemmAmax(_Operator):

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 
 from api_base import checks, gate, torch_compat
-from gemm_amax._api import batched_product, grouped_product, groupwise, product, quantizers, routing
+from gemm_amax._api import (
+    batched_product,
+    grouped_product,
+    groupwise,
+    product,
+    quantizers,
+    routing,
+    zero_blocks,
+)
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -51,7 +59,7 @@ def _define(schema: str, implementation: Callable[..., Any], fake: Callable[...,
     op = getattr(torch.ops.gemm_amax, name).default
     dispatch = torch_compat.intercept(op, call)
     _LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # no gradient flows through any
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # their callers see to gradients
     torch.library.register_fake(f"gemm_amax::{name}", shapes, lib=_LIBRARY)
     return op
 
@@ -97,6 +105,11 @@ dequantize = _define(
     "dequantize(Tensor data, Tensor scales, Tensor? global_scale, str format, ScalarType dtype) -> Tensor",
     quantizers.dequantize,
     _fake_dequantize,
+)
+lower_zero_scales = _define(
+    "lower_zero_scales(Tensor data, Tensor scales, str format) -> Tensor",
+    zero_blocks.lower_scales,
+    lambda data, scales, format: scales.new_empty(scales.shape),
 )
 gemm = _define(
     "gemm(Tensor a, Tensor b, ScalarType out_dtype, bool fast, Tensor? a_scales, str? a_format, "

@@ -8,8 +8,9 @@ import torch
 
 from api_base import checks
 from api_base.tensors import TensorDesc
+from gemm_amax._api import gradients
 from gemm_amax._api.activation import Activation, columns_after, finish
-from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_device, check_tensor
+from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_amax, check_device, check_tensor
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax_kernels.common.formats import FORMATS
@@ -39,6 +40,7 @@ def check(wanted: Output, shape: tuple[int, ...], device: torch.device) -> Outpu
     checks.one_of("out_dtype", dtype, WIDE_DTYPES, "with an out_format ")
     checks.require(out is None, "out", "None with an out_format", "a value")
     if bound is not None:
+        check_amax("out_amax", bound)
         bound = as_scalar("out_amax", bound, device)
     elif FORMATS[format].has_global_scale:
         raise ValueError(f"out_amax: expected a bound on |C|, which {format} needs beforehand, got None")
@@ -50,7 +52,7 @@ def check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> None:
     check_device("out", out, device)
     if out.shape != shape:
         raise ValueError(f"out: expected shape {shape}, got {tuple(out.shape)}")
-    checks.require(not out.requires_grad, "out", "a tensor that does not require grad", "one that does")
+    gradients.check_target("out", out)
     if not out.is_contiguous():
         checks.distinct_elements("out", TensorDesc(shape, out.stride(), out.dtype, device))
 
@@ -60,7 +62,7 @@ def by_passes(product: torch.Tensor, output: Output) -> tuple[Any, torch.Tensor]
     c, amax = finish(product, output.activation, torch.float32 if output.format else output.dtype)
     if output.format is not None:
         return dataclasses.replace(quantize(c, output.format, amax=output.bound), dtype=output.dtype), amax
-    return (c if output.out is None else output.out.copy_(c)), amax
+    return c, amax
 
 
 def from_parts(
@@ -70,7 +72,17 @@ def from_parts(
     elements, scales, whole, amax = results
     c = elements.view(*shape[:-1], elements.shape[-1])
     if output.format is None:
-        return (c if output.out is None else output.out.copy_(c)), amax
+        return c, amax
     kept = whole if FORMATS[output.format].has_global_scale else None
     columns = columns_after(output.activation, shape[-1])
     return BlockScaledTensor(c, scales, kept, output.format, columns, output.dtype), amax
+
+
+def deliver(
+    results: tuple[Any, torch.Tensor], out: torch.Tensor | None, sources: gradients.Sources, who: str
+) -> tuple[Any, torch.Tensor]:
+    """C and amax as the caller gets them. C goes to any `out` that it is not in yet."""
+    c, amax = results
+    if sources:
+        c, amax = gradients.refusing(c, sources, who), gradients.refusing(amax, sources, who)
+    return (c if out is None or c is out else out.copy_(c)), amax

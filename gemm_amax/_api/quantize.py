@@ -3,8 +3,15 @@
 import torch
 
 from api_base import checks
-from gemm_amax._api import ops
-from gemm_amax._api.arguments import WIDE_DTYPES, as_row_values, as_scalar, check_format, check_tensor
+from gemm_amax._api import gradients, ops
+from gemm_amax._api.arguments import (
+    WIDE_DTYPES,
+    as_row_values,
+    as_scalar,
+    check_amax,
+    check_format,
+    check_tensor,
+)
 from gemm_amax._api.tensor import BlockScaledTensor
 
 ROUNDINGS = {"rceil": "UP", "floor": "FLOOR", "mse": "MSE"}
@@ -26,14 +33,17 @@ def quantize(
 
     `amax` is max|x| if you have it, as from `gemm`, and saves NVFP4 a pass over `x`. `per_row` gives NVFP4 a
     global scale for each row, as if each were quantized alone; `amax` then has one value for each row.
+
+    It has no derivative: a backward pass through what is made of the result raises if `x` requires grad.
     """
     check_tensor("x", x, WIDE_DTYPES)
     has_global_scale = check_format(format).has_global_scale
     checks.one_of("rounding", rounding, ROUNDINGS)
     checks.one_of("per_row", per_row, (False, True))
+    sources = gradients.sources(x=x, amax=amax if has_global_scale else None)
     if amax is not None:
+        check_amax("amax", amax)
         amax = as_row_values("amax", amax, x) if per_row else as_scalar("amax", amax, x.device)
     elements, scales, whole = ops.quantize(x, format, ROUNDINGS[rounding], amax, bool(per_row))
-    return BlockScaledTensor(
-        elements, scales, whole if has_global_scale else None, format, x.shape[-1], x.dtype
-    )
+    q = BlockScaledTensor(elements, scales, whole if has_global_scale else None, format, x.shape[-1], x.dtype)
+    return gradients.refusing(q, sources, "quantize")

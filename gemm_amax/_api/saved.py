@@ -32,7 +32,7 @@ def write(parts: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
 
 
 def read(state: Any) -> tuple[list[Any], int, torch.dtype]:
-    """The arguments for `from_plain`, which checks them further, and K and the dtype."""
+    """The arguments of `from_plain`, to be checked further, and K and the dtype."""
     version = state.get("version") if isinstance(state, dict) else None
     if not isinstance(version, int) or version < 1:
         raise ValueError(f"{_NAME}: expected a version number, got {version!r}")

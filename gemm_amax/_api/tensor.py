@@ -8,20 +8,21 @@ from typing import Any
 import torch
 
 from api_base import checks, gate, torch_compat
-from gemm_amax._api import indexing, ops, saved
+from gemm_amax._api import gradients, indexing, ops, saved
 from gemm_amax._api.arguments import (
     WIDE_DTYPES,
     as_global_scale,
     check_device,
+    check_factor,
     check_format,
     check_tensor,
 )
 from gemm_amax._core import formats, layouts
-from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, Format, ceil_div
+from gemm_amax_kernels.common.formats import E8M0, FORMATS, K_GRANULE, Format, ceil_div
 
 
 @dataclass(eq=False, repr=False)
-class BlockScaledTensor:
+class BlockScaledTensor(gradients.Derived):
     """Narrow elements, with a scale for each block of them along the last dimension.
 
     `quantize` and `from_plain` make one. It is stored as the kernels read it, and `data` and `scales` give
@@ -70,7 +71,9 @@ class BlockScaledTensor:
         if self.global_scale is not None:
             gate.check_kind("global_scale", self.global_scale)
         values = ops.dequantize(self._elements, self._blocked_scales, self.global_scale, self.format, dtype)
-        return values[..., : self._k].contiguous()
+        return gradients.refusing(
+            values[..., : self._k].contiguous(), gradients.sources(input=self), "dequantize"
+        )
 
     def to(self, device: torch.device | str | int) -> "BlockScaledTensor":
         checks.require(
@@ -87,7 +90,8 @@ class BlockScaledTensor:
     def _moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "BlockScaledTensor":
         whole = None if self.global_scale is None else move(self.global_scale)
         parts = move(self._elements), move(self._blocked_scales), whole
-        return BlockScaledTensor(*parts, self.format, self._k, self.dtype)
+        moved = BlockScaledTensor(*parts, self.format, self._k, self.dtype)
+        return gradients.refusing(moved, gradients.sources(input=self), "to")
 
     def __getitem__(self, index: Any) -> "BlockScaledTensor":
         """A copy of the part that integers, slices and `...` choose. K may be cut only between blocks."""
@@ -106,7 +110,8 @@ class BlockScaledTensor:
             as_global_scale(self.global_scale, self.shape, self.device), rows
         )
         whole = None if whole is None else whole.clone()
-        return assemble(elements, codes, whole, self.format, stop - start, self.dtype)
+        part = assemble(elements, codes, whole, self.format, stop - start, self.dtype)
+        return gradients.refusing(part, gradients.sources(input=self), "indexing")
 
     @classmethod
     def from_plain(
@@ -118,11 +123,12 @@ class BlockScaledTensor:
     ) -> "BlockScaledTensor":
         """From elements and (..., rows, K/block) scales, in their dtypes or uint8. `data` may be shared.
 
-        `global_scale` is one value, or a tensor that broadcasts to (..., rows, 1).
+        `global_scale` is one value, or a tensor that broadcasts to (..., rows, 1). In an MX format, a block
+        of zeros gets the least scale of its row, which changes no value.
         """
-        k = _check_parts(data, scales, check_format(format))
-        elements, codes = data.detach().view(torch.uint8), scales.detach().view(torch.uint8)
-        return cls(*_stored_parts(elements, codes, global_scale, format), format, k)
+        check_factor("global_scale", global_scale)
+        sources = gradients.sources(data=data, scales=scales, global_scale=global_scale)
+        return gradients.refusing(cls(*_taken_in(data, scales, format, global_scale)), sources, "from_plain")
 
     def __repr__(self) -> str:
         return f"BlockScaledTensor({self.format}, shape={tuple(self.shape)}, device={self.device})"
@@ -134,7 +140,7 @@ class BlockScaledTensor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arguments, k, dtype = saved.read(state)
-        vars(self).update(vars(self.from_plain(*arguments)), _k=k, dtype=dtype)
+        vars(self).update(vars(BlockScaledTensor(*_taken_in(*arguments))), _k=k, dtype=dtype)
 
 
 # Saved files name the class by its public path.
@@ -169,15 +175,29 @@ def register_with_pytree(cls: type[BlockScaledTensor], serialized_name: str) -> 
 register_with_pytree(BlockScaledTensor, "gemm_amax.BlockScaledTensor")
 
 
+def _padded(elements: torch.Tensor, format: str) -> torch.Tensor:
+    padding = -elements.shape[-1] % (K_GRANULE // formats.per_item(FORMATS[format].element))
+    return formats.pad(elements, (padding,)) if padding else elements.contiguous()
+
+
+def _taken_in(
+    data: torch.Tensor, scales: torch.Tensor, format: str, global_scale: Any
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, str, int]:
+    """A tensor's fields, from plain parts that anyone may have made."""
+    k = _check_parts(data, scales, check_format(format))
+    elements, codes = _padded(data.detach().view(torch.uint8), format), scales.detach().view(torch.uint8)
+    if FORMATS[format].blocking.scale == E8M0:
+        codes = ops.lower_zero_scales(elements, codes, format)
+    return *_stored_parts(elements, codes, global_scale, format), format, k
+
+
 def _stored_parts(
     elements: torch.Tensor, codes: torch.Tensor, global_scale: Any, format: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """As the kernels read them, from the bytes of elements and of plain scales."""
     whole = as_global_scale(global_scale, elements.shape, elements.device)
-    if padding := -elements.shape[-1] % (K_GRANULE // formats.per_item(FORMATS[format].element)):
-        elements = formats.pad(elements, (padding,))
     blocked = layouts.block(codes.reshape(1, math.prod(codes.shape[:-1]), codes.shape[-1]))
-    return elements.contiguous(), blocked, whole
+    return _padded(elements, format), blocked, whole
 
 
 def assemble(

@@ -8,6 +8,7 @@ import torch
 from api_base import checks, gate, streams, torch_compat
 from api_base.gate import Signature
 from api_base.tensors import TensorDesc, describe
+from gemm_amax._api import gradients
 from gemm_amax._api.operators import GemmAmax, GemmAmaxSm100, _Operator, prepare
 from gemm_amax._core import formats, validation
 from gemm_amax._core.plan import remember
@@ -72,7 +73,12 @@ def _call(kind: type[_Operator], operands: Sequence[torch.Tensor], stream: Any, 
         run = remember(_prepare, signature, kind, *options)
     except TypeError:  # an option that cannot be a key, such as a tile given as a list
         run = _prepare(signature, kind, *options)
-    return run(operands, addresses) if stream is None else streams.run_on(stream, run, operands, addresses)
+    result = run(operands, addresses) if stream is None else streams.run_on(stream, run, operands, addresses)
+    a, b, sfa, sfb = operands
+    if a.requires_grad or b.requires_grad or sfa.requires_grad or sfb.requires_grad:
+        sources = gradients.sources(a=a, b=b, sfa=sfa, sfb=sfb)
+        return Result({key: gradients.refusing(each, sources, kind.__name__) for key, each in result.items()})
+    return result
 
 
 def gemm_amax_wrapper(
