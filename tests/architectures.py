@@ -65,6 +65,8 @@ def _shrunk(config, depth):
             changes[name] = min([value, *(limits or [depth])])
         elif isinstance(value, list) and len(value) in depths and len(value) > depth:
             changes[name] = value[: depth - 1] + value[-1:]
+        elif name == "rope_parameters" and re.search("_vl|4v|_ocr|omni", fields["model_type"]) and value:
+            changes[name] = value | {"mrope_section": [4, 6, 6], "partial_rotary_factor": 1.0}
         elif name == "per_layer_config":
             changes[name] = {}
         elif value is None and re.search("key_value_heads|^head_dim|experts|pad_token|decoder_start", name):

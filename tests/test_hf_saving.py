@@ -229,3 +229,9 @@ def test_names_that_a_readers_rules_would_spoil_are_left_as_in_the_model(tmp_pat
     with pytest.warns(UserWarning, match="leaves 4 layer"):
         quantize_model(model, "mxfp4").save_pretrained(tmp_path)
     assert_same_state(hf.from_pretrained(tmp_path), model)
+
+
+def test_experts_whose_rule_looks_up_the_dense_weight_are_saved(tmp_path):
+    dense = architectures.build("multimodal/qwen3_vl_moe/Qwen3VLMoeForConditionalGeneration")
+    (model := quantize_model(dense, "mxfp4")).save_pretrained(tmp_path)
+    assert_same_state(hf.from_pretrained(tmp_path), model)

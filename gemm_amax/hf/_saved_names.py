@@ -21,7 +21,7 @@ def matrices(model: Any, name: str, stand_in: Tensor) -> Mapping[str, Tensor]:
     (bundle,) = _mapping.bundle([name], rules, None, {})
     try:
         results = bundle.convert(model, lambda _: stand_in)
-    except (RuntimeError, ValueError, KeyError):  # the rule needs other layers, or the real columns
+    except (RuntimeError, ValueError, KeyError, AttributeError):  # it needs other layers, or the dense weight
         return {}
     layers = {}
     for key, result in results.items():
