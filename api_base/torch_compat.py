@@ -55,9 +55,13 @@ no_torch_function = _private("_C._disabled_torch_function_impl")
 register_pytree_node = _private("utils._pytree.register_pytree_node")
 attribute_key = _private("utils._pytree.GetAttrKey")
 tree_map_only = _private("utils._pytree.tree_map_only")
+tree_leaves = _private("utils._pytree.tree_leaves")
+subclasses_as_plain = _private("_C.DisableTorchFunctionSubclass")  # a context
+shares_memory = _private("_C._is_alias_of")
+write_count = operator.attrgetter("_version")  # of a tensor and its views
 
 USED += ["autograd.forward_ad._current_level", "ops.aten.add_.Tensor._schema.is_mutable"]
-USED += ["ops.aten.add_.Tensor._op"]
+USED += ["ops.aten.add_.Tensor._op", "Tensor._version"]
 
 _FORWARD_HOOKS = (
     "_forward_pre_hooks",
@@ -88,6 +92,15 @@ def in_forward_mode() -> bool:
 
 def mutates(op: Any) -> bool:
     return op._schema.is_mutable
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that `op` writes to, with lists of tensors flattened."""
+    formal = op._schema.arguments
+    given = dict(zip((each.name for each in formal), args, strict=False)) | kwargs
+    return tree_leaves(
+        [given.get(each.name) for each in formal if each.alias_info and each.alias_info.is_write]
+    )
 
 
 def intercept(op: Any, call: Any) -> Any:

@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from gemm_amax import BlockScaledTensor
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 
 ARCHITECTURES = ("llama", "gpt2", "gpt_oss", "qwen3_moe", "mixtral", "deepseek_v3")
@@ -27,9 +28,16 @@ def layers(model):
     return {name: module for name, module in model.named_modules() if isinstance(module, ours)}
 
 
+def weights(model):
+    """The block-scaled parameters, or this rank's parts of them."""
+    local = (getattr(each, "_local_tensor", each) for each in model.parameters())
+    return [each for each in local if isinstance(each, BlockScaledTensor)]
+
+
 def dense_matrices(model):
-    """The last two parts of the names of those that are still parameters."""
-    names = [name for name, each in model.named_parameters() if each.dim() > 1 and not name.endswith("bias")]
+    """The last two parts of their names."""
+    dense = {name: each for name, each in model.named_parameters() if not isinstance(each, BlockScaledTensor)}
+    names = [name for name, each in dense.items() if each.dim() > 1 and not name.endswith("bias")]
     return {".".join(name.split(".")[-2:]) for name in names}
 
 

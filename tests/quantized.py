@@ -83,7 +83,7 @@ class Plain:
 
     def check(self, q):
         """`q` has exactly these bytes, in the documented form."""
-        format = FORMATS[self.format]
+        format, q = FORMATS[self.format], no_parameter(q)
         assert (q.format, q.shape) == (self.format, self.codes.shape)
         assert (q.data.dtype, q.scales.dtype) == (format.a, format.scale)
         assert q.data.is_contiguous()
@@ -100,8 +100,14 @@ class Plain:
             assert q.global_scale.item() == self.global_scale
 
 
+def no_parameter(q):
+    """A layer's weight as a plain `BlockScaledTensor`, whose `data` is the elements."""
+    return BlockScaledTensor(q._elements, q._blocked_scales, q.global_scale, q.format, q._k, q.dtype)
+
+
 def read(q):
     """The bytes of one of the library's tensors."""
+    q = no_parameter(q)
     codes = unpack(bits(q.data))[..., : q.shape[-1]] if FORMATS[q.format].a == E2M1 else bits(q.data)
     whole = q.global_scale
     return Plain(q.format, codes, bits(q.scales), whole if whole is None or whole.dim() else whole.item())

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +41,7 @@ def main(module, name, folder, rank):
     torch.save(function(init_device_mesh("cpu", (RANKS,)), folder), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # gloo's threads, which DDP and FSDP2 keep, sometimes abort Python's own exit
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import torch
 
 from tests import foreign
 from tests.foreign import dense_model, stored, tiny
-from tests.models import SAME_WEIGHTS, dense_matrices, error, layers, logits
+from tests.models import SAME_WEIGHTS, dense_matrices, error, layers, logits, weights
 
 transformers = pytest.importorskip("transformers")
 from gemm_amax import hf  # noqa: E402
@@ -23,7 +23,7 @@ def case(architecture, write, *arguments, formats, **options):
 
 
 def formats_of(model):
-    return {kind.format for layer in layers(model).values() for kind in layer._kinds.values()}
+    return {weight.format for weight in weights(model)}
 
 
 def load_beside_oracle(folder, weights, **options):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from gemm_amax.nn import quantize_model
 from tests.calls import python
 from tests.foreign import tiny, write_block_fp8
-from tests.models import assert_same_state, layers, logits
+from tests.models import assert_same_state, layers, logits, weights
 
 transformers = pytest.importorskip("transformers")
 from gemm_amax import hf  # noqa: E402
@@ -88,7 +88,9 @@ def test_offloading(architecture, how, place, device, tmp_path):
         assert torch.equal(logits(model), logits(expected))
     for name, layer in layers(model).items():
         is_offloaded = name.startswith("model.layers.1")
-        for part in layer.buffers():
+        for part in (
+            part for weight in weights(layer) for part in (weight._elements, weight._blocked_scales)
+        ):
             assert part.device.type == ("cpu" if is_offloaded else device)
             assert part.untyped_storage().resizable() != (is_offloaded and place == "disk")
     if layers(model):
@@ -125,7 +127,7 @@ def test_a_pickled_dense_checkpoint(tmp_path):
 def test_a_loaded_model_can_be_copied_and_pickled_and_trains_after_inference_mode(tmp_path):
     with torch.inference_mode():
         model = loader("stored", tiny("gpt_oss"), tmp_path / "first")()
-    assert not any(part.is_inference() for layer in layers(model).values() for part in layer.buffers())
+    assert not any(each.is_inference() or each._elements.is_inference() for each in weights(model))
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(twin), logits(model))
 

@@ -18,6 +18,7 @@ from tests.models import (
     error,
     layers,
     logits,
+    weights,
 )
 
 transformers = pytest.importorskip("transformers")
@@ -210,3 +211,23 @@ def test_a_checkpoint_whose_tensors_the_model_splits(tmp_path):
         partly.model.layers[0].self_attn.q_proj.weight,
         stored(tmp_path / "dense")["model.layers.0.self_attn.qkv.weight"][:128],
     )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("quantize_head", [False, True])
+def test_adding_tokens_keeps_the_logits_of_the_others(format, quantize_head):
+    model = quantize_model(tiny("llama").float(), format, quantize_head=quantize_head)
+    before = logits(model)
+    model.resize_token_embeddings(72)
+    assert error(logits(model)[..., :64], before) < SAME_WEIGHTS
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss"])
+def test_weights_count_as_frozen_parameters_with_the_bytes_that_they_take(architecture):
+    dense = tiny(architecture).requires_grad_()
+    model = quantize_model(copy.deepcopy(dense), "mxfp4")
+    frozen = sum(weight.numel() for weight in weights(model))
+    assert model.num_parameters() == dense.num_parameters()
+    assert model.num_parameters(only_trainable=True) == dense.num_parameters() - frozen
+    saved = dense.get_memory_footprint() - model.get_memory_footprint()
+    assert saved == pytest.approx(frozen * (16 - 4.25) / 8, rel=0.01)

@@ -8,7 +8,7 @@ import torch
 
 from gemm_amax.nn import quantize_model
 from tests.foreign import tiny, write_block_fp8
-from tests.models import SAME_WEIGHTS, TOKENS, error, layers, logits
+from tests.models import SAME_WEIGHTS, TOKENS, error, layers, logits, weights
 from tests.ranks import RANKS, on_two_ranks
 
 transformers = pytest.importorskip("transformers")
@@ -59,7 +59,7 @@ def measure(model):
         "logits": logits(model).clone(),
         "gradient": embedded.grad.clone(),
         "tokens": model.generate(TOKENS[:1], max_new_tokens=3, do_sample=False),
-        "bytes": sum(part.nbytes for layer in blocks for part in layer.buffers()),
+        "bytes": sum(weight.nbytes for layer in blocks for weight in weights(layer)),
     }
 
 

@@ -1,13 +1,14 @@
 """LoRA with peft, attached before or after quantizing."""
 
 import copy
+import functools
 
 import pytest
 import torch
 
 from gemm_amax.nn import BlockScaledLinear, quantize_model
 from tests.foreign import tiny
-from tests.models import SAME_WEIGHTS, TOKENS, dequantized, error, layers, logits
+from tests.models import SAME_WEIGHTS, TOKENS, assert_same_state, dequantized, error, layers, logits
 
 peft = pytest.importorskip("peft")
 from gemm_amax import hf  # noqa: E402
@@ -124,3 +125,79 @@ def test_transformers_own_adapters_and_trainer(tmp_path):
     again = hf.from_pretrained(tmp_path / "base")
     again.load_adapter(tmp_path / "run" / "checkpoint-4")
     assert torch.equal(logits(again), logits(model))
+
+
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+@pytest.mark.parametrize("order", ["quantize_first", "peft_first", "copied"])
+def test_merging_a_partly_quantized_model_changes_nothing(order, merge):
+    def quantized(model):
+        return quantize_model(model, "mxfp8", filter_fn=lambda _, name: "mlp" in name)
+
+    adapted = functools.partial(with_lora, init_lora_weights=False)
+    model = quantized(adapted(tiny("llama"))) if order == "peft_first" else adapted(quantized(tiny("llama")))
+    model = copy.deepcopy(model) if order == "copied" else model
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=r"mlp\.gate_proj: an adapter cannot be merged"):
+        getattr(model, merge)()
+    assert_same_state(model, before)
+    assert not trainable(model.unload())
+
+
+def test_adapters_on_the_dense_layers_of_a_quantized_model_merge():
+    model = quantize_model(tiny("qwen3_moe").float(), "mxfp8", filter_fn=lambda _, name: "experts" in name)
+    expected = logits(model := with_lora(model, "qwen3_moe", init_lora_weights=False))
+    assert error(logits(model.merge_and_unload()), expected) < SAME_WEIGHTS
+
+
+ON_EXPERTS = {
+    "parameters": {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
+    "names": {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
+}
+
+
+@pytest.mark.parametrize("targets", ON_EXPERTS)
+def test_an_adapter_with_factors_for_experts_is_refused_and_changes_nothing(targets, tmp_path):
+    peft.get_peft_model(tiny("qwen3_moe"), peft.LoraConfig(r=4, **ON_EXPERTS[targets])).save_pretrained(
+        tmp_path
+    )
+    for attach in (
+        lambda model: peft.get_peft_model(model, peft.LoraConfig(r=4, **ON_EXPERTS[targets])),
+        lambda model: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda model: model.load_adapter(tmp_path),
+    ):
+        model = quantize_model(tiny("qwen3_moe"), "mxfp4")
+        with pytest.raises(ValueError, match=r"experts\.\w+_proj: an adapter cannot go on a block-scaled"):
+            attach(model)
+        assert_same_state(model, quantize_model(tiny("qwen3_moe"), "mxfp4"))
+
+
+def test_factors_for_experts_in_a_state_are_refused_too():
+    model, key = (
+        quantize_model(tiny("qwen3_moe"), "mxfp4"),
+        "model.layers.0.mlp.experts.0.up_proj.lora_A.weight",
+    )
+    with pytest.raises(RuntimeError, match="adapters cannot go on block-scaled experts"):
+        model.load_state_dict({key: torch.ones(4, 128)}, strict=False)
+
+
+@pytest.mark.parametrize("task", ["CAUSAL_LM", "SEQ_CLS"])
+def test_a_head_that_is_asked_to_train_trains_or_raises(task):
+    from transformers import LlamaForSequenceClassification
+
+    def build(**options):
+        dense = tiny("llama") if task == "CAUSAL_LM" else LlamaForSequenceClassification(tiny("llama").config)
+        return with_lora(
+            quantize_model(dense.float(), "nvfp4", **options), task_type=task, modules_to_save=["lm_head"]
+        )
+
+    (model := build())(TOKENS).logits.square().sum().backward()
+    (head,) = (each for name, each in trainable(model).items() if "modules_to_save" in name)
+    assert head.grad.any()
+    with pytest.raises(ValueError, match="a block-scaled weight cannot be trained"):
+        build(quantize_head=True)
+
+
+def test_preparing_for_kbit_training_keeps_the_weights_quantized():
+    model = peft.prepare_model_for_kbit_training(quantize_model(tiny("qwen3_moe"), "nvfp4"))
+    assert_same_state(model, quantize_model(tiny("qwen3_moe"), "nvfp4").float())
+    loss(with_lora(model, "qwen3_moe")).backward()

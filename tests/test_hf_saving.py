@@ -1,8 +1,6 @@
 """What `save_pretrained` writes: every reader gets the same logits, or an exception."""
 
-import copy
 import json
-import pickle
 
 import pytest
 import torch
@@ -147,21 +145,6 @@ def test_a_skeleton_and_load_quantized_still_read_the_files(format, tmp_path):
         # A state has no metadata, so NVFP4's global scale is inverted twice.
         actual = skeleton.get_submodule(name).weight.dequantize()
         torch.testing.assert_close(actual, expected, rtol=2.0**-22 if format == "nvfp4" else 0, atol=0)
-
-
-@pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("architecture", ["gpt2", "gpt_oss", "qwen3_moe"])
-def test_a_state_of_the_first_release_which_left_these_dense_loads_whole(architecture, assign):
-    old = quantize_model(
-        tiny(architecture), "nvfp4", filter_fn=lambda layer, _: type(layer) is torch.nn.Linear
-    )
-    model = quantize_model(tiny(architecture), "nvfp4")
-    for _ in range(2):  # so that its layers keep plans
-        logits(model)
-    with pytest.warns(UserWarning, match="so it is dense again"):
-        model.load_state_dict(copy.deepcopy(old.state_dict()), assign=assign)
-    assert_same_state(pickle.loads(pickle.dumps(model)), old)
-    assert torch.equal(logits(model), logits(old))
 
 
 @pytest.mark.parametrize("name", ["first_release", "compressed_v1", "own_v1"])

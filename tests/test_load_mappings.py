@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from gemm_amax._checkpoint.checkpoint import Checkpoint
-from gemm_amax._checkpoint.scales import check_weight_scales
 from gemm_amax._checkpoint.sources import find_sources
 from tests import quantized
 from tests.quantized import normal
@@ -95,17 +94,3 @@ def test_a_lazy_mapping_is_not_asked_for_elements_until_they_are_read():
     [source] = find_sources(Checkpoint(Counting(gpt_oss())))
     assert asked == ["experts.down_proj_scales"]
     EXPERTS.check(source.read())
-
-
-@pytest.mark.parametrize("format", quantized.ALL_FORMATS)
-def test_a_whole_weights_scales(format):
-    plain = quantized.quantize(normal(N, K), format)
-    check_weight_scales("up", plain.tensor())
-    check_weight_scales("up", plain.tensor().to("meta"))
-    with pytest.raises(ValueError, match=r"^up: expected a finite, positive scale, got -2"):
-        check_weight_scales(
-            "up", quantized.Plain(format, plain.codes, plain.scales, torch.tensor(-2.0)).tensor()
-        )
-    plain.scales[-1, -1] = 0xFF
-    with pytest.raises(ValueError, match=r"^up: expected a finite, positive scale, got nan"):
-        check_weight_scales("up", plain.tensor())

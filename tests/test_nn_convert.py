@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from gemm_amax import BlockScaledTensor, quantize
+from gemm_amax import quantize
 from gemm_amax.float8 import Float8LinearConfig, convert_to_float8_training
 from gemm_amax.nn import BlockScaledLinear, quantize_model
 from tests.quantized import assert_same_bits, normal
@@ -158,22 +158,3 @@ def test_layers_that_were_trained_in_float8_are_converted(gathers_in_float8):
     assert swapped(model) == ["0", "1"]
     assert_same_bits(model[1].weight, quantize(dense[1].weight, "mxfp8"))
     assert swapped(convert_to_float8_training(model)) == ["0", "1"]
-
-
-def test_model_code_may_multiply_by_the_weight_itself_but_not_change_it():
-    weight = quantize_model(nn.Linear(32, 16), "nvfp4").weight
-    x, values = normal(4, 32), weight.dequantize()
-    for use in (lambda w: w @ x.T, lambda w: x @ w.T, lambda w: nn.functional.linear(x, weight=w)):
-        assert torch.equal(use(weight), use(values))
-    with pytest.raises(TypeError):
-        torch.mul(weight, 2)
-    with pytest.raises((AttributeError, TypeError)):
-        nn.init.normal_(weight)
-
-
-def test_a_layers_weight_is_saved_as_the_public_class(tmp_path):
-    weight = quantize_model(nn.Linear(32, 16), "nvfp4").weight
-    torch.save(weight, tmp_path / "weight.pt")
-    loaded = torch.load(tmp_path / "weight.pt")
-    assert (type(loaded), loaded.dtype) == (BlockScaledTensor, torch.float32)
-    assert_same_bits(loaded, weight)

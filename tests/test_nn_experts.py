@@ -50,6 +50,12 @@ def make(
     return BlockScaledExperts(gate_up, down, activation=activation, **options)
 
 
+def with_trained_biases(layer):
+    for bias in (layer.gate_up_bias, layer.down_bias):
+        bias.requires_grad_()
+    return layer
+
+
 def routed(device, tokens=23, k=2, seed=0, dtype=torch.float32, experts=E, hidden=H):
     weights, index = normal(tokens, experts, seed=seed + 5).softmax(-1).topk(k)
     x = normal(tokens, hidden, seed=seed + 6).bfloat16().to(dtype)
@@ -182,7 +188,7 @@ def test_kept_plans_follow_every_change():
         assert_close(layer(*call), reference(layer, *call), BOUND + 2**-8)
     with torch.autocast("cuda", torch.float16):
         assert layer(*call).dtype == torch.float16
-    assert layer.requires_grad_()(*call).requires_grad
+    assert with_trained_biases(layer)(*call).requires_grad
     with torch.no_grad(), pytest.raises(ValueError, match="top_k_weights"):
         layer(*call[:2], call[2][:1])
 
@@ -191,12 +197,14 @@ def gradients(function, layer, x, index, weights):
     x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
     y = function(x, index, weights)
     loss = (y * normal(*y.shape, seed=9).to(y.device)).sum()
-    return y.detach(), *torch.autograd.grad(loss, [x, weights, *layer.parameters()])
+    return y.detach(), *torch.autograd.grad(
+        loss, [x, weights, *(each for each in layer.parameters() if each.requires_grad)]
+    )
 
 
 @pytest.mark.parametrize(("format", "activations"), [("nvfp4", None), ("mxfp4", "mxfp8")])
 def test_gradients(format, activations, device):
-    layer, call = make(format, device, activations=activations).requires_grad_(), routed(device)
+    layer, call = with_trained_biases(make(format, device, activations=activations)), routed(device)
     call[1][3], call[1][4, 0] = E, -1
     ours = gradients(layer, layer, *call)
     for pair in zip(ours, gradients(lambda *call: reference(layer, *call), layer, *call), strict=True):
@@ -212,7 +220,7 @@ def test_quantizing_in_the_first_product_changes_no_bit(format, activations, dev
     with torch.no_grad():
         fused = layer(*call)
     assert_close(fused, reference(layer, *call))
-    assert_same_bits(layer.requires_grad_()(*call).detach(), fused)
+    assert_same_bits(with_trained_biases(layer)(*call).detach(), fused)
     torch.compiler.reset()
     with torch.no_grad():
         assert_same_bits(
@@ -231,7 +239,7 @@ def test_the_gradient_dequantizes_a_few_experts_at_a_time(device, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiled_with_dynamic_sizes(backend, device):
-    layer = make("mxfp4", device).requires_grad_()
+    layer = with_trained_biases(make("mxfp4", device))
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (23, 9):
         call = routed(device, tokens)

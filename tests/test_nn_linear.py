@@ -26,7 +26,7 @@ def make_scaled(format, scales, device="cpu", seed=0, **options):
     """A layer whose global scale has the shape `scales`, or is missing."""
     layer = make(format, device, seed=seed)
     whole = None if scales is None else normal(*scales, seed=seed + 3).exp2()
-    weight = BlockScaledTensor.from_plain(layer.weight.data, layer.weight.scales, format, whole)
+    weight = BlockScaledTensor.from_plain(layer.weight_elements, layer.weight_block_scales, format, whole)
     return BlockScaledLinear(weight, layer.bias, **options)
 
 
@@ -101,8 +101,10 @@ def test_row_counts_that_share_a_plan(activations, precision, device):
 def test_it_holds_only_the_quantized_weight(format, nbytes):
     layer = BlockScaledLinear.from_linear(nn.Linear(256, 128, bias=False), format)
     layer(tokens("cpu", 2, 256))
-    assert sum(buffer.untyped_storage().nbytes() for buffer in layer.buffers()) == nbytes
-    assert not list(layer.parameters())
+    (weight,) = layer.parameters()
+    parts = [part for part in vars(weight).values() if isinstance(part, torch.Tensor)]
+    assert sum(part.untyped_storage().nbytes() for part in parts) == weight.nbytes == nbytes
+    assert not list(layer.buffers())
     assert not any(isinstance(value, torch.Tensor | BlockScaledTensor) for value in vars(layer).values())
 
 
@@ -165,14 +167,6 @@ def test_a_compiled_layer_with_a_row_of_global_scales(format, activations, devic
     torch.compiler.reset()
 
 
-def test_a_layer_pickled_before_weights_had_a_dtype(device):
-    layer, x = make(device=device), tokens(device)
-    del layer._weight_dtype
-    loaded = pickled(layer)
-    assert_same_bits(loaded(x), make(device=device)(x))
-    assert (loaded.weight.dtype, loaded.half().weight.dtype) == (torch.bfloat16, torch.float16)
-
-
 def test_the_plan_that_a_layer_keeps_never_outlives_a_change(device):
     layer, x = make(device=device), tokens(device)
     changes = [
@@ -189,7 +183,7 @@ def test_the_plan_that_a_layer_keeps_never_outlives_a_change(device):
         change()
         fresh = BlockScaledLinear(layer.weight, layer.bias, activations=layer.activations)
         assert_same_bits(layer(x), fresh(x))
-    layer.weight_block_scales = layer.weight._blocked_scales[:-1]
+    layer.weight._blocked_scales = layer.weight._blocked_scales[:-1]
     with pytest.raises(ValueError, match="bytes of scales"):
         layer(x)
 
@@ -237,7 +231,8 @@ def test_autocast(dtype, device):
 @pytest.mark.parametrize("shape", [(K,), (2, 3, K)], ids=label)
 @pytest.mark.parametrize("activations", [None, "nvfp4"])
 def test_gradients_are_those_of_the_dequantized_layer(activations, shape, device):
-    layer = make(device=device, activations=activations).requires_grad_()
+    layer = make(device=device, activations=activations)
+    layer.bias.requires_grad_()
     x = tokens(device, *shape, dtype=torch.float32).requires_grad_()
     grad = tokens(device, *shape[:-1], N, dtype=torch.float32, seed=1)
     layer(x).mul_(2).backward(grad)
@@ -258,7 +253,8 @@ def test_compiled_equals_eager(backend, format, activations, device):
 
 
 def test_compiled_gradients_equal_eager(device):
-    layer, x = make(device=device).requires_grad_(), tokens(device).requires_grad_()
+    layer, x = make(device=device), tokens(device).requires_grad_()
+    layer.bias.requires_grad_()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     actual, expected = (torch.autograd.grad(f(x).square().sum(), (x, layer.bias)) for f in (compiled, layer))
     assert_same_bits(actual, expected)

@@ -1,12 +1,11 @@
 """The layers in the hands of other libraries' loaders, which go round `state_dict` and `load_state_dict`."""
 
+import copy
 import io
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -16,10 +15,8 @@ from torch.distributed.checkpoint.state_dict import (
 
 from gemm_amax.nn import BlockScaledLinear
 from tests import test_nn_experts, test_nn_linear
-from tests.quantized import ALL_FORMATS, assert_same_bits
+from tests.quantized import assert_same_bits
 
-# Written by the first release. Never write it again: it stands for the modules that users have pickled.
-PICKLED = Path(__file__).with_name("saved_modules_v1.pt")
 # Each K needs padding, so the elements in memory differ from the stored ones, as the scales always do.
 LAYERS = {
     "linear-nvfp4": lambda **named: test_nn_linear.make("nvfp4", **named),
@@ -81,41 +78,84 @@ def test_round_trip_through_a_distributed_checkpoint(kind, device, tmp_path):
 
 
 @every_layer
-def test_writing_into_a_state_dict_leaves_the_old_weight_whole(kind, device):
-    """Biases are parameters, so they do change. New elements under old scales would be neither weight."""
-    new, model, expected = Model(kind, device, seed=9), Model(kind, device), Model(kind, device)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_distributed_checkpoint_loads_in_place(kind, mode, device, tmp_path):
+    saved, model, call = Model(kind, device), Model(kind, device, seed=9), inputs(kind, device)
+    for _ in range(3):  # so that it keeps a plan
+        model(*call)
+    dcp.async_save(saved.state_dict(), checkpoint_id=tmp_path, no_dist=True).result()
+    with mode():
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    assert_same_model(model, saved, call)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_parts_may_be_written_in_any_order_over_a_weight_of_zeros(order):
+    new, model = Model("linear-mxfp8"), Model("linear-mxfp8")
+    model.state_dict()["layer.weight_elements"].zero_()
+    state = model.state_dict()
+    for key, tensor in order(new.state_dict().items()):
+        state[key].copy_(tensor)
+    assert_same_model(model, new, inputs("linear-mxfp8"))
+
+
+WRITES = {
+    "copy_": lambda own, new: own.copy_(new),
+    "data": lambda own, new: own.data.copy_(new),
+    "index": lambda own, new: own.__setitem__(..., new),
+    "views": lambda own, new: [
+        a.copy_(b) for a, b in zip(own.view(-1).chunk(2), new.view(-1).chunk(2), strict=True)
+    ],
+    "foreach": lambda own, new: torch._foreach_copy_([own], [new]),
+}
+
+
+@every_layer
+@pytest.mark.parametrize("write", WRITES)
+def test_writing_into_a_state_dict_changes_the_layer(kind, write, device):
+    new, model = Model(kind, device, seed=9), Model(kind, device)
     state = model.state_dict()
     for key, tensor in new.state_dict().items():
-        state[key].copy_(tensor)
-    expected.load_state_dict(dict(new.named_parameters()), strict=False)
-    assert_same_model(model, expected, inputs(kind, device))
-    model.load_state_dict(state)
+        WRITES[write](state[key], tensor)
     assert_same_model(model, new, inputs(kind, device))
 
 
-def dispatched(kind, folder, place, start="meta", **options):
-    save_file(Model(kind).state_dict(), file := folder / "model.safetensors")
-    model = Model(kind, start, seed=9)
+@every_layer
+def test_a_state_keeps_its_weights_when_the_layer_loads_others(kind):
+    model, state = (model := Model(kind)), model.state_dict()
+    biases = {key: tensor.clone() for key, tensor in state.items() if "bias" in key}
+    model.load_state_dict(Model(kind, seed=9).state_dict())
+    model.load_state_dict(state | biases)
+    assert_same_model(model, Model(kind), inputs(kind))
+
+
+def test_copies_of_a_state_are_plain_tensors_that_change_nothing():
+    model = Model("linear-nvfp4")
+    torch.save(state := model.state_dict(), file := io.BytesIO())
+    assert b"gemm_amax" not in file.getvalue()
+    copies = (
+        torch.load(io.BytesIO(file.getvalue())),
+        copy.deepcopy(state),
+        {k: v + 0 for k, v in state.items()},
+    )
+    for each in copies:
+        assert_same_state(each, state)
+        assert {type(tensor.zero_()) for tensor in each.values()} == {torch.Tensor}
+    assert_same_model(model, Model("linear-nvfp4"), inputs("linear-nvfp4"))
+
+
+def test_a_header_of_another_format_cannot_be_written_into_a_state():
+    model, other = Model("linear-nvfp4"), test_nn_linear.make_scaled("mxfp4", ())
+    with pytest.raises(ValueError, match=r"weight_format: expected nvfp4 .* got mxfp4"):
+        model.state_dict()["layer.weight_format"].copy_(other.weight_format)
+
+
+@every_layer
+def test_accelerate_dispatches_a_model(kind, device):
     accelerate = pytest.importorskip("accelerate")  # in the `test` extra from Python 3.11 on
-    return accelerate.load_checkpoint_and_dispatch(model, str(file), device_map={"layer": place}, **options)
-
-
-@every_layer
-@pytest.mark.parametrize("start", ["meta", "cpu"])
-def test_accelerate_loads_a_checkpoint(kind, start, device, tmp_path):
-    model = dispatched(kind, tmp_path, 0 if device == "cuda" else device, start)
+    place = 0 if device == "cuda" else device
+    model = accelerate.dispatch_model(Model(kind), {"layer": place}, force_hooks=True)
     assert_same_model(model, Model(kind, device), inputs(kind, device))
-
-
-@every_layer
-@pytest.mark.parametrize("offload_buffers", [False, True])
-def test_accelerate_offloads_to_disk(kind, offload_buffers, tmp_path):
-    options = {"offload_folder": tmp_path / "offloaded", "offload_buffers": offload_buffers}
-    model, expected = dispatched(kind, tmp_path, "disk", force_hooks=True, **options), Model(kind)
-    for seed in (0, 1):
-        assert_same_bits(model(*inputs(kind, seed=seed)), expected(*inputs(kind, seed=seed)))
-        assert all(each.is_meta for each in model.parameters())
-        assert {each.is_meta for each in model.buffers()} == {offload_buffers}
 
 
 @every_layer
@@ -131,21 +171,8 @@ def test_an_exported_layer_is_right_and_can_be_saved(kind, strict, dynamic, devi
     assert_same_model(model, Model(kind, device), call)
 
 
-@pytest.mark.parametrize("format", ALL_FORMATS)
-def test_a_module_pickled_by_the_first_release_still_runs(format, device):
-    """Each layer holds these values, which all four formats can."""
-    row = torch.tensor([6, -4, 3, -2, 1.5, -1, 0.5, 0], device=device).repeat(5)[:39]
-    values = torch.stack([row, -row / 4, 2 * row])
-    with torch.serialization.safe_globals([nn.ModuleDict, BlockScaledLinear]):
-        layer = torch.load(PICKLED)[format].to(device)
-    assert torch.equal(layer.weight.dequantize(), values)
-    assert (layer.activations, layer.precision) == (
-        ("mxfp8", "fast") if format == "mxfp8" else (None, "exact")
-    )
-
-    x = torch.eye(39, device=device, requires_grad=True)
-    bias = 0 if format == "mxfp8_e5m2" else torch.tensor([1.0, 2, 3], device=device)
-    (y := layer(x)).sum().backward()
-    torch.testing.assert_close(y, values.T + bias)
-    assert torch.equal(x.grad, values.sum(0).expand(39, 39))
-    assert_same_state(layer.state_dict(), BlockScaledLinear(layer.weight, layer.bias).state_dict())
+def test_a_module_that_an_earlier_release_pickled_is_refused_with_the_way_round():
+    state = Model("linear-nvfp4").layer.__getstate__()
+    state["_parameters"] = {"bias": state["_parameters"]["bias"]}
+    with pytest.raises(RuntimeError, match=r"an earlier gemm-amax pickled .* save its state_dict"):
+        BlockScaledLinear.__new__(BlockScaledLinear).__setstate__(state)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from gemm_amax.nn import quantize_model
+from tests.models import weights
 from tests.quantized import normal
 from tests.ranks import RANKS, on_two_ranks
 
@@ -51,7 +52,7 @@ def step(model, own=lambda tensor: tensor):
     x = own(normal(2, 6, WIDTH)).requires_grad_()
     (y := model(x)).backward(own(normal(2, 6, WIDTH, seed=1)))
     results = {"output": y.detach(), "input": x.grad} | {
-        name: each.grad for name, each in model.named_parameters()
+        name: each.grad for name, each in model.named_parameters() if each.requires_grad
     }
     return {
         name: (each.full_tensor() if isinstance(each, DTensor) else each).clone()
@@ -64,7 +65,7 @@ def own_tokens(layout, rank):
 
 
 def quantized_bytes(model):
-    return sum(each.nbytes for each in model.buffers())
+    return sum(each.nbytes for each in weights(model))
 
 
 def run_case(mesh, order, layout, format, variant):

@@ -26,7 +26,7 @@ def header(**fields):
 def test_the_state_is_elements_and_plain_scales(device):
     state, expected = make(device=device).state_dict(), quantized.quantize(varied(N, K), "nvfp4")
     assert json.loads(bytes(state.pop("weight_format").tolist())) == {
-        "version": 1,
+        "version": 2,
         "format": "nvfp4",
         "shape": [N, K],
     }
@@ -71,10 +71,29 @@ def test_version_2_still_loads():
 SCALES = [None, (), (N, 1)]
 
 
-@pytest.mark.parametrize(("format", "versions"), [("nvfp4", [1, 1, 2]), ("mxfp8", [1, 2, 2])])
-def test_version_1_is_written_where_it_suffices(format, versions):
+@pytest.mark.parametrize(("format", "versions"), [("nvfp4", [2, 2, 2]), ("mxfp8", [1, 2, 2])])
+def test_a_weight_with_a_global_scale_is_written_as_version_2(format, versions):
     headers = [make_scaled(format, scales).half().state_dict()["weight_format"] for scales in SCALES]
     assert [json.loads(bytes(each.tolist()))["version"] for each in headers] == versions
+
+
+def check_load_on_a_gpu(layer, state, saved, fits):
+    """A captured graph gives the new weight's result, or the load is refused."""
+    x, graph = tokens("cuda"), torch.cuda.CUDAGraph()
+    expected = layer(x)
+    with torch.cuda.graph(graph):
+        y = layer(x)
+    if fits:
+        layer.load_state_dict(state)
+        assert torch.equal(layer.weight.dequantize(), saved.weight.dequantize())
+        expected = saved(x)
+    else:
+        with pytest.raises(
+            RuntimeError, match=r"weight_tensor_scale: .* assign=True, and capture any graph again"
+        ):
+            layer.load_state_dict(state)
+    graph.replay()
+    assert_same_bits(y, expected)
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -87,6 +106,11 @@ def test_loading_a_global_scale_of_any_shape(format, stored, own, assign, device
     assert_same_bits(load_quantized(file)[""], saved.weight)
     state, before, x = load_file(file, device if assign else "cpu"), layer.weight, tokens(device)
     layer(x)
+    sizes = [
+        -1 if each.global_scale is None else each.global_scale.numel() for each in (saved.weight, before)
+    ]
+    if device == "cuda" and not assign and sizes[0] != sizes[1]:
+        return check_load_on_a_gpu(layer, state, saved, fits=sizes[0] < sizes[1])
     layer.load_state_dict(state, assign=assign)
     if not assign:
         state.get("weight_tensor_scale", torch.ones(())).zero_()
@@ -122,8 +146,9 @@ def test_loading_a_skeleton(format, scales, assign, device, tmp_path):
     if not assign:
         with pytest.raises(RuntimeError, match=r"0\.weight_elements: .* needs assign=True"):
             model.load_state_dict(saved.state_dict())
-        model.to_empty(device=device)
+        model.to_empty(device=device if format == "nvfp4" and scales == () else "cpu")
     model.load_state_dict(load_file(file, device), assign=assign)
+    model.to(device)
     assert_same_bits(model(tokens(device)), saved(tokens(device)))
 
 
@@ -136,7 +161,9 @@ def test_a_shared_layer_survives_save_model(tmp_path):
 
 def test_nvfp4_without_a_global_scale_stores_one():
     weight = make().weight
-    layer = BlockScaledLinear(BlockScaledTensor.from_plain(weight.data, weight.scales, "nvfp4"))
+    layer = BlockScaledLinear(
+        BlockScaledTensor.from_plain(weight.data.view(torch.uint8), weight.scales, "nvfp4")
+    )
     assert layer.state_dict()["weight_tensor_scale"].item() == 1
 
 
@@ -150,7 +177,9 @@ BAD_STATES = {
     r"weight_format: expected nvfp4 of shape \(40, 112\), got .*111": lambda: make(k=111).state_dict(),
     "weight_format: expected version 1 or 2, got 3": lambda: changed(weight_format=header(version=3)),
     "weight_format: expected JSON.*'format'": lambda: changed(weight_format=header(version=2)),
-    r"weight_tensor_scale: .*shape \(\) for": lambda: changed(weight_tensor_scale=torch.ones(N, 1)),
+    r"weight_tensor_scale: .*shape \(\) for": lambda: changed(
+        weight_format=header(version=1, format="nvfp4", shape=[N, K]), weight_tensor_scale=torch.ones(N, 1)
+    ),
     r"weight_tensor_scale: .*shape \(\) or \(40, 1\)": lambda: changed(
         weight_format=header(version=2, format="nvfp4", shape=[N, K]), weight_tensor_scale=torch.ones(N)
     ),
@@ -158,6 +187,12 @@ BAD_STATES = {
     "weight_block_scales: expected torch.uint8": lambda: changed(weight_block_scales=torch.ones(N, 7)),
     "weight_elements: expected .*56": lambda: changed(weight_elements=torch.ones(N, 64, dtype=torch.uint8)),
     "weight_tensor_scale: expected torch.float32": lambda: changed(weight_tensor_scale=torch.ones(()).half()),
+    "weight_tensor_scale: expected a finite, positive scale, got nan": lambda: changed(
+        weight_tensor_scale=torch.tensor(torch.nan)
+    ),
+    "weight_block_scales: expected a finite, positive scale, got -1": lambda: changed(
+        weight_block_scales=torch.full((N, 7), 0xB8, dtype=torch.uint8)
+    ),
     "bias: expected shape": lambda: changed(bias=torch.ones(N + 1)),
     'Missing key.*"weight_block_scales"': lambda: changed(weight_block_scales=None),
     "weight: expected a BlockScaledLinear's tensors": lambda: nn.Linear(K, N).state_dict(),

@@ -88,7 +88,7 @@ def test_one_model_and_one_quantized_copy_exist_at_a_time(monkeypatch):
     def counting(make, *arguments):
         counts.append(sum(head() is not None for head in heads))
         model = make(*arguments)
-        heads.append(weakref.ref(max(model.lm_head.buffers(), default=model.lm_head.weight, key=torch.numel)))
+        heads.append(weakref.ref(model.lm_head.weight))
         return model
 
     monkeypatch.setattr(random_models, "build", functools.partial(counting, random_models.build))

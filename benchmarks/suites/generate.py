@@ -58,7 +58,10 @@ def cases(device: torch.device) -> Iterator[Case]:
         yield Case("every batch", [Absent(name, str(error)) for name in (BFLOAT16, *formats)])
         return
     models = {BFLOAT16: dense}
-    models |= {name: quantize_model(logits.shallow_copy(dense), format) for name, format in formats.items()}
+    models |= {
+        name: quantize_model(logits.shallow_copy(dense), format, quantize_head=True)
+        for name, format in formats.items()
+    }
     for batch in BATCHES:
         prompts = torch.randint(SHAPE.vocabulary, (batch, PROMPT_TOKENS), device=device)
         contenders = [_contender(name, model, dense, prompts) for name, model in models.items()]

@@ -39,7 +39,9 @@ CHECKED_PLACES = 16
 
 
 def _quantized(dense: Any, recipe: Recipe) -> Any:
-    return quantize_model(logits.shallow_copy(dense), recipe.weights.name.lower(), **recipe.options)
+    return quantize_model(
+        logits.shallow_copy(dense), recipe.weights.name.lower(), quantize_head=True, **recipe.options
+    )
 
 
 def _decoder(name: str, model: Any, twin: Twin, prompt: Tensor, compiled: bool) -> Contender:

@@ -1,7 +1,7 @@
 """A weight-only layer of experts as its four plans in a row, with no tensor and no check between them.
 
 Its tensors are the input, the router's indices and weights, and then for each product the elements, the
-scales, the global scale's bits and the bias. The layer has checked them.
+scales, the global scale and the bias. The layer has checked them.
 """
 
 import itertools
@@ -63,8 +63,7 @@ def plan(signature: Signature, formats: Sequence[str], activations: Sequence[Act
     plans, values = [routing.plan_scatter((x, index), ends.numel)], [rows]
     dtypes = (x.dtype, routing.result_dtype(x.dtype))
     steps = zip((parts[:4], parts[4:]), formats, activations, dtypes, strict=True)
-    for (b, sfb, bits, bias), format, activation, dtype in steps:
-        whole = bits and bits._replace(dtype=torch.float32)
+    for (b, sfb, whole, bias), format, activation, dtype in steps:
         options = grouped_product.Options(None, format, False, dtype, None, fast, activation, Amax.UNWANTED)
         options = options._replace(follows_a_product=values[-1] is not rows)
         found = grouped_product.plan((values[-1], b, ends, None, sfb, None, whole, None, bias, None), options)

@@ -12,7 +12,7 @@ import torch
 from api_base import checks
 from gemm_amax._api.arguments import WIDE_DTYPES, check_format, check_tensor
 from gemm_amax._core import formats
-from gemm_amax_kernels.common.formats import FORMATS, ceil_div
+from gemm_amax_kernels.common.formats import ceil_div
 
 VERSION = 2
 UNKNOWN_DTYPE = torch.bfloat16
@@ -20,11 +20,6 @@ DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in WIDE_DTYPES}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _KEYS = ("data", "scales", "format", "global_scale", "k")
 _NAME = "a saved BlockScaledTensor"
-
-
-def fits_version_1(format: str, global_scale: torch.Tensor | None) -> bool:
-    """Version 1, here and in a layer's state_dict, knows only NVFP4's single global scale."""
-    return global_scale is None or (FORMATS[format].has_global_scale and global_scale.numel() == 1)
 
 
 def write(parts: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -44,9 +44,6 @@ def own(checkpoint: Checkpoint, stem: str) -> Reader:
         unread = torch.empty(checkpoint.shape(elements), dtype=torch.uint8, device="meta")
         state[elements] = unread if is_bytes else checkpoint[elements]
     stored.checked_parts(state, stem, header)
-    check_block_scales(scales, state[scales], header.format)
-    if whole in state:
-        check_scales(whole, state[whole])
     return Reader(header.format, header.shape, lambda: stored.read(checkpoint, stem))
 
 

@@ -2,7 +2,6 @@
 
 import torch
 
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS
 
@@ -23,12 +22,3 @@ def check_block_scales(name: str, codes: torch.Tensor, format: str) -> None:
     dtype, codes = formats.dtype_of(FORMATS[format].blocking.scale), codes.view(torch.uint8)
     if codes.numel() and codes.max() >= _FIRST_NAN[dtype]:
         check_scales(name, codes.cpu().view(dtype).float())
-
-
-def check_weight_scales(name: str, weight: BlockScaledTensor) -> None:
-    """Both its block scales and its global scale. A weight on the meta device has none to check."""
-    if weight.device.type == "meta":
-        return
-    check_block_scales(name, weight.scales, weight.format)
-    if weight.global_scale is not None:
-        check_scales(name, weight.global_scale)

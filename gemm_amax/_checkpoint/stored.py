@@ -1,8 +1,8 @@
 """A weight as a state_dict keeps it. Files hold this, so whatever was once written must stay readable.
 
-Its four keys share a stem, such as `layer.weight`. Version 1 has one global scale for NVFP4, and none for the
-other formats. Version 2 has a global scale in any format: one value, or one for each row or each expert. It
-is written only where version 1 does not suffice.
+Its four keys share a stem, such as `layer.weight`. Version 1 has no global scale, but for NVFP4's single one.
+Version 2 has one in any format: one value, or one for each row or each expert. A weight that has a global
+scale is written as version 2.
 """
 
 import dataclasses
@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 
 from api_base import checks
-from gemm_amax._api import saved
 from gemm_amax._api.arguments import check_tensor
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._checkpoint.scales import check_block_scales, check_scales
 from gemm_amax._core import formats
 from gemm_amax_kernels.common.formats import FORMATS, ceil_div
 
@@ -32,7 +32,7 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
     has_global_scale: bool
     may_scale_rows: bool
-    shard: str | None  # which part of a larger weight this is
+    shard: str | None  # such as "rank 0 of 2", in states that have a rank's share as plain tensors
 
 
 def names(state: Mapping[str, torch.Tensor], stem: str, has_global_scale: bool) -> list[str]:
@@ -43,13 +43,12 @@ def names(state: Mapping[str, torch.Tensor], stem: str, has_global_scale: bool) 
 
 
 def write_part(
-    weight: BlockScaledTensor, suffix: str, shard: str | None = None, device: str | None = None
+    weight: BlockScaledTensor, suffix: str, shape: tuple[int, ...] | None = None, device: str | None = None
 ) -> torch.Tensor | None:
-    """A copy. The scales in memory have no plain view, so shared elements could be updated without them."""
+    """A copy. `shape` is the whole weight's, if this is one rank's share of it."""
     if suffix == HEADER:  # a tensor too, since safetensors keeps nothing else of a state_dict
-        version = 1 if saved.fits_version_1(weight.format, weight.global_scale) else 2
-        fields = {"version": version, "format": weight.format, "shape": list(weight.shape)}
-        text = json.dumps(fields if shard is None else fields | {"shard": shard})
+        version = 1 if weight.global_scale is None else 2
+        text = json.dumps({"version": version, "format": weight.format, "shape": list(shape or weight.shape)})
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
     if suffix == GLOBAL_SCALE:
         part = weight.global_scale
@@ -59,14 +58,16 @@ def write_part(
 
 
 def write(
-    weight: BlockScaledTensor, stem: str, shard: str | None = None, device: str | None = None
+    weight: BlockScaledTensor, stem: str, shape: tuple[int, ...] | None = None, device: str | None = None
 ) -> dict[str, torch.Tensor]:
-    parts = {stem + suffix: write_part(weight, suffix, shard, device) for suffix in SUFFIXES}
+    parts = {stem + suffix: write_part(weight, suffix, shape, device) for suffix in SUFFIXES}
     return {name: part for name, part in parts.items() if part is not None}
 
 
-def describe_shard(rank: int, ranks: int) -> str:
-    return f"rank {rank} of {ranks}"
+def line_lengths(format: str, k: int) -> tuple[int, int]:
+    """The bytes of a row's elements, and of its scales."""
+    described = FORMATS[format]
+    return ceil_div(k, formats.per_item(described.element)), ceil_div(k, described.blocking.size)
 
 
 def read_header(state: Mapping[str, torch.Tensor], stem: str) -> Header:
@@ -94,9 +95,9 @@ def global_scale_shapes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
 def checked_parts(
     state: Mapping[str, torch.Tensor], stem: str, header: Header
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Elements, scales and global scale, with the dtypes and shapes that `header` gives them."""
+    """Elements, scales and global scale, with the dtypes and shapes that `header` gives, and sound."""
     format, shape, has_global_scale, may_scale_rows, _ = header
-    described, (*rows, k) = FORMATS[format], shape
+    *rows, k = shape
 
     def part(suffix: str, dtype: torch.dtype, *shapes: tuple[int, ...]) -> torch.Tensor:
         tensor = state.get(stem + suffix)
@@ -107,19 +108,26 @@ def checked_parts(
         checks.require(tensor.dtype == dtype and tensor.shape in shapes, stem + suffix, expected, got)
         return tensor
 
-    elements = part(ELEMENTS, torch.uint8, (*rows, ceil_div(k, formats.per_item(described.element))))
-    scales = part(SCALES, torch.uint8, (*rows, ceil_div(k, described.blocking.size)))
+    items, blocks = line_lengths(format, k)
+    elements, scales = part(ELEMENTS, torch.uint8, (*rows, items)), part(SCALES, torch.uint8, (*rows, blocks))
     whole = None
     if has_global_scale:
         whole = part(GLOBAL_SCALE, torch.float32, *(global_scale_shapes(shape) if may_scale_rows else [()]))
     elif stem + GLOBAL_SCALE in state:
         raise ValueError(f"{stem}{GLOBAL_SCALE}: expected none for {format} in version 1, got one")
+    if not scales.is_meta:
+        check_block_scales(stem + SCALES, scales, format)
+        if whole is not None:
+            check_scales(stem + GLOBAL_SCALE, whole)
     return elements, scales, whole
 
 
-def read(state: Mapping[str, torch.Tensor], stem: str) -> BlockScaledTensor:
-    """The result may share memory with `state`."""
+def read(
+    state: Mapping[str, torch.Tensor], stem: str, shape: tuple[int, ...] | None = None
+) -> BlockScaledTensor:
+    """The result may share memory with `state`. `shape` is that of one rank's share, if it has only that."""
     header = read_header(state, stem)
+    header = header._replace(shape=shape or header.shape)
     elements, scales, whole = checked_parts(state, stem, header)
     weight = BlockScaledTensor.from_plain(elements, scales.to(elements.device), header.format, whole)
     return dataclasses.replace(weight, _k=header.shape[-1])  # the bytes of packed fp4 cannot tell an odd K

@@ -9,7 +9,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from api_base import checks
 from gemm_amax._api.quantize import ROUNDINGS
-from gemm_amax.nn._frozen import check_options
+from gemm_amax.nn._checks import check_options
 
 METHOD = "gemm_amax"
 

@@ -11,6 +11,7 @@
 The modules change in place, because the hooks for sharding and offloading hold them.
 """
 
+import dataclasses
 import functools
 import re
 from typing import Any
@@ -104,31 +105,35 @@ class Loader:
 
     def _load_dense(self, name: str, device: torch.device) -> None:
         (module, attribute), like = self._owner(name), self._withdrawn[name]
-        tensor = _shards.as_like(_shards.own_part(self._contents.read_dense(name), like).to(device), like)
+        own = _shards.own_part(self._contents.read_dense(name), like).to(device)
+        tensor = _shards.as_like(own, like)
         del vars(module)[attribute]
         module._parameters[attribute] = nn.Parameter(tensor, like.requires_grad)
         _offload.parameter(self._model, name)
 
     def _load_layer(self, layer: Layer, device: torch.device) -> None:
         module = self._model.get_submodule(layer.name)
-        weights = {each.mount.stem: self._read_weight(each, device).to(device) for each in layer.weights}
+        weights, dtype = {}, self._contents.parameters[layer.weights[0].name].dtype
+        for each in layer.weights:
+            weight = dataclasses.replace(self._read_weight(each, device).to(device), dtype=dtype)
+            weights[each.mount.stem] = _shards.with_agreed_global_scale(weight, self._withdrawn[each.name])
         biases = {each.mount.stem: self._read_bias(each, device) for each in layer.weights}
         built = _dense.build(layer.origin, weights, biases, **self._manifest.options[layer.name])
-        built._weight_dtype = self._contents.parameters[layer.weights[0].name].dtype
         if isinstance(built, nn.Linear):
             built._parameters["bias"] = module._parameters["bias"]
             built.out_features, built.in_features = layer.weights[0].mount.arrange(module.weight).shape
         for each in layer.weights:
             for name in filter(None, (each.name, each.bias)):
                 del vars(module)[name.rpartition(".")[2]]
+                _shards.place(built, each.mount, self._withdrawn[name], is_bias=name == each.bias)
         torch_compat.become(module, built)
         if getattr(module.forward, "func", None) is _forward_of_its_class:
             del module.forward
-        _shards.mark(module, self._withdrawn[layer.weights[0].name])
+        module._hf_quantized_needs_local_tp = True  # transformers' hooks then pass it plain tensors
         for each in layer.weights:
             if each.bias:
                 _offload.parameter(self._model, f"{layer.name}.{each.mount.stem}_bias")
-        _offload.weights(self._model, layer.name, device)
+        _offload.weights(self._model, layer.name)
 
     def _read_bias(self, weight: Weight, device: torch.device) -> Tensor | None:
         if weight.bias is None:

@@ -38,7 +38,7 @@ def prepare(model: Any, given: Mapping[str, Tensor] | None) -> tuple[dict[str, T
     if not layers:
         vars(model.config).pop("quantization_config", None)
         return state, metadata
-    stems = [f"{name}.{stem}" for name, layer in layers.items() for stem in layer._kinds]
+    stems = [f"{name}.{stem}" for name, layer in layers.items() for stem in layer._BIASES]
     own_keys = [[stem + suffix for suffix in stored.SUFFIXES] for stem in stems]
     with torch.device("cpu"):
         written = _as_compressed_tensors(model, layers, state)

@@ -1,14 +1,16 @@
 """This rank's part of a weight, as transformers' plans for tensor and expert parallelism have placed it."""
 
+import dataclasses
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from api_base import checks
 from api_base.torch_compat import is_dtensor
-from gemm_amax._checkpoint import stored
+from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.nn._dense import Mount
+from gemm_amax.nn._weight import sharding
 
 
 def check_supported(model: Any) -> None:
@@ -32,8 +34,7 @@ def own_part(whole: Tensor, like: Any) -> Tensor:
 def as_like(part: Tensor, like: Any) -> Tensor:
     if not is_dtensor(like):
         return part
-    own = part.clone(memory_format=torch.contiguous_format)
-    return like.from_local(own, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return sharding.placed_like(part.clone(memory_format=torch.contiguous_format), like)
 
 
 def _own_indices(like: Any, dim: int) -> Tensor:
@@ -67,8 +68,43 @@ def own_rows_and_columns(
     return rows, slice(start, stop)
 
 
-def mark(layer: Any, like: Any) -> None:
-    layer._hf_quantized_needs_local_tp = True  # transformers' hooks then pass it plain tensors
-    if is_dtensor(like):
-        ranks = like.device_mesh.mesh.flatten().tolist()
-        layer._shard = stored.describe_shard(ranks.index(like.device_mesh.get_rank()), len(ranks))
+def with_agreed_global_scale(weight: BlockScaledTensor, like: Any) -> BlockScaledTensor:
+    """Each rank has kept as few values as its own rows need. A state's parts must have one shape on all."""
+    if not is_dtensor(like) or (whole := weight.global_scale) is None:
+        return weight
+    is_by_row = whole.dim() > 0 and whole.shape[-2] > 1
+    extremes = torch.stack([whole.max(), -whole.min(), whole.new_tensor(is_by_row)])
+    for group in like.device_mesh.get_all_groups():
+        torch.distributed.all_reduce(extremes, torch.distributed.ReduceOp.MAX, group)
+    most, negated_least, is_by_row = extremes.tolist()
+    if most == -negated_least:
+        return dataclasses.replace(weight, global_scale=whole.max())
+    *experts, rows, _ = weight.shape
+    shape = (*experts, rows if is_by_row or not experts else 1, 1)
+    return dataclasses.replace(weight, global_scale=whole.expand(shape))
+
+
+def place(layer: Any, mount: Mount, like: Any, is_bias: bool) -> None:
+    """Make a layer's weight or bias a DTensor, if the dense parameter that it stands for is one."""
+    if not is_dtensor(like):
+        return
+    from torch.distributed.tensor import Shard
+
+    dims = list(range(like.dim()))  # the dense parameter's, in our order
+    if mount.is_transposed and not is_bias:
+        dims[-2:] = dims[-1], dims[-2]
+
+    def ours(placement: Any) -> Any:
+        if not hasattr(placement, "dim"):
+            return placement
+        dim = dims.index(placement.dim % len(dims))
+        # A rank has a range of each half, which is one range once gate and up are interleaved.
+        is_one_range = type(placement) is Shard or (
+            mount.has_halves and dim == len(dims) - (1 if is_bias else 2)
+        )
+        return Shard(dim) if is_one_range else type(placement)(dim, split_factor=placement.split_factor)
+
+    name = layer._BIASES[mount.stem] if is_bias else mount.stem
+    own, shape = layer._parameters[name], [like.shape[dim] for dim in dims]
+    whole = sharding.placed(own.detach(), like.device_mesh, list(map(ours, like.placements)), shape)
+    layer._parameters[name] = nn.Parameter(whole, own.requires_grad)

@@ -4,5 +4,6 @@ from gemm_amax._checkpoint.load import load_quantized
 from gemm_amax.nn._convert import quantize_model
 from gemm_amax.nn._experts import BlockScaledExperts
 from gemm_amax.nn._linear import BlockScaledLinear
+from gemm_amax.nn._weight import BlockScaledWeight  # noqa: F401, where saved files name it
 
 __all__ = ["BlockScaledExperts", "BlockScaledLinear", "load_quantized", "quantize_model"]

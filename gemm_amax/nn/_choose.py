@@ -38,7 +38,7 @@ def choose(
         found[module].append(name)
     converted = {module for module in found if isinstance(module, FrozenWeights)}
     staying = {*kept, *_tied(model), *_adapters(model), *_routers(model)}
-    choice = Choice({}, converted | staying | set(() if quantize_head else _heads(model)), {})
+    choice = Choice({}, converted | staying | set(() if quantize_head else heads(model)), {})
     for module, names in found.items():
         if module in choice.settled or not (isinstance(module, nn.Linear) or _dense.mounts(module)):
             continue
@@ -86,7 +86,7 @@ def _tied(model: nn.Module) -> set[nn.Module]:
     return {module for held in holders.values() if len(held) > 1 for module, name in held if name == "weight"}
 
 
-def _heads(model: nn.Module) -> Iterator[nn.Module]:
+def heads(model: nn.Module) -> Iterator[nn.Module]:
     """A transformers model's output embedding, and its task head: what it has beside whole models.
 
     They are what people resize and train, and what engines expect to be dense.

@@ -15,9 +15,10 @@ from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax._api.quantize import ROUNDINGS
 from gemm_amax.float8 import _fsdp
-from gemm_amax.nn import _dense
-from gemm_amax.nn._choose import choose
-from gemm_amax.nn._frozen import FrozenWeights, check_options
+from gemm_amax.nn import _adapters, _dense, _misfits
+from gemm_amax.nn._checks import check_options
+from gemm_amax.nn._choose import choose, heads
+from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._joined import shared_amax
 from gemm_amax.nn._linear import BlockScaledLinear
 from gemm_amax.nn._origin import Origin
@@ -47,9 +48,8 @@ def quantize_model(
     checks.require(filter_fn is None or callable(filter_fn), "filter_fn", "a function", repr(filter_fn))
     checks.one_of("quantize_head", quantize_head, (False, True))
     hf = _adapter_for(model)
-    chosen, settled, reasons = choose(
-        model, filter_fn, quantize_head, hf._kept.kept_dense(model) if hf else ()
-    )
+    kept = list(hf._kept.kept_dense(model)) if hf else []
+    chosen, settled, reasons = choose(model, filter_fn, quantize_head, kept)
     for module, (name, *_) in chosen.items():
         _check_parameters(module, name, format)
     has_warned = warn_of_leftovers(model, "quantize_model", settled, filter_fn=filter_fn, reasons=reasons)
@@ -78,6 +78,10 @@ def quantize_model(
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, layer)
     _close_fused_paths(model)
+    _misfits.expect_dense(() if quantize_head else heads(model), "model", format)
+    _misfits.expect_dense(kept, "model.float()", format)
+    for module in model.modules():
+        _adapters.guard(module)
     return model
 
 
@@ -116,12 +120,19 @@ def _convert(
         weights[mount.stem] = mount.quantize(key, dense, format, rounding, amax)
     if torch_compat.is_parallelized(module):
         layer = BlockScaledLinear(weights["weight"], **options).train(module.training)
-        layer._keep_shard(parallel.sharding_of(module.weight))
+        layer.weight = _sharded(layer.weight, module.weight)
         layer.bias = module.bias
         torch_compat.carry_parallelism(module, layer)
         return layer
     biases = {mount.stem: getattr(module, mount.bias, None) for mount in mounts}
     return _dense.build(Origin(module), weights, biases, **options)
+
+
+def _sharded(weight: torch.Tensor, like: Any) -> Any:
+    from torch.distributed.tensor import distribute_tensor  # slow to import
+
+    own = distribute_tensor(weight, like.device_mesh, like.placements, src_data_rank=None)
+    return nn.Parameter(own, requires_grad=False)
 
 
 def _adapter_for(model: nn.Module) -> Any:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from gemm_amax._api.joining import stack
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.float8 import Float8Linear
-from gemm_amax.nn._frozen import FrozenWeights, quantize_weight
+from gemm_amax.nn._checks import quantize_weight
+from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._linear import BlockScaledLinear
 from gemm_amax.nn._model_experts import INTERFACE, ModelExperts, halved, interleaved
 from gemm_amax.nn._origin import Origin

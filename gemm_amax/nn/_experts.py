@@ -14,8 +14,10 @@ from gemm_amax._api.quantize import quantize
 from gemm_amax._api.routing import result_dtype
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core.plan import remember
-from gemm_amax.nn._frozen import FrozenWeights, StoredPart, as_weight, check_options, in_autocast_dtype
+from gemm_amax.nn._checks import check_options, in_autocast_dtype
+from gemm_amax.nn._frozen import FrozenWeights, StoredPart
 from gemm_amax.nn._routing import combine, needs_gradient, scatter
+from gemm_amax.nn._weight import BlockScaledWeight, parts
 from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE
 
 _SWIGLU = Gated()
@@ -32,17 +34,18 @@ class _WithGradient(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, bias: Tensor | None, offs: Tensor, layer: Any, stem: str, dtype: torch.dtype
     ) -> Tensor:
-        ctx.save_for_backward(offs, *layer._held(stem))
-        ctx.kind, ctx.dtype = layer._kinds[stem], dtype
+        weight = layer._local(stem)
+        ctx.save_for_backward(offs, *parts.of(weight))
+        ctx.kind, ctx.dtype = (weight.format, tuple(weight.shape)), dtype
         return layer._multiply(x, bias, offs, stem, dtype, out_dtype=torch.float32)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        offs, elements, scales, bits = ctx.saved_tensors
+        offs, elements, scales, whole = ctx.saved_tensors
         (format, (experts, n, k)), x_grad, bias_grad = ctx.kind, None, None
         if ctx.needs_input_grad[0]:
-            x_grad = ops.grouped_gradient(grad.to(ctx.dtype), elements, offs, scales, bits, format)[:, :k]
+            x_grad = ops.grouped_gradient(grad.to(ctx.dtype), elements, offs, scales, whole, format)[:, :k]
         if ctx.needs_input_grad[1]:
             rows = batching.expert_of_each_row(offs, len(grad))
             bias_grad = grad.new_zeros(experts + 1, n).index_put((rows,), grad, accumulate=True)[:experts]
@@ -53,11 +56,13 @@ class BlockScaledExperts(FrozenWeights):
     """The experts of one layer: for each token, the weighted sum of down(activation(gate_up(x))).
 
     `gate_up` is (E, 2I, H), with the rows of gate and up interleaved, or (E, I, H) if `activation` has no
-    gate. `down` is (E, H, I). Both are frozen, and the layer shares their memory. `activations` and
-    `precision` are as in `BlockScaledLinear`. Gradients reach the input, the routing weights and the biases.
+    gate. `down` is (E, H, I). Both are frozen parameters, and the layer shares their memory. `activations`
+    and `precision` are as in `BlockScaledLinear`. Gradients reach the input, the routing weights and biases.
     """
 
     _BIASES: ClassVar[dict[str, str]] = {"gate_up": "gate_up_bias", "down": "down_bias"}
+    gate_up: BlockScaledWeight
+    down: BlockScaledWeight
     gate_up_bias: torch.nn.Parameter | None
     down_bias: torch.nn.Parameter | None
     gate_up_format, down_format = StoredPart(), StoredPart()
@@ -90,17 +95,7 @@ class BlockScaledExperts(FrozenWeights):
         shape = (self.num_experts, self.hidden_size, self.intermediate_size)
         expected = f"shape {shape}, to follow gate_up {tuple(gate_up.shape)} and {activation!r}"
         checks.require(down.shape == shape, "down", expected, tuple(down.shape))
-        self._weight_dtype = gate_up.dtype
         self.activation, self.activations, self.precision = activation, activations, precision
-
-    @property
-    def gate_up(self) -> BlockScaledTensor:
-        """It shares the layer's memory, as `down` does."""
-        return self._weight("gate_up")
-
-    @property
-    def down(self) -> BlockScaledTensor:
-        return self._weight("down")
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """(T, H), (T, k) and (T, k) give (T, H). An index outside [0, E) adds nothing."""
@@ -118,26 +113,22 @@ class BlockScaledExperts(FrozenWeights):
         """Whether nothing but the first product's epilogue lies between the steps."""
         return self.activation is not None and self.activations is None
 
-    def _inspect(self, call: tuple[Tensor, ...]) -> gate.Passed | None:
-        gate_up, down = self._as_kept("gate_up"), self._as_kept("down")
-        return gate.inspect((*call, *gate_up, self.gate_up_bias, *down, self.down_bias))
-
     def _by_chain(self, call: tuple[Tensor, Tensor, Tensor]) -> Tensor | None:
         """None if it needs more than a `Chain` does. A call like the last needs no checks but the gate's."""
-        passed, options = self._inspect(call), (self._kinds, self.activation, self.precision)
+        gate_up, down = self._local("gate_up"), self._local("down")
+        passed = gate.inspect((*call, *parts.of(gate_up), self.gate_up_bias, *parts.of(down), self.down_bias))
         if not passed or needs_gradient(*passed[0]) or torch.is_autocast_enabled("cuda"):
             return None
-        if self._kept[0] != (passed[1], options):
-            self._check_call(*call)  # which may replace the buffers
-            if call[0].dtype == torch.float32 or not (passed := self._inspect(call)):
+        formats = (gate_up.format, down.format)
+        likeness = (passed[1], formats, self.activation, self.precision)
+        kept, chain = self._kept  # read once, since another thread may replace it
+        if kept != likeness:
+            self._check_call(*call)
+            if call[0].dtype == torch.float32:
                 return None
-            formats = tuple(kind.format for kind in self._kinds.values())
             functions, fast = (as_numbers(self.activation), as_numbers(None)), self.precision == "fast"
-            vars(self)["_kept"] = (
-                (passed[1], options),
-                remember(expert_layer.plan, passed[1], formats, functions, fast),
-            )
-        chain = self._kept[1]
+            chain = remember(expert_layer.plan, passed[1], formats, functions, fast)
+            vars(self)["_kept"] = likeness, chain
         return chain.run(passed) if chain else None
 
     def _inner(self, rows: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor | BlockScaledTensor:
@@ -176,13 +167,10 @@ class BlockScaledExperts(FrozenWeights):
                 if self.activations
                 else x.to(_operand_dtype(dtype))
             )
-        weight = as_weight(self._held(stem), self._kinds[stem], dtype)
-        return grouped_gemm(x, weight, offs, bias=bias, precision=self.precision, **output)[0]
+        return grouped_gemm(x, self._weight(stem), offs, bias=bias, precision=self.precision, **output)[0]
 
     def _check_call(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> None:
-        if not torch.compiler.is_compiling():
-            self._settle()
-        device = self._held("down")[0].device
+        device = self._local("down").device
         for name, tensor, dtypes in (
             ("hidden_states", hidden_states, WIDE_DTYPES),
             ("top_k_index", top_k_index, (torch.int32, torch.int64)),
@@ -199,13 +187,13 @@ class BlockScaledExperts(FrozenWeights):
         if top_k_weights.shape != top_k_index.shape:
             expected, got = tuple(top_k_index.shape), tuple(top_k_weights.shape)
             raise ValueError(f"top_k_weights: expected the shape of top_k_index, {expected}, got {got}")
-        for stem, kind in self._kinds.items():
-            check_options(kind.format, self.activations, self.precision)
+        for stem in self._BIASES:
+            check_options(self._local(stem).format, self.activations, self.precision)
             if (bias := getattr(self, self._BIASES[stem])) is not None:
                 self._check_bias(self._BIASES[stem], stem, bias)
 
     def extra_repr(self) -> str:
-        formats = "/".join(dict.fromkeys(kind.format for kind in self._kinds.values()))
+        formats = "/".join(dict.fromkeys(self._local(stem).format for stem in self._BIASES))
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, activation={self.activation!r}, "

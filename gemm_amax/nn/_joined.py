@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from torch import Tensor, nn
 
 from gemm_amax.nn import _dense
-from gemm_amax.nn._frozen import largest
+from gemm_amax.nn._checks import largest
 
 # These read what their siblings have computed. One that is missing here only shares a scale needlessly.
 _LAST_PROJECTION = re.compile(r"(o|out|down|c)_(proj|lin)|o|wo|w2|fc2|out|output|dense|proj")

@@ -11,26 +11,17 @@ from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import compressed, stored
 from gemm_amax._core.plan import remember
-from gemm_amax.nn._frozen import (
-    FrozenWeights,
-    Kind,
-    StoredPart,
-    as_weight,
-    check_options,
-    in_autocast_dtype,
-    quantize_weight,
-)
-from gemm_amax.nn._weight import LayerWeight
+from gemm_amax.nn._checks import check_options, in_autocast_dtype, quantize_weight
+from gemm_amax.nn._frozen import FrozenWeights, StoredPart
+from gemm_amax.nn._weight import BlockScaledWeight, parts
 from gemm_amax_kernels.common.formats import FORMATS
 
 _ELSEWHERE = object()  # for a bias that is no parameter now, as under FSDP or a parametrization
 _NAMES = ("input", "weight_elements", "weight_block_scales", "weight_tensor_scale", "bias")
-_RELEASED_BUFFERS = ("_elements", "_scales", "_global_scale_bits")
 
 
-def _held_parts(buffers: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """A module's attributes are slow to read."""
-    return buffers["weight_elements"], buffers["weight_block_scales"], buffers["weight_tensor_scale"]
+def _splits_k(weight: Any) -> bool:
+    return len(weight.placements) == 1 and weight.placements[0].is_shard(1)
 
 
 class _WithGradient(torch.autograd.Function):
@@ -40,15 +31,16 @@ class _WithGradient(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, layer: "BlockScaledLinear") -> Tensor:
         # Autograd forbids changing a view made here in place, as an activation function may.
         output = layer._multiply(x, bias).detach()
-        ctx.save_for_backward(*layer._held("weight"))
-        ctx.kind = layer._kinds["weight"]
+        weight = layer._local("weight")
+        ctx.save_for_backward(*parts.of(weight))
+        ctx.kind = weight.format, weight._k
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x_grad = bias_grad = None
         if ctx.needs_input_grad[0]:
-            x_grad = grad @ as_weight(ctx.saved_tensors, ctx.kind, grad.dtype).dequantize(grad.dtype)
+            x_grad = grad @ BlockScaledTensor(*ctx.saved_tensors, *ctx.kind).dequantize(grad.dtype)
         if ctx.needs_input_grad[1]:
             bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
         return x_grad, bias_grad, None
@@ -61,17 +53,18 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
     With a format, inputs are quantized to it on each call, each token by itself. The output has the input's
     dtype, or autocast's. `precision` is that of `gemm`. Gradients reach the input and the bias.
 
-    It is an `nn.Linear` because peft and torch's tensor parallelism take nothing else.
+    It is an `nn.Linear` because peft and torch's tensor parallelism take nothing else. Its `weight` is a
+    frozen parameter, and a `BlockScaledTensor`.
     """
 
     _BIASES: ClassVar[dict[str, str]] = {"weight": "bias"}
+    weight: BlockScaledWeight
     weight_format, weight_elements = StoredPart(), StoredPart()
     weight_block_scales, weight_tensor_scale = StoredPart(), StoredPart()
     _kept: tuple[Any, Any, Any] = (None, None, None)  # the latest call's signature and options, and its plan
     # Once a call has come twice, what `forward` needs to know it again. In a model, where the CPU's caches
     # are cold, each call into torch that this spares is worth a microsecond.
     _repeat: tuple[gate.Lookalikes, Any, bool, product.Multiplier] | None = None
-    _sharding: parallel.Sharding | None = None
 
     def __init__(
         self,
@@ -87,8 +80,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         checks.require(len(weight.shape) == 2, "weight", "2 dimensions", f"shape {tuple(weight.shape)}")
         check_options(weight.format, activations, precision)
         self.out_features, self.in_features = weight.shape
-        self._weight_dtype = weight.dtype
-        self.format, self.activations, self.precision = weight.format, activations, precision
+        self.activations, self.precision = activations, precision
         self._hold("weight", weight)
         self._hold_bias("weight", bias, weight.device)
 
@@ -106,27 +98,30 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         return layer.train(linear.training)
 
     @property
-    def weight(self) -> BlockScaledTensor:  # type: ignore[override]
-        """It shares the layer's memory. Under tensor parallelism it is this rank's part."""
-        return self._weight("weight", LayerWeight)
+    def format(self) -> str:
+        return self._local("weight").format
 
     def reset_parameters(self) -> None:
         """The weight is frozen."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._sharding is None:
-            if not torch.compiler.is_dynamo_compiling() and self._repeat:
-                lookalikes, options, has_gradient, multiplier = self._repeat
-                tensors = (input, *_held_parts(self._buffers), self._parameters.get("bias", _ELSEWHERE))
-                if (
-                    options == (self.format, self.activations, self.precision)
-                    and not (has_gradient and torch.is_grad_enabled())
-                    and (addresses := lookalikes.addresses(tensors))
-                ):
-                    return multiplier.run_layer(tensors, addresses)
+        parameters = self._parameters  # A module's attributes are slow to read.
+        weight = parameters.get("weight")
+        if type(weight) is BlockScaledWeight and not torch.compiler.is_dynamo_compiling() and self._repeat:
+            lookalikes, options, has_gradient, multiplier = self._repeat
+            bias = parameters.get("bias", _ELSEWHERE)
+            tensors = (input, weight._elements, weight._blocked_scales, weight.global_scale, bias)
+            if (
+                options == (weight.format, self.activations, self.precision)
+                and not (has_gradient and torch.is_grad_enabled())
+                and (addresses := lookalikes.addresses(tensors))
+            ):
+                return multiplier.run_layer(tensors, addresses)
+        if not torch_compat.is_dtensor(weight):
             return self._forward(input, self.bias)
-        parallel.check_input(input, self._sharding.mesh, self.in_features)
-        return parallel.linear(self._forward, input, self.bias, self._sharding, self.out_features)
+        sharding = parallel.sharding_of(weight)
+        parallel.check_input(input, sharding.mesh, self.in_features)
+        return parallel.linear(self._forward, input, self.bias, sharding, self.out_features)
 
     def _forward(self, input: Tensor, bias: Tensor | None) -> Tensor:
         if not isinstance(input, Tensor):
@@ -139,82 +134,49 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
 
     def _multiply(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """A call like the one before it needs no checks but the gate's, and has its plan."""
-        tensors = (input, *_held_parts(self._buffers), bias)
-        options = (self.format, self.activations, self.precision == "fast")
+        weight = self._local("weight")
+        tensors = (input, *parts.of(weight), bias)
+        options = (weight.format, self.activations, self.precision == "fast")
         if gate.is_watched() or not (passed := gate.inspect(tensors)):
             self._check_call(input, bias)
-            return ops.linear(input, *self._held("weight"), bias, *options)
+            return ops.linear(*tensors, *options)
         signature, kept_options, multiplier = self._kept
         if signature != passed[1] or options != kept_options:
             if options == kept_options and product.differ_only_in_rows(signature, passed[1]):
                 multiplier = multiplier.for_other_rows(passed[1][0])
             else:
-                self._settle()
                 self._check_call(input, bias)
-                passed = gate.admit(_NAMES, (input, *self._held("weight"), bias))
+                passed = gate.admit(_NAMES, tensors)
                 multiplier = None
             multiplier = multiplier or remember(product.layer_multiplier, passed[1], *options)
             vars(self).update(_kept=(passed[1], options, multiplier), _repeat=None)
-        elif not (input.requires_grad or self._sharding or torch.is_autocast_enabled(input.device.type)):
-            settings, has_gradient = (
-                (self.format, self.activations, self.precision),
-                bias is not None and bias.requires_grad,
-            )
+        elif not (input.requires_grad or torch.is_autocast_enabled(input.device.type)):
+            settings = (weight.format, self.activations, self.precision)
+            has_gradient = bias is not None and bias.requires_grad
             vars(self)["_repeat"] = gate.Lookalikes(tensors, passed[2]), settings, has_gradient, multiplier
         return multiplier.run_layer(passed[0], passed[2])
 
     def _check_call(self, input: Tensor, bias: Tensor | None) -> None:
         check_tensor("input", input, WIDE_DTYPES)
-        k = self._kinds["weight"].shape[-1]
-        if input.shape[-1] != k:
-            raise ValueError(f"input: expected shape (..., {k}), got {tuple(input.shape)}")
-        check_options(self.format, self.activations, self.precision)
-        check_device("input", input, self._held("weight")[0].device)
+        weight = self._local("weight")
+        if input.shape[-1] != weight._k:
+            raise ValueError(f"input: expected shape (..., {weight._k}), got {tuple(input.shape)}")
+        check_options(weight.format, self.activations, self.precision)
+        check_device("input", input, weight.device)
         if bias is not None:
             self._check_bias("bias", "weight", bias)
             check_device("bias", bias, input.device)
 
     def _upgrade_state(self, state: dict[str, Any], prefix: str) -> dict[str, Any]:
-        if (weight := compressed.pop_weight(state := dict(state), prefix, self.format)) is not None:
+        if (weight := compressed.pop_weight(state, prefix, self.format)) is not None:
             return state | stored.write(weight, prefix + "weight")
-        if prefix + "weight" in state:
-            raise ValueError(
-                f"{prefix}weight: expected a BlockScaledLinear's tensors. Load a dense weight before "
-                "`quantize_model`, and another library's quantized one with `load_quantized`"
-            )
         return state
 
-    # `parallelize_module` registers the parameters anew, gives every rank the first one's buffers, and then
-    # adds its hooks. Only its row-wise plan asks for a weight that is no parameter.
-
     def register_parameter(self, name: str, param: Any) -> None:
-        if name == "weight" and torch_compat.is_dtensor(param):
-            sharding = parallel.sharding_of(param)
+        if name == "weight" and torch_compat.is_dtensor(param) and _splits_k(param):
+            sharding = parallel.Sharding(param.device_mesh, 1)
             sharding.check_blocks(self.in_features, FORMATS[self.format].blocking.size)
-            self._sharding = sharding
-        else:
-            super().register_parameter(name, param)
-
-    def register_forward_pre_hook(self, *arguments: Any, **keywords: Any) -> Any:
-        parts: dict[str, Any] = self._buffers
-        if torch_compat.is_dtensor(elements := parts["weight_elements"]):
-            parts.update({name: part.to_local() for name, part in parts.items() if part is not None})
-            self._keep_shard(self._sharding or parallel.Sharding(elements.device_mesh, 0))
-        return super().register_forward_pre_hook(*arguments, **keywords)
-
-    def _keep_shard(self, sharding: parallel.Sharding) -> None:
-        weight, (mesh, dim) = self._weight("weight"), sharding
-        own = sharding.own_part(weight.shape[dim])
-        with torch.inference_mode(False):
-            self._hold("weight", weight[:, own] if dim else weight[own])
-        self._sharding, self._shard = sharding, stored.describe_shard(mesh.get_local_rank(), mesh.size())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_kinds" not in state:  # pickled by the first release
-            self._kinds = {"weight": Kind(self.format, (self.out_features, self.in_features))}
-            held: Any = [self._buffers.pop(name) for name in _RELEASED_BUFFERS]
-            self._put("weight", held)
+        super().register_parameter(name, param)
 
     def extra_repr(self) -> str:
         return (
