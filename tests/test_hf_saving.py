@@ -105,8 +105,7 @@ def test_a_model_of_which_a_part_was_quantized_does_not_come_back_random(part, t
     model = tiny("llama")
     quantize_model(model.get_submodule(part), "nvfp4")
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="no `quant_method`"):
-        plain_from_pretrained(tmp_path)
+    assert error(logits(plain_from_pretrained(tmp_path)), logits(model)) < IN_BFLOAT16
     assert torch.equal(logits(hf.from_pretrained(tmp_path)), logits(model))
 
 
@@ -218,3 +217,9 @@ def test_experts_whose_rule_looks_up_the_dense_weight_are_saved(tmp_path):
     dense = architectures.build("multimodal/qwen3_vl_moe/Qwen3VLMoeForConditionalGeneration")
     (model := quantize_model(dense, "mxfp4")).save_pretrained(tmp_path)
     assert_same_state(hf.from_pretrained(tmp_path), model)
+
+
+def test_a_model_whose_code_asks_if_it_is_quantized_comes_back_the_same(tmp_path):
+    model = quantize_model(architectures.build("causal/jamba/JambaForCausalLM"), "mxfp4")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(hf.from_pretrained(tmp_path)), logits(model))

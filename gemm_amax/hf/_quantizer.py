@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 
@@ -82,6 +82,7 @@ def attach(model: nn.Module, quantizer: Quantizer | None = None) -> bool:
             module.hf_quantizer = getattr(module, "hf_quantizer", None) or quantizer
             if isinstance(module.hf_quantizer, Quantizer):
                 _methods.override(module, _METHODS)
+                module.config._is_quantized = True  # as after loading: Jamba then takes another path
     return isinstance(getattr(model, "hf_quantizer", None), Quantizer)
 
 
@@ -91,8 +92,3 @@ def prepare_to_save(model: nn.Module, config: BlockScaledConfig) -> None:
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             module.is_quantized = True  # so that Trainer asks for an adapter
-    if not any(isinstance(each, PreTrainedModel) and each.base_model is not each for each in model.modules()):
-        # It may be part of a model that we cannot reach. That shares its config, and saves it.
-        for module in model.modules():
-            if isinstance(shared := getattr(module, "config", None), PreTrainedConfig):
-                shared.quantization_config = dict(_save.OWN_FORMAT)

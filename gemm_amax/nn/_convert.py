@@ -15,7 +15,7 @@ from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax._api.quantize import ROUNDINGS
 from gemm_amax.float8 import _fsdp
-from gemm_amax.nn import _adapters, _dense, _misfits
+from gemm_amax.nn import _adapters, _dense, _guard, _misfits
 from gemm_amax.nn._checks import check_options
 from gemm_amax.nn._choose import choose, heads
 from gemm_amax.nn._frozen import FrozenWeights
@@ -73,6 +73,8 @@ def quantize_model(
     if chosen and hf:
         config = hf.BlockScaledConfig(format, rounding=rounding, quantize_head=quantize_head, **options)
         hf._quantizer.prepare_to_save(model, config)
+    if chosen:
+        _guard.protect(model)
     for layer, names in zip(layers, chosen.values(), strict=True):
         for name in names:
             parent, _, attribute = name.rpartition(".")

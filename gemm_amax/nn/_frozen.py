@@ -14,7 +14,7 @@ from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import stored
 from gemm_amax._checkpoint.scales import check_scales
-from gemm_amax.nn import _adapters, _misfits, _state
+from gemm_amax.nn import _adapters, _guard, _misfits, _state
 from gemm_amax.nn._origin import Origin
 from gemm_amax.nn._weight import BlockScaledWeight, parts, sharding
 from gemm_amax.nn._weight.values import FROZEN
@@ -44,6 +44,7 @@ class FrozenWeights(torch.nn.Module):
 
     def _hold(self, stem: str, weight: BlockScaledTensor) -> None:
         _adapters.watch()
+        _guard.watch()
         weight = parts.for_a_layer(parts.mapped(weight, _state.unlinked))
         if (whole := weight.global_scale) is not None and not (whole.is_meta or gate.is_watched()):
             check_scales(f"{stem}.global_scale", whole)
@@ -109,6 +110,7 @@ class FrozenWeights(torch.nn.Module):
                 "save its state_dict, which every later one reads"
             )
         _adapters.watch()
+        _guard.watch()
         super().__setstate__(state)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
@@ -135,7 +137,7 @@ class FrozenWeights(torch.nn.Module):
         """Everything is checked before anything is written."""
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
-            state = self._upgrade_state(dict(state_dict), prefix)
+            state = self._upgrade_state(_guard.drop(dict(state_dict), prefix), prefix)
             _misfits.check_layer(self, state, prefix)
             names = [name for stem in self._BIASES for name in self._check_state(state, prefix, stem, assign)]
             missing = [name for name in names if name not in state]
