@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 from gemm_amax.nn import quantize_model
 from tests.foreign import tiny, write_block_fp8
@@ -31,6 +32,8 @@ CASES = {
     "gpt_oss-stored": EXPERTS,
     "gpt_oss-dense": EXPERTS | {"ep_implementation": "all_to_all"},
 }
+
+CHECKPOINTED = ("llama-stored", "mixtral-stored", "mixtral-dense", "gpt_oss-stored")
 
 
 def write(case, folder):
@@ -65,6 +68,8 @@ def measure(model):
 
 def record(mesh, folder):
     results = {case: measure(load(case, folder, **distributed)) for case, distributed in CASES.items()}
+    for case in CHECKPOINTED:
+        dcp.save(load(case, folder, **CASES[case]).state_dict(), checkpoint_id=folder / f"{case}-dcp")
     for name, mistake in {
         "cut": lambda: load("narrow", folder, **TENSORS),
         "fsdp": lambda: load("llama-stored", folder, fsdp_size=RANKS),
@@ -99,6 +104,15 @@ def test_ranks_match_one_process_and_hold_half_of_the_bytes(records, folder, cas
         assert error(results["gradient"], alone["gradient"]) < SAME_WEIGHTS / 8
         assert torch.equal(results["tokens"], alone["tokens"])
         assert results["bytes"] == pytest.approx(alone["bytes"] / RANKS, rel=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize("case", CHECKPOINTED)
+def test_a_distributed_checkpoint_has_every_ranks_part(records, folder, case):
+    state = load(case, folder).state_dict()
+    stored = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+    dcp.load(stored, checkpoint_id=folder / f"{case}-dcp")
+    assert [key for key in state if not torch.equal(stored[key], state[key])] == []
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Quantized layers under DDP, FSDP2 and `torch.distributed.checkpoint`: two ranks, beside one process."""
 
 import io
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -19,12 +21,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from gemm_amax import cat, quantize, stack
-from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
+from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear, quantize_model
 from tests.models import weights
 from tests.quantized import assert_same_bits, normal
 from tests.ranks import on_two_ranks
 
 WIDTH = 128
+# Each rank's state, as plain tensors. Never write this file again: it stands for those that users have saved.
+SHARDS = Path(__file__).with_name("saved_shards_v1.safetensors")
 
 
 class Model(nn.Module):
@@ -81,6 +85,18 @@ def fully(model, mesh, **options):
 SHARDINGS = {"tensors": by_tensors, "fsdp": fully}
 
 
+def stored_shards(mesh):
+    model = quantize_model(
+        nn.Sequential(nn.Linear(32, 64, bias=False), nn.Linear(64, 8, bias=False)), "nvfp4"
+    )
+    parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    own = f"rank{mesh.get_rank()}."
+    model.load_state_dict(
+        {key.removeprefix(own): part for key, part in load_file(SHARDS).items() if own in key}
+    )
+    return [whole(layer.weight) for layer in model]
+
+
 def record(mesh, folder):
     model, results = DistributedDataParallel(Model()), {}
     with mock.patch.object(dist, "_broadcast_coalesced") as broadcast:
@@ -89,6 +105,7 @@ def record(mesh, folder):
     results["fsdp"] = steps(model), held_by(model)
     policy = MixedPrecisionPolicy(torch.bfloat16)
     results["mixed"] = whole(fully(Model(), mesh, mp_policy=policy)(normal(6, WIDTH)))
+    results["stored"] = stored_shards(mesh)
     full = StateDictOptions(full_state_dict=True)
     for name, shard in SHARDINGS.items():
         saved, loaded = shard(Model(), mesh), [shard(Model(seed=9), mesh) for _ in range(3)]
@@ -141,3 +158,9 @@ def test_one_process_opens_what_the_ranks_have_saved(records, folder, sharding):
     from_memory.load_state_dict(records[1][sharding, "gathered"])
     for model in (from_files, from_memory):
         assert_same_bits(tuple(model.parameters()), tuple(Model().parameters()))
+
+
+def test_stored_states_of_single_ranks_keep_opening(records):
+    values = torch.tensor([6, -4, 3, -2, 1.5, -1, 0.5, 0, 1]).repeat(256)
+    for weight in (weight for each in records for weight in each["stored"]):
+        torch.testing.assert_close(weight.flatten(), values[: weight.numel()], rtol=2**-22, atol=0)

@@ -33,6 +33,8 @@ class BlockScaledWeight(Values, BlockScaledTensor):  # type: ignore[misc]
     def _share(self, weight: BlockScaledTensor) -> None:
         self._elements, self._blocked_scales, self.global_scale = parts.of(weight)
         self.format, self._k, self.cut_from = weight.format, weight._k, getattr(weight, "cut_from", None)
+        names = [name for name in _PARTS if getattr(self, name) is not None]
+        self._flattened = names, (self.format, self._k, self.dtype)  # Compiled code asks on every call.
 
     dequantize = BlockScaledTensor.dequantize
 
@@ -100,8 +102,7 @@ class BlockScaledWeight(Values, BlockScaledTensor):  # type: ignore[misc]
         return BlockScaledWeight, (parts.plain(self),)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        names = [name for name in _PARTS if getattr(self, name) is not None]
-        return names, (self.format, self._k, self.dtype)
+        return self._flattened
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], context: Any, *_: Any) -> "BlockScaledWeight":
