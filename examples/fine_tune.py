@@ -1,6 +1,6 @@
 """Quantize a language model as it loads, teach it a few facts with LoRA, and reload the result.
 
-Needs `pip install 'gemm-amax[hf]' peft`, and downloads the model (270 MB) on the first run. Runs on the GPU
+Needs `pip install '.[hf]' peft`, and downloads the model (270 MB) on the first run. Runs on the GPU
 if there is one, and takes a few minutes on a CPU.
 """
 

@@ -11,7 +11,7 @@ from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._api.wrappers import gemm_amax_wrapper, gemm_amax_wrapper_sm100
 from gemm_amax._core.layouts import from_blocked, to_blocked
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BlockScaledTensor",
