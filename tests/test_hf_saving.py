@@ -4,16 +4,16 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from gemm_amax.nn import BlockScaledLinear, load_quantized, quantize_model
-from tests import architectures
 from tests.calls import ROOT
 from tests.foreign import stored, tiny, write_block_fp8, write_compressed_tensors
-from tests.models import assert_same_state, error, layers, logits
+from tests.models import TOKENS, assert_same_state, error, layers, logits
 
 transformers = pytest.importorskip("transformers")
 from gemm_amax import hf  # noqa: E402
+from tests import architectures  # noqa: E402
 
 plain_from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 # Plain transformers rounds NVFP4 weights, and each step inside an expert, to bfloat16.
@@ -207,10 +207,17 @@ def test_a_head_that_was_untied_by_hand_comes_back_so(tmp_path):
 
 
 def test_names_that_a_readers_rules_would_spoil_are_left_as_in_the_model(tmp_path):
-    model = architectures.build("causal/inkling2_text/Inkling2ForCausalLM")
-    with pytest.warns(UserWarning, match="leaves 4 layer"):
-        quantize_model(model, "mxfp4").save_pretrained(tmp_path)
-    assert_same_state(hf.from_pretrained(tmp_path), model)
+    """As in Inkling 2, the dense files call one weight by its layer's name."""
+    rules = {r"^blocks\.": "model.layers.", r"\.down_proj": ".down_proj.weight"}
+    tiny("llama").save_pretrained(tmp_path)
+    renamed = {
+        name.replace("model.layers", "blocks").replace("down_proj.weight", "down_proj"): tensor
+        for name, tensor in stored(tmp_path).items()
+    }
+    save_file(renamed, tmp_path / "model.safetensors")
+    model = quantize_model(plain_from_pretrained(tmp_path, key_mapping=rules), "mxfp8_e5m2")
+    model.save_pretrained(tmp_path)
+    assert_same_state(hf.from_pretrained(tmp_path, key_mapping=rules), model)
 
 
 def test_experts_whose_rule_looks_up_the_dense_weight_are_saved(tmp_path):
@@ -223,3 +230,21 @@ def test_a_model_whose_code_asks_if_it_is_quantized_comes_back_the_same(tmp_path
     model = quantize_model(architectures.build("causal/jamba/JambaForCausalLM"), "mxfp4")
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(hf.from_pretrained(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("attention", [None, "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("direction", ["with a head", "without"])
+def test_plain_transformers_reads_it_into_another_class(direction, attention, tmp_path):
+    model = tiny("llama", tie_word_embeddings=True)
+    quantize_model(model, "mxfp4", filter_fn=lambda _, name: "mlp" in name)
+    if attention:
+        quantize_model(model, attention)
+    if direction == "with a head":
+        model.model.save_pretrained(tmp_path)
+        actual, expected = logits(plain_from_pretrained(tmp_path)), logits(model)
+    else:
+        model.save_pretrained(tmp_path)
+        actual, expected = (
+            each(TOKENS)[0] for each in (transformers.AutoModel.from_pretrained(tmp_path), model.model)
+        )
+    assert error(actual, expected) < IN_BFLOAT16

@@ -13,13 +13,13 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from gemm_amax.nn import BlockScaledLinear, load_quantized, quantize_model
-from tests import architectures
 from tests.calls import ROOT
 from tests.foreign import tiny
 from tests.models import assert_same_state, error, logits
 
 transformers = pytest.importorskip("transformers")
 from gemm_amax import hf  # noqa: E402
+from tests import architectures  # noqa: E402
 
 DOWN = "model.layers.0.mlp.down_proj"
 KEYS = {"weight_format", "weight_elements", "weight_block_scales", "bias"}

@@ -30,6 +30,9 @@ _EXPERTS_ACTIVATIONS = {"fp8_tensor": "tensor", "fp8_channel": "token"}
 # their format from the first pattern that has the word. This one matches no layer, and makes it raise.
 _STOP_TRANSFORMERS = "re:^transformers misreads NVFP4 experts, so load them with gemm_amax.hf$"
 
+# Those that a reader may add. It would take them for quantized, and a tied one would then stay empty.
+_USUAL_HEADS = ("lm_head", "score", "classifier", "qa_outputs")
+
 # From a module's name to the names that readers may know it by.
 Names = Callable[[str], list[str]]
 
@@ -37,6 +40,7 @@ Names = Callable[[str], list[str]]
 def describe(model: Any, schemes: Mapping[str, str], names: Names) -> dict[str, Any]:
     """It leaves out the layers' `activations`: in NVFP4 those would need calibrated scales."""
     modules = dict(model.named_modules(remove_duplicate=False))
+    names = _under_any_head(model, modules, names)
     by_class = len(set(schemes.values())) == 1 and not _may_join_fp8_and_dense(model, schemes)
     head = model.get_output_embeddings()
     targets: dict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
@@ -53,13 +57,28 @@ def describe(model: Any, schemes: Mapping[str, str], names: Names) -> dict[str, 
     formats = {group["format"] for group in groups}
     if any(scheme == "nvfp4" and layer not in modules for layer, scheme in schemes.items()):
         groups.insert(0, _group("nvfp4", [_STOP_TRANSFORMERS]) | {"format": "pack-quantized"})
+    ignored = [each for name, module in modules.items() for each in _ignored(name, module, names)]
+    if not isinstance(head, FrozenWeights):
+        ignored += [name for name in _USUAL_HEADS if name not in modules]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": [each for name, module in modules.items() for each in _ignored(name, module, names)],
+        "ignore": ignored,
     }
+
+
+def _under_any_head(model: Any, modules: Mapping[str, nn.Module], names: Names) -> Names:
+    """A reader may add a head or leave it out, and so the base model's prefix. It matches its own names."""
+    prefix = model.base_model_prefix + "."
+
+    def with_other(name: str) -> list[str]:
+        other = prefix + name if model.base_model is model else name.removeprefix(prefix)
+        is_free = model.base_model_prefix and other not in modules
+        return list(dict.fromkeys([*names(name), *([other] if is_free else [])]))
+
+    return with_other
 
 
 def _may_join_fp8_and_dense(model: nn.Module, schemes: Mapping[str, str]) -> bool:
