@@ -13,10 +13,11 @@ enum { SHARED_BYTES = 227 * 1024 };
 
 struct kernel {
   char *name;
-  int shared_limit, large_clusters;
+  int shared_limit, large_clusters, carveout;
 };
 
 void *interpreter_launch, *interpreter_encode_tiled; /* set from Python */
+void *(*interpreter_memset)(void *, int, size_t) = memset;
 int interpreter_has_context = 1, interpreter_refuses_maps; /* for a test to change */
 
 int cudaLaunchKernelExC(const void *config, const struct kernel *kernel, void **arguments) {
@@ -26,14 +27,15 @@ int cudaLaunchKernelExC(const void *config, const struct kernel *kernel, void **
 
 int cudaLibraryGetKernel(struct kernel **kernel, void *library, const char *name) {
   *kernel = malloc(sizeof **kernel);
-  **kernel = (struct kernel){strdup(name), 48 * 1024, 0};
+  **kernel = (struct kernel){strdup(name), 48 * 1024, 0, -1};
   return SUCCESS;
 }
 
 int cudaFuncSetAttribute(struct kernel *kernel, int attribute, int value) {
   if (attribute == MAX_DYNAMIC_SHARED && value <= SHARED_BYTES) kernel->shared_limit = value;
   else if (attribute == LARGE_CLUSTERS) kernel->large_clusters = value;
-  else if (attribute != CARVEOUT || value < 0 || value > 100) return INVALID_VALUE;
+  else if (attribute == CARVEOUT && value >= 0 && value <= 100) kernel->carveout = value;
+  else return INVALID_VALUE;
   return SUCCESS;
 }
 
@@ -73,7 +75,7 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned
 }
 
 int cudaMemsetAsync(void *address, int value, size_t size, void *stream) {
-  return memset(address, value, size), SUCCESS;
+  return interpreter_memset(address, value, size), SUCCESS;
 }
 
 int cudaLibraryLoadData(void **library) { return *library = &interpreter_launch, SUCCESS; }

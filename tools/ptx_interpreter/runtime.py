@@ -36,23 +36,25 @@ class _Config(ctypes.Structure):
 
 
 class _Kernel(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("shared_limit", c_int), ("large_clusters", c_int))
+    _fields_ = (("name", c_char_p), ("shared_limit", c_int), ("large_clusters", c_int), ("carveout", c_int))
 
 
-_LAUNCH = ctypes.CFUNCTYPE(c_int, POINTER(_Config), POINTER(_Kernel), POINTER(c_void_p))
-_ENCODE_TILED = ctypes.CFUNCTYPE(
+LAUNCH = ctypes.CFUNCTYPE(c_int, POINTER(_Config), POINTER(_Kernel), POINTER(c_void_p))
+ENCODE_TILED = ctypes.CFUNCTYPE(
     c_int, c_void_p, c_int, c_uint, c_uint64, *[POINTER(c_uint64)] * 2, *[POINTER(c_uint)] * 2, *[c_int] * 4
 )
 
 
+def compile_stand_in(output: Path, *options: str | Path) -> Path:
+    """runtime.c, with these options and other inputs of the C compiler."""
+    compiler, source = shlex.split(os.environ.get("CC", "cc")), Path(__file__).with_suffix(".c")
+    subprocess.run([*compiler, "-fPIC", *options, source, "-o", output], check=True)
+    return output
+
+
 def with_stand_in(host_object: Path) -> Path:
     """An object file that also holds runtime.c. Link it with -Bsymbolic, for a `Runtime` to serve."""
-    merged = host_object.with_name(f"interpreted_{host_object.name}")
-    sources = [host_object, Path(__file__).with_suffix(".c")]
-    subprocess.run(
-        [*shlex.split(os.environ.get("CC", "cc")), "-r", "-fPIC", *sources, "-o", merged], check=True
-    )
-    return merged
+    return compile_stand_in(host_object.with_name(f"interpreted_{host_object.name}"), "-r", host_object)
 
 
 def _encode_tiled(out: int, data_type: int, rank: int, address: int, *rest: Any) -> None:
@@ -73,8 +75,8 @@ class Runtime:
         self._error: BaseException | None = None
         self._traces: list[Trace] = []
         self._callbacks = {
-            "interpreter_launch": _LAUNCH(self._guarded(self._launch)),
-            "interpreter_encode_tiled": _ENCODE_TILED(self._guarded(_encode_tiled)),
+            "interpreter_launch": LAUNCH(self._guarded(self._launch)),
+            "interpreter_encode_tiled": ENCODE_TILED(self._guarded(_encode_tiled)),
         }
         loaded = ctypes.CDLL(str(library), os.RTLD_NOLOAD)
         self.has_context = c_int.in_dll(loaded, "interpreter_has_context")
