@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32
 
 import gemm_amax
-from gemm_amax import BlockScaledTensor, Gated, float8, fp8_gemm, nn
+from gemm_amax import Gated, float8, fp8_gemm, nn
 
 # It makes the inputs, and gives the call with each of them as a keyword.
 Problem = Callable[[], partial[Any]]
@@ -88,32 +88,30 @@ def _grouped_gemm(pair: Any, precision: str, epilogue: str, m: int, mixture: Any
     return partial(gemm_amax.grouped_gemm, a=a, b=b, offs=offs, precision=precision, **terms)
 
 
+def _forward(layer: torch.nn.Module, parts: dict[str, Any], **inputs: Tensor) -> partial[Any]:
+    """The layer shares the memory of its `parts`, which are keywords only so that it has their names."""
+    layer.requires_grad_(False)
+    return partial(lambda **_: layer(*inputs.values()), **inputs, **parts)
+
+
 def _linear(
     pair: Any, dtype: torch.dtype, precision: str, has_bias: bool, m: int, weight: Any
 ) -> partial[Any]:
-    options = {"activations": pair[0], "precision": precision}
-
-    def call(x: Tensor, weight: BlockScaledTensor, bias: Tensor | None) -> Tensor:
-        return nn.BlockScaledLinear(weight, bias, **options).requires_grad_(False)(x)
-
-    bias = _operand(dtype, weight[0]) if has_bias else None
-    return partial(call, x=_operand(dtype, m, weight[1]), weight=_operand(pair[1], *weight), bias=bias)
+    parts = {"weight": _operand(pair[1], *weight), "bias": _operand(dtype, weight[0]) if has_bias else None}
+    layer = nn.BlockScaledLinear(**parts, activations=pair[0], precision=precision)
+    return _forward(layer, parts, x=_operand(dtype, m, weight[1]))
 
 
 def _experts(
     pair: Any, dtype: torch.dtype, precision: str, has_bias: bool, m: int, mixture: Any
 ) -> partial[Any]:
-    options, (experts, choices, hidden, inner) = {"activations": pair[0], "precision": precision}, mixture
-
-    def call(x: Tensor, index: Tensor, weights: Tensor, **parts: Any) -> Tensor:
-        return nn.BlockScaledExperts(**parts, **options).requires_grad_(False)(x, index, weights)
-
-    parts = {}
+    (experts, choices, hidden, inner), parts = mixture, {}
     for name, n, k in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
         parts[name] = _operand(pair[1], experts, n, k)
         parts[f"{name}_bias"] = _operand(dtype, experts, n) if has_bias else None
+    layer = nn.BlockScaledExperts(**parts, activations=pair[0], precision=precision)
     index, weights = _operand(torch.int64, m, choices), _operand(float32, m, choices)
-    return partial(call, x=_operand(dtype, m, hidden), index=index, weights=weights, **parts)
+    return _forward(layer, parts, x=_operand(dtype, m, hidden), index=index, weights=weights)
 
 
 def _operator(operands: Any, c_dtype: torch.dtype, tiling: Any, l: int, m: int, weight: Any) -> partial[Any]:
@@ -125,11 +123,11 @@ def _operator(operands: Any, c_dtype: torch.dtype, tiling: Any, l: int, m: int, 
         stored = _operand(dtype, l, lines, length + -length % 16)[..., :length]
         return stored.permute(2, 1, 0) if name in turned else stored.permute(1, 2, 0)
 
-    def call(**tensors: Tensor) -> None:
-        operator = gemm_amax.GemmAmax(*tensors.values(), float32, *tiling, block)  # type: ignore[call-arg,arg-type]
+    def call(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, c: Tensor, amax: Tensor) -> None:
+        operator = gemm_amax.GemmAmax(a, b, sfa, sfb, c, amax, float32, tiling[0], tiling[1], block)
         operator.check_support()
         operator.compile()
-        operator.execute(*tensors.values())
+        operator.execute(a, b, sfa, sfb, c, amax)
 
     sfa, sfb = (_operand(scale, l, -(-rows // 128), -(-k // block // 4), 32, 4, 4) for rows in (m, n))
     a, b, c = matrix("a", element, m, k), matrix("b", element, n, k), matrix("c", c_dtype, m, n)
@@ -154,7 +152,7 @@ def _matmul_fp8(dtype: torch.dtype, code: Any, group: int, m: int, weight: Any) 
 
 def _float8(m: int, weight: Any) -> partial[Any]:
     config = float8.Float8LinearConfig.from_recipe_name("mxfp8")
-    layer = float8.Float8Linear(*weight[::-1], dtype=bfloat16, config=config)
+    layer = float8.Float8Linear(weight[1], weight[0], dtype=bfloat16, config=config)
 
     def call(x: Tensor, grad: Tensor, **parameters: Tensor) -> Any:
         y = layer(x)
@@ -176,6 +174,8 @@ def problems() -> Problems:
     precisions, wide, both = ("exact", "fast"), (bfloat16, float16, float32), (False, True)
     yield from _sample(450, _gemm, PAIRS, precisions, list(EPILOGUES)[:4], ROWS, WEIGHTS)
     yield from _sample(260, _gemm, PAIRS, precisions, list(EPILOGUES)[4:], ROWS, WEIGHTS)
+    tall = (160, 256, 320, 480, 512, 640)  # where the choice among the tallest tiles is close
+    yield from _sample(240, _gemm, PAIRS[:10], precisions, ("plain", "swiglu"), tall, WEIGHTS[:4])
     yield from _sample(20, _gemm, PAIRS, precisions, EPILOGUES, ROWS, WEIGHTS[4:8], [(3,)])
     yield from _sample(260, _grouped_gemm, PAIRS, precisions, EPILOGUES, ROWS, MIXTURES)
     layers = (*PAIRS[:6], *((None, format) for format in FORMATS))

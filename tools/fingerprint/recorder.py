@@ -38,7 +38,7 @@ def _load_over_stand_in(libraries: list[Path]) -> ctypes.CDLL:
 
 
 class Recorder:
-    """`steps` grows by all that would be queued on the stream. A process can have one."""
+    """`steps` grows by all that would be queued on the stream. The libraries must not be loaded yet."""
 
     def __init__(self, libraries: Mapping[str, Path], memory: Memory) -> None:
         self.steps: list[dict[str, Any]] = []
