@@ -316,7 +316,8 @@ def test_a_layer_that_knows_its_call_still_notices_autocast_gradients_and_modes(
     warm_up(layer, x)
     assert layer(x.clone().requires_grad_()).requires_grad
     warm_up(layer, x)
-    assert layer.requires_grad_()(x).requires_grad
+    layer.bias.requires_grad_()
+    assert layer(x).requires_grad
     with torch.no_grad():
         warm_up(layer, x)
     assert layer(x).requires_grad

@@ -52,7 +52,8 @@ def make(
 
 def with_trained_biases(layer):
     for bias in (layer.gate_up_bias, layer.down_bias):
-        bias.requires_grad_()
+        if bias is not None:
+            bias.requires_grad_()
     return layer
 
 

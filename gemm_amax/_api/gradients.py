@@ -24,7 +24,8 @@ class Derived:
     """
 
     global_scale: Tensor | None
-    _links: tuple[Any, ...] = ()
+    _leaves: tuple[weakref.ref[Tensor], ...] = ()
+    _links: tuple[Tensor, ...] = ()
 
 
 def sources(**arguments: Any) -> Sources:
@@ -38,10 +39,10 @@ def sources(**arguments: Any) -> Sources:
         if value is None:
             continue
         if isinstance(value, Derived):
-            for link in value._links:
-                linked = link if isinstance(link, Tensor) else link()
-                if linked is not None and (is_hidden or linked.requires_grad):
-                    found.append((name, linked))
+            if value._links or value._leaves:
+                for linked in (*value._links, *[leaf() for leaf in value._leaves]):
+                    if linked is not None and (is_hidden or linked.requires_grad):
+                        found.append((name, linked))
             value = value.global_scale
             if value is None:
                 continue
@@ -62,16 +63,20 @@ def refusing(result: Result, found: Sources, who: str) -> Result:
     )
     given: Any = result
     if isinstance(given, Derived):
-        given._links = tuple([_link(source, message) for _, source in found])
+        leaves = [source for _, source in found if _is_a_leaf(source)]
+        given._leaves = tuple([weakref.ref(source) for source in leaves])
+        given._links = tuple([_link(source, message) for _, source in found if not _is_a_leaf(source)])
     elif given.is_floating_point():
         for _, source in found:
             given = _Refusal.apply(given, source, message)
     return given
 
 
-def _link(source: Tensor, message: str) -> Any:
-    if not gate.is_watched() and source.is_leaf:
-        return weakref.ref(source)
+def _is_a_leaf(source: Tensor) -> bool:
+    return not gate.is_watched() and source.is_leaf
+
+
+def _link(source: Tensor, message: str) -> Tensor:
     return _Refusal.apply(source.new_empty((), dtype=torch.float32), source, message)
 
 
