@@ -15,7 +15,7 @@ from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax._api.tensor import BlockScaledTensor, assemble
 from gemm_amax._core import formats
 from gemm_amax._routes.reference import quantize as reference
-from gemm_amax_kernels.common.formats import FORMATS, MXFP8, Format, Rounding, ceil_div
+from gemm_amax_kernels.config.formats import FORMATS, MXFP8, Format, Rounding, ceil_div
 
 __all__ = [
     "DequantScaleRoundingMode",

@@ -16,7 +16,7 @@ from gemm_amax._routes.sm90.fused import FusedFolding
 from gemm_amax._routes.streaming import PortableStreaming
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
-from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
+from gemm_amax_kernels.config.wide import TILE_TOKENS
 from tests import quantized, test_fused, test_grouped, test_nn_experts
 from tests.activations import GPT_OSS, activated
 from tests.calls import (

@@ -15,8 +15,8 @@ import torch
 
 from api_base import cache
 from gemm_amax import _build
-from gemm_amax_kernels.common.formats import MXFP4, NVFP4
-from gemm_amax_kernels.sm90.dense.config import DecodeConfig
+from gemm_amax_kernels.config.dense import DecodeConfig
+from gemm_amax_kernels.config.formats import MXFP4, NVFP4
 from tests.calls import python
 
 pytestmark = pytest.mark.compiler
@@ -25,8 +25,8 @@ CONFIG, ARCH = DecodeConfig(NVFP4), "sm_90a"
 LOAD = """
 import sys
 from api_base import cache
-from gemm_amax_kernels.common.formats import NVFP4
-from gemm_amax_kernels.sm90.dense.config import DecodeConfig
+from gemm_amax_kernels.config.formats import NVFP4
+from gemm_amax_kernels.config.dense import DecodeConfig
 assert all(map(callable, cache.load(DecodeConfig(NVFP4), "sm_90a")))
 print("compiled" if sys.modules.get("cutlass") else "cached")
 """

@@ -5,7 +5,7 @@ import torch
 
 from gemm_amax import Gated, capabilities, gemm
 from gemm_amax._routes.sm90.fused import FusedFast, FusedFolding, FusedWide
-from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
+from gemm_amax_kernels.config.wide import TILE_TOKENS
 from tests import quantized
 from tests.activations import GPT_OSS, activated
 from tests.calls import on_the_wide_kernel, only_route

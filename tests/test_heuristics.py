@@ -20,8 +20,8 @@ from gemm_amax._core.plan import InPyTorch
 from gemm_amax._core.problem import Amax, Epilogue, GroupedProblem, Operand, Problem, ProductStrides, Tiling
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
-from gemm_amax_kernels.common.arguments import Activation, Sizes, Strides
-from gemm_amax_kernels.common.formats import BF16, E4M3, FORMATS, MXFP8
+from gemm_amax_kernels.config.arguments import Activation, Sizes, Strides
+from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP8
 from tests.calls import compiled, forget_plans
 from tests.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
 

@@ -5,14 +5,14 @@ import itertools
 import pytest
 
 from gemm_amax._routes import all_kernels
-from gemm_amax_kernels.common.formats import BF16, MXFP4, MXFP8, NVFP4
-from gemm_amax_kernels.fused.config import FusedWideConfig
-from gemm_amax_kernels.ragged.config import FinishingConfig, RaggedConfig
-from gemm_amax_kernels.sm90.dense.config import GemmConfig as Sm90Config
-from gemm_amax_kernels.sm90.wide.config import WideConfig
-from gemm_amax_kernels.sm100.config import GemmConfig, MainLoop
-from gemm_amax_kernels.streaming.config import SUMS_PITCH, StreamConfig
-from gemm_amax_kernels.swapped.config import SwappedConfig
+from gemm_amax_kernels.config.dense import GemmConfig as Sm90Config
+from gemm_amax_kernels.config.formats import BF16, MXFP4, MXFP8, NVFP4
+from gemm_amax_kernels.config.fused import FusedWideConfig
+from gemm_amax_kernels.config.grouped import FinishingConfig, RaggedConfig
+from gemm_amax_kernels.config.narrow import SUMS_PITCH, StreamConfig
+from gemm_amax_kernels.config.swapped import SwappedConfig
+from gemm_amax_kernels.config.tcgen05 import GemmConfig, MainLoop
+from gemm_amax_kernels.config.wide import WideConfig
 
 CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures
 TCGEN05 = [config for config in all_kernels("sm_100a") if isinstance(config, MainLoop)]

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from gemm_amax import gemm, quantize
 from gemm_amax._routes.reference import mse
-from gemm_amax_kernels.common.formats import FORMATS as DESCRIPTIONS
+from gemm_amax_kernels.config.formats import FORMATS as DESCRIPTIONS
 from tests import oracle, quantized
 from tests.cases import FORMATS, assert_identical, bits
 from tests.oracle import E4M3, E8M0

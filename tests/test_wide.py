@@ -8,8 +8,8 @@ import torch
 from gemm_amax import capabilities, gemm, quantize
 from gemm_amax._routes.sm90 import folding, wide_costs
 from gemm_amax.nn import BlockScaledLinear
-from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
+from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.wide import TILE_TOKENS
 from tests import quantized
 from tests.calls import on_the_wide_kernel, preferring
 from tests.quantized import (

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from api_base import checks
 from gemm_amax._core import formats
-from gemm_amax_kernels.common import arguments
+from gemm_amax_kernels.config import arguments
 
 # Each is 0 at 0, which keeps the unused rows of a grouped product at 0.
 FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -7,7 +7,7 @@ import torch
 
 from api_base import checks, gate
 from gemm_amax._core import formats, validation
-from gemm_amax_kernels.common.formats import FORMATS, WIDE, Format
+from gemm_amax_kernels.config.formats import FORMATS, WIDE, Format
 
 WIDE_DTYPES = tuple(formats.dtype_of(number) for number in WIDE)
 PRECISIONS = ("exact", "fast")

@@ -12,7 +12,7 @@ from api_base.gate import Passed
 from api_base.tensors import aligned, describe
 from gemm_amax._api import batching, product, quantizers
 from gemm_amax._core import formats, layouts, validation
-from gemm_amax_kernels.common.formats import ATOM_ROWS, FORMATS
+from gemm_amax_kernels.config.formats import ATOM_ROWS, FORMATS
 
 _NAMES = ("a", "b", "a_scales", "b_scales", "a_global", "b_global", "alpha", "bias")
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.config.formats import ceil_div
 
 # From (L,) experts and the (L, height) rows that each is to take, to their (L, height, N) results.
 Multiply = Callable[[Tensor, Tensor], Tensor]

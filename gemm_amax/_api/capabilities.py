@@ -7,7 +7,7 @@ import torch
 from api_base import device as devices
 from gemm_amax import _routes
 from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem
-from gemm_amax_kernels.common.formats import BF16, FORMATS, Format
+from gemm_amax_kernels.config.formats import BF16, FORMATS, Format
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from api_base.tensors import TensorDesc, contiguous_strides, describe
 from gemm_amax._api import grouped_product, routing
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax
-from gemm_amax_kernels.common.arguments import Activation
+from gemm_amax_kernels.config.arguments import Activation
 
 _APART = 256  # bytes: each intermediate result starts a line of L2
 

@@ -10,8 +10,8 @@ from api_base.tensors import TensorDesc, aligned
 from gemm_amax._api.quantizers import Quantizer
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.problem import Operand, Problem
-from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import ATOM_ROWS
+from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.formats import ATOM_ROWS
 
 
 def is_fit(

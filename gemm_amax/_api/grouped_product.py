@@ -21,8 +21,8 @@ from gemm_amax._core import formats, validation
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import Amax, Epilogue, Extent, GroupedProblem, Operand, ProductStrides
 from gemm_amax._core.route import NEVER
-from gemm_amax_kernels.common.arguments import Activation, Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.arguments import Activation, Bytes, Sizes, Strides
+from gemm_amax_kernels.config.formats import FORMATS
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 

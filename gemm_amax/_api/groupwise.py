@@ -9,8 +9,8 @@ from gemm_amax import _routes
 from gemm_amax._core import formats, validation
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import GroupwiseProblem, ProductStrides
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import WeightByte
+from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.config.formats import WeightByte
 
 
 def weight_byte(dtype: torch.dtype, subnormals: bool) -> WeightByte:

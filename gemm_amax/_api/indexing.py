@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from api_base import checks
-from gemm_amax_kernels.common.formats import Format
+from gemm_amax_kernels.config.formats import Format
 
 Entries = tuple[int | slice, ...]
 

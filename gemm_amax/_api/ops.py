@@ -23,7 +23,7 @@ from gemm_amax._api import (
     zero_blocks,
 )
 from gemm_amax._core import formats
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 # `torch.library.custom_op` would wrap each call in more Python than all the rest of it takes.
 _LIBRARY = torch.library.Library("gemm_amax", "DEF")

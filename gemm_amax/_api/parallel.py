@@ -9,7 +9,7 @@ from api_base import checks
 from api_base.tensors import contiguous_strides
 from api_base.torch_compat import is_dtensor
 from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.config.formats import ceil_div
 
 FEATURES = ("out_features", "in_features")
 

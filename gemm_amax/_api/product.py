@@ -20,8 +20,8 @@ from gemm_amax._api.quantizers import Quantizer
 from gemm_amax._core import formats, heuristics, validation
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import Amax, Epilogue, Extent, Operand, Problem, ProductStrides
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import BF16, F32, FORMATS
+from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.config.formats import BF16, F32, FORMATS
 
 
 class Options(NamedTuple):

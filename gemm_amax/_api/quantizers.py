@@ -21,9 +21,9 @@ from gemm_amax._core import formats, layouts, validation
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
 from gemm_amax._routes.reference import mse
-from gemm_amax_kernels.common.arguments import Bytes, Strides
-from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE, Format, Rounding, ceil_div
-from gemm_amax_kernels.quantize.config import QuantizeConfig
+from gemm_amax_kernels.config.arguments import Bytes, Strides
+from gemm_amax_kernels.config.formats import FORMATS, K_GRANULE, Format, Rounding, ceil_div
+from gemm_amax_kernels.config.quantize import QuantizeConfig
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 Shapes = tuple[tuple[int, ...], ...]

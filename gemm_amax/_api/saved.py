@@ -12,7 +12,7 @@ import torch
 from api_base import checks
 from gemm_amax._api.arguments import WIDE_DTYPES, check_format, check_tensor
 from gemm_amax._core import formats
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.config.formats import ceil_div
 
 VERSION = 2
 UNKNOWN_DTYPE = torch.bfloat16

@@ -18,7 +18,7 @@ from gemm_amax._api.arguments import (
     check_tensor,
 )
 from gemm_amax._core import formats, layouts
-from gemm_amax_kernels.common.formats import E8M0, FORMATS, K_GRANULE, Format, ceil_div
+from gemm_amax_kernels.config.formats import E8M0, FORMATS, K_GRANULE, Format, ceil_div
 
 
 @dataclass(eq=False, repr=False)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from api_base.gate import Passed
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 _NAN_CODE = 255
 # Of a word of elements, by their width: every bit but the signs.

@@ -8,7 +8,7 @@ from torch import Tensor
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
 from gemm_amax._checkpoint.readers import E8M0_ONE, inverted
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 _NAMES = {
     "nvfp4": ("weight_packed", "weight_scale", INVERSE_GLOBAL),

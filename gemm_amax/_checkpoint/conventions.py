@@ -13,7 +13,7 @@ from gemm_amax._checkpoint.checkpoint import Checkpoint, Gathered, Part
 from gemm_amax._checkpoint.readers import E8M0, FP4, FP8, WIDE, Reader
 from gemm_amax._checkpoint.scales import check_scales
 from gemm_amax._checkpoint.settings import Settings
-from gemm_amax_kernels.common.formats import MXFP4, MXFP8
+from gemm_amax_kernels.config.formats import MXFP4, MXFP8
 
 INVERSE_GLOBAL = "weight_global_scale"
 _MXFP6_BLOCK_BYTES = 24

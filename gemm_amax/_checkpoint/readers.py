@@ -12,7 +12,7 @@ from gemm_amax._checkpoint import stored
 from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
 from gemm_amax._checkpoint.scales import check_block_scales, check_scales
 from gemm_amax._core import formats
-from gemm_amax_kernels.common.formats import FORMATS, MXFP4, MXFP8, ceil_div
+from gemm_amax_kernels.config.formats import FORMATS, MXFP4, MXFP8, ceil_div
 
 # Dtypes, as safetensors spells them.
 WIDE = ("F64", "F32", "F16", "BF16")

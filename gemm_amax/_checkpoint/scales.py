@@ -3,7 +3,7 @@
 import torch
 
 from gemm_amax._core import formats
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 # The lowest byte that is NaN. Those above it in e4m3 have the sign set.
 _FIRST_NAN = {torch.float8_e4m3fn: 0x7F, torch.float8_e8m0fnu: 0xFF}

@@ -14,7 +14,7 @@ import torch
 
 from gemm_amax._checkpoint.checkpoint import Part
 from gemm_amax._core import formats, layouts
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_ROWS, FORMATS
+from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_ROWS, FORMATS
 
 _CERTAINTY = 10
 # Of each weight, so that its elements take little time and memory. Blocking moves no scale out of its atom.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gemm_amax_kernels.common.formats import BF16, E2M1, E2M1_MAGNITUDES, E4M3, E5M2, E8M0, F16, F32, Number
+from gemm_amax_kernels.config.formats import BF16, E2M1, E2M1_MAGNITUDES, E4M3, E5M2, E8M0, F16, F32, Number
 
 # By name, because torch.compile in torch 2.8 cannot look up a dataclass.
 _DTYPES = {

@@ -4,10 +4,10 @@ import functools
 import itertools
 
 from gemm_amax._core.problem import Tiling
-from gemm_amax_kernels.common.arguments import Schedule, Sizes
-from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS as WIDE_TILES
-from gemm_amax_kernels.streaming.config import TILE_TOKENS as STREAMING_TILES
+from gemm_amax_kernels.config.arguments import Schedule, Sizes
+from gemm_amax_kernels.config.formats import ceil_div
+from gemm_amax_kernels.config.narrow import TILE_TOKENS as STREAMING_TILES
+from gemm_amax_kernels.config.wide import TILE_TOKENS as WIDE_TILES
 
 Shape = tuple[int, int]
 

@@ -6,7 +6,7 @@ import torch
 
 from api_base import checks
 from gemm_amax._core.formats import pad
-from gemm_amax_kernels.common.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
 
 ATOM_SHAPE = (32, ATOM_ROWS // 32, ATOM_BLOCKS)
 # The atom view is the contiguous form, permuted so.

@@ -7,8 +7,8 @@ routes that can serve it and the kernels that they need. No problem holds a tens
 import enum
 from typing import Any, NamedTuple
 
-from gemm_amax_kernels.common.arguments import Activation, Layout, Sizes, Strides
-from gemm_amax_kernels.common.formats import E5M2, Blocking, Format, Number, Rounding, WeightByte
+from gemm_amax_kernels.config.arguments import Activation, Layout, Sizes, Strides
+from gemm_amax_kernels.config.formats import E5M2, Blocking, Format, Number, Rounding, WeightByte
 
 
 class Operand(NamedTuple):

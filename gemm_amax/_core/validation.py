@@ -10,16 +10,8 @@ from api_base import checks
 from api_base.tensors import TensorDesc
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem, ProductStrides, Tiling
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import (
-    BLOCKINGS,
-    E2M1,
-    K_GRANULE,
-    Blocking,
-    Format,
-    Number,
-    ceil_div,
-)
+from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.config.formats import BLOCKINGS, E2M1, K_GRANULE, Blocking, Format, Number, ceil_div
 
 NAMES = ("a", "b", "sfa", "sfb", "c", "amax")
 TILE_SIDES = (128, 256)

@@ -18,9 +18,9 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.quantize import Dequantize
 from gemm_amax._routes.reference import product
 from gemm_amax._routes.slots import AT
-from gemm_amax_kernels.common.arguments import Sizes, Strides
-from gemm_amax_kernels.common.formats import ATOM_ROWS, BF16, FORMATS, K_GRANULE, OUTPUTS, ceil_div
-from gemm_amax_kernels.finishing.config import FinishConfig, Span, Window
+from gemm_amax_kernels.config.arguments import Sizes, Strides
+from gemm_amax_kernels.config.finish import FinishConfig, Span, Window
+from gemm_amax_kernels.config.formats import ATOM_ROWS, BF16, FORMATS, K_GRANULE, OUTPUTS, ceil_div
 
 SLAB_BYTES = 64 * 2**20  # of decoded rows of B
 SUMS_BYTES = 64 * 2**20

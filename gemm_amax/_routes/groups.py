@@ -6,9 +6,9 @@ from api_base import launches
 from api_base.launches import Launch
 from gemm_amax._core.problem import Buffers, Extent, GroupedBuffers, GroupedProblem
 from gemm_amax._routes.slots import AT, NULL
-from gemm_amax_kernels.common.arguments import Bytes, ScaleRule
-from gemm_amax_kernels.common.formats import ATOM_ROWS, K_GRANULE, OUTPUTS, Rounding, ceil_div
-from gemm_amax_kernels.ragged.config import LANE_COLUMNS, Groups, Pitches, TableConfig, Target
+from gemm_amax_kernels.config.arguments import Bytes, ScaleRule
+from gemm_amax_kernels.config.formats import ATOM_ROWS, K_GRANULE, OUTPUTS, Rounding, ceil_div
+from gemm_amax_kernels.config.grouped import LANE_COLUMNS, Groups, Pitches, TableConfig, Target
 
 _MORE = GroupedBuffers(
     *launches.addresses(len(Buffers._fields + GroupedBuffers._fields))[len(Buffers._fields) :]

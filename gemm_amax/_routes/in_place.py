@@ -9,8 +9,8 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows, wide, wide_costs
-from gemm_amax_kernels.common.formats import FORMATS, OUTPUTS
-from gemm_amax_kernels.streaming.config import IN_PLACE_TILE_TOKENS, ScaledWeights, StreamConfig, Work
+from gemm_amax_kernels.config.formats import FORMATS, OUTPUTS
+from gemm_amax_kernels.config.narrow import IN_PLACE_TILE_TOKENS, ScaledWeights, StreamConfig, Work
 
 _WEIGHTS = rows.stored(tuple(FORMATS.values()))
 _MOST_ROWS = IN_PLACE_TILE_TOKENS[-1]

@@ -7,9 +7,9 @@ from api_base.launches import Launches
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
 from gemm_amax._core.route import Route
-from gemm_amax_kernels.common.arguments import ScaleRule
-from gemm_amax_kernels.common.formats import FORMATS, WIDE
-from gemm_amax_kernels.quantize.config import DequantizeConfig, QuantizeConfig, Source
+from gemm_amax_kernels.config.arguments import ScaleRule
+from gemm_amax_kernels.config.formats import FORMATS, WIDE
+from gemm_amax_kernels.config.quantize import DequantizeConfig, QuantizeConfig, Source
 
 # The kernels round both up to whole tiles, in 32 bits.
 LARGEST_SIZE = 2**31 - 256

@@ -14,17 +14,8 @@ from gemm_amax._routes import groups as grouping
 from gemm_amax._routes import ragged_costs, streaming
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs, rows, wide
-from gemm_amax_kernels.common.formats import (
-    BF16,
-    E4M3,
-    FORMATS,
-    MXFP4_16,
-    Format,
-    Number,
-    ceil_div,
-)
-from gemm_amax_kernels.common.weights import STEP_K, ScaledWeights
-from gemm_amax_kernels.ragged.config import (
+from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP4_16, Format, Number, ceil_div
+from gemm_amax_kernels.config.grouped import (
     ClearConfig,
     Groups,
     InPlaceConfig,
@@ -36,7 +27,8 @@ from gemm_amax_kernels.ragged.config import (
     TableConfig,
     Work,
 )
-from gemm_amax_kernels.streaming.config import TILE_WEIGHTS
+from gemm_amax_kernels.config.narrow import TILE_WEIGHTS
+from gemm_amax_kernels.config.weights import STEP_K, ScaledWeights
 
 _WORD_BYTES = 4
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from api_base.device import Device
 from gemm_amax._routes import groups as grouping
-from gemm_amax_kernels.common.formats import BF16
-from gemm_amax_kernels.ragged.config import (
+from gemm_amax_kernels.config.formats import BF16
+from gemm_amax_kernels.config.grouped import (
     Groups,
     NarrowConfig,
     NarrowFastConfig,

@@ -8,7 +8,7 @@ from api_base.tensors import ALIGNMENT
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import CombineProblem, ScatterProblem
 from gemm_amax._core.route import NEVER, Route
-from gemm_amax_kernels.common.formats import BF16, F32, WIDE, ceil_div
+from gemm_amax_kernels.config.formats import BF16, F32, WIDE, ceil_div
 from gemm_amax_kernels.routing.config import FEW_CHOICES, THREADS, Choices, RoutingConfig, Rows
 
 _SORT, _SCATTER, _DEAL = map(RoutingConfig, ("sort", "scatter", "deal"))

@@ -4,8 +4,8 @@ import functools
 
 from api_base import launches
 from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, Problem
-from gemm_amax_kernels.common.arguments import Affine, Bytes, Sizes
-from gemm_amax_kernels.common.formats import OUTPUTS
+from gemm_amax_kernels.config.arguments import Affine, Bytes, Sizes
+from gemm_amax_kernels.config.formats import OUTPUTS
 
 *_BUFFERS, _ROWS = launches.addresses(len(Buffers._fields) + 1)
 AT = Buffers(*_BUFFERS)

@@ -11,8 +11,8 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import (
+from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.config.formats import (
     BF16,
     BLOCKINGS,
     E2M1,
@@ -24,7 +24,7 @@ from gemm_amax_kernels.common.formats import (
     OUTPUTS,
     ceil_div,
 )
-from gemm_amax_kernels.streaming.config import (
+from gemm_amax_kernels.config.narrow import (
     PORTABLE_TILE_TOKENS,
     STEP_K,
     TILE_TOKENS,

@@ -9,7 +9,7 @@ from typing import Any
 from api_base import checks
 from gemm_amax._api.parallel import Sharding, sharding_of
 from gemm_amax.float8._config import Float8LinearConfig, products
-from gemm_amax_kernels.common.formats import MXFP8
+from gemm_amax_kernels.config.formats import MXFP8
 
 
 def checked_sharding(weight: Any, config: Float8LinearConfig) -> Sharding:

@@ -29,7 +29,7 @@ from gemm_amax.hf._manifest import Layer, Weight
 from gemm_amax.nn import _dense
 from gemm_amax.nn._joined import shared_amax
 from gemm_amax.nn._model_experts import interleaved
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 # An empty buffer. It goes to the module's device, and makes accelerate give the module its hook.
 _MARKER = "_device_marker"

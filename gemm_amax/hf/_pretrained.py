@@ -12,7 +12,7 @@ from gemm_amax._api.arguments import PRECISIONS
 from gemm_amax._checkpoint import configs
 from gemm_amax.hf import _classes
 from gemm_amax.hf._config import AsStored, BlockScaledConfig
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 # Where to find files and code. The configuration and the model both need them.
 _HUB_ARGUMENTS = (

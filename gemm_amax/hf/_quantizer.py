@@ -10,7 +10,7 @@ from transformers.quantizers.auto import register_quantizer
 from gemm_amax.hf import _methods, _reopen, _save, _save_pretrained
 from gemm_amax.hf._config import METHOD, AsStored, BlockScaledConfig
 from gemm_amax.hf._load import Loader
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 
 @register_quantizer(METHOD)

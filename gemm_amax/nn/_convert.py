@@ -22,7 +22,7 @@ from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._joined import shared_amax
 from gemm_amax.nn._linear import BlockScaledLinear
 from gemm_amax.nn._origin import Origin
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 
 def quantize_model(

@@ -18,7 +18,7 @@ from gemm_amax.nn._checks import check_options, in_autocast_dtype
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart
 from gemm_amax.nn._routing import combine, needs_gradient, scatter
 from gemm_amax.nn._weight import BlockScaledWeight, parts
-from gemm_amax_kernels.common.formats import FORMATS, K_GRANULE
+from gemm_amax_kernels.config.formats import FORMATS, K_GRANULE
 
 _SWIGLU = Gated()
 

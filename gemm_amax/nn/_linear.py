@@ -14,7 +14,7 @@ from gemm_amax._core.plan import remember
 from gemm_amax.nn._checks import check_options, in_autocast_dtype, quantize_weight
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart
 from gemm_amax.nn._weight import BlockScaledWeight, parts
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 _ELSEWHERE = object()  # for a bias that is no parameter now, as under FSDP or a parametrization
 _NAMES = ("input", "weight_elements", "weight_block_scales", "weight_tensor_scale", "bias")

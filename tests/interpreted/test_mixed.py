@@ -7,7 +7,7 @@ import torch
 
 from gemm_amax import gemm
 from gemm_amax._core import heuristics
-from gemm_amax_kernels.sm100.config import GemmConfig
+from gemm_amax_kernels.config.tcgen05 import GemmConfig
 from tests.interpreted.edits import editing, replace
 from tests.quantized import check_result, exact_operands, label, normal, product
 from tools.ptx_interpreter import Fault, Kind

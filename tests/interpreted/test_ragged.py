@@ -10,7 +10,7 @@ import torch
 
 from gemm_amax import Gated, gemm, grouped_gemm, quantize
 from gemm_amax._routes import ragged
-from gemm_amax_kernels.ragged.config import RaggedConfig
+from gemm_amax_kernels.config.grouped import RaggedConfig
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated

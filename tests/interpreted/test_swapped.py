@@ -10,7 +10,7 @@ from api_base.device import Device
 from gemm_amax import GemmAmax, gemm
 from gemm_amax._routes.sm100 import swapped
 from gemm_amax.nn import BlockScaledLinear
-from gemm_amax_kernels.swapped.config import SwappedConfig
+from gemm_amax_kernels.config.swapped import SwappedConfig
 from tests import test_numbers
 from tests.calls import only_route, run
 from tests.cases import Case

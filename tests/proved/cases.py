@@ -1,10 +1,10 @@
 """Small products, each of which takes the kernel down another path."""
 
-from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, E5M2, F16, F32, MXFP4, MXFP4_16, MXFP8, NVFP4
-from gemm_amax_kernels.ragged.native.config import NativeConfig
-from gemm_amax_kernels.sm100.config import GemmConfig
-from gemm_amax_kernels.swapped.config import SwappedConfig
+from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, E5M2, F16, F32, MXFP4, MXFP4_16, MXFP8, NVFP4
+from gemm_amax_kernels.config.native import NativeConfig
+from gemm_amax_kernels.config.swapped import SwappedConfig
+from gemm_amax_kernels.config.tcgen05 import GemmConfig
 from tools.proof.case import Case, RaggedCase, SplitCase
 
 

@@ -5,12 +5,12 @@ Each test breaks one function of the kernel's source, and compiles a case that p
 
 import pytest
 
-from gemm_amax_kernels.sm100.config import TensorMemoryPlan
+from gemm_amax_kernels.config.tcgen05 import TensorMemoryPlan
 from tests.proved.cases import WITH_C, WITHOUT_C
 
 pytestmark = [pytest.mark.proved, pytest.mark.compiler, pytest.mark.slow]
 
-BARRIERS = "gemm_amax_kernels.common.barriers"
+BARRIERS = "gemm_amax_kernels.arch.barriers"
 RACE = "potential_race", {"conflicting_accesses_unordered"}
 
 
@@ -31,7 +31,7 @@ def test_no_wait_before_a_staging_buffer_is_reused(prove, monkeypatch):
 
 @pytest.mark.parametrize("error", [-16, 16])
 def test_wrong_byte_count(prove, monkeypatch, error):
-    from gemm_amax_kernels.common import barriers
+    from gemm_amax_kernels.arch import barriers
 
     arrive = barriers.arrive_expecting
     monkeypatch.setattr(barriers, "arrive_expecting", lambda barrier, count: arrive(barrier, count + error))
@@ -47,7 +47,7 @@ def test_accumulator_released_one_chunk_early(prove, monkeypatch):
 
 
 def test_wrong_scale_index(prove, monkeypatch):
-    from gemm_amax_kernels.sm100 import tcgen05
+    from gemm_amax_kernels.arch import tcgen05
 
     select = tcgen05.with_scale_byte
     monkeypatch.setattr(tcgen05, "with_scale_byte", lambda instruction, byte: select(instruction, byte ^ 1))
@@ -55,8 +55,8 @@ def test_wrong_scale_index(prove, monkeypatch):
 
 
 def test_sums_that_are_written_after_the_clusters_barrier(prove, monkeypatch):
-    from gemm_amax_kernels.streaming import epilogue
-    from gemm_amax_kernels.swapped import gemm
+    from gemm_amax_kernels.epilogue import narrow as epilogue
+    from gemm_amax_kernels.gemm import swapped as gemm
 
     leave, store, put_off = gemm.leave_sums, epilogue.store_tokens, []
 
@@ -72,7 +72,7 @@ def test_sums_that_are_written_after_the_clusters_barrier(prove, monkeypatch):
 
 
 def test_a_split_that_is_left_out(prove, monkeypatch):
-    from gemm_amax_kernels.streaming import epilogue
+    from gemm_amax_kernels.epilogue import narrow as epilogue
 
     add = epilogue.add_ranks
     monkeypatch.setattr(epilogue, "add_ranks", lambda *given: add(*given[:-1], given[-1] - 1))
@@ -80,7 +80,7 @@ def test_a_split_that_is_left_out(prove, monkeypatch):
 
 
 def test_a_tile_that_stores_past_the_end_of_its_group(prove, monkeypatch):
-    from gemm_amax_kernels.ragged import output
+    from gemm_amax_kernels.epilogue import output
 
     store = output._store_as
     monkeypatch.setattr(

@@ -6,7 +6,7 @@ In sentryward's reference_binding.json, "left" is the reference and "right" is t
 import math
 from typing import Any, NamedTuple
 
-from gemm_amax_kernels.common.formats import E4M3, E5M2, E8M0, OUTPUTS, Number
+from gemm_amax_kernels.config.formats import E4M3, E5M2, E8M0, OUTPUTS, Number
 from tools.proof.case import Case
 
 _FP8_DTYPES = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2"}

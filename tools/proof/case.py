@@ -6,7 +6,7 @@ from typing import Any
 
 from gemm_amax._core import heuristics
 from gemm_amax._routes import groups
-from gemm_amax_kernels.common.arguments import (
+from gemm_amax_kernels.config.arguments import (
     FUNCTIONS,
     Activation,
     Affine,
@@ -17,7 +17,7 @@ from gemm_amax_kernels.common.arguments import (
     Sizes,
     Strides,
 )
-from gemm_amax_kernels.common.formats import (
+from gemm_amax_kernels.config.formats import (
     ATOM_BLOCKS,
     ATOM_BYTES,
     ATOM_ROWS,
@@ -29,9 +29,9 @@ from gemm_amax_kernels.common.formats import (
     Rounding,
     ceil_div,
 )
-from gemm_amax_kernels.ragged.config import Pitches, Target
-from gemm_amax_kernels.sm100.config import CTA_ROWS
-from gemm_amax_kernels.streaming.config import Work
+from gemm_amax_kernels.config.grouped import Pitches, Target
+from gemm_amax_kernels.config.narrow import Work
+from gemm_amax_kernels.config.tcgen05 import CTA_ROWS
 
 # Made-up addresses, by the launcher's names for them. Nothing reads them: they tell the buffers apart.
 _BUFFERS = ("a", "b", "sfa", "sfb", "c", "amax_word", "alpha", "bias", "table", "sfc")

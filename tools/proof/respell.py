@@ -6,7 +6,7 @@ They also keep the line numbers, so a finding points into the real PTX.
 
 import re
 
-from gemm_amax_kernels.common.formats import F32, Number
+from gemm_amax_kernels.config.formats import F32, Number
 
 
 def spell_out_abs(ptx: str) -> str:

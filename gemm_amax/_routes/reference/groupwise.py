@@ -9,7 +9,7 @@ from api_base.device import CPU, Device
 from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import GroupwiseProblem
 from gemm_amax._core.route import LAST_RESORT, Route
-from gemm_amax_kernels.common.formats import WeightByte
+from gemm_amax_kernels.config.formats import WeightByte
 
 MANTISSA_BITS = 3
 LARGEST = 480.0  # of DeepSpeed's bytes, whose code 127 it is

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemm_amax._core import formats, layouts
 from gemm_amax._routes.reference import quantize as reference
-from gemm_amax_kernels.common.formats import E2M1, E8M0, K_GRANULE, Format, Number, Rounding, ceil_div
+from gemm_amax_kernels.config.formats import E2M1, E8M0, K_GRANULE, Format, Number, Rounding, ceil_div
 
 # Where NVFP4 may put a block's largest magnitude. Of equal errors the first wins, so the usual 6 leads.
 _TARGETS = (6.0, 3.5, 4.0, 4.5, 5.0, 5.5, 6.5, 7.0)

@@ -10,8 +10,8 @@ from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, Operand, Problem
 from gemm_amax._core.route import LAST_RESORT, Route
-from gemm_amax_kernels.common.arguments import Sizes, Strides
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.config.arguments import Sizes, Strides
+from gemm_amax_kernels.config.formats import ceil_div
 
 
 def _lines(tensor: torch.Tensor, shape: tuple[int, int, int], strides: Strides) -> torch.Tensor:

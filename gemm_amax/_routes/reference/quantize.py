@@ -10,7 +10,7 @@ from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
 from gemm_amax._core.route import Route
-from gemm_amax_kernels.common.formats import (
+from gemm_amax_kernels.config.formats import (
     E2M1,
     E4M3,
     E8M0,

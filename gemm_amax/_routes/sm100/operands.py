@@ -11,8 +11,14 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, Buffers, GroupedProblem, Problem
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
-from gemm_amax_kernels.common.formats import ATOM_BYTES, MXFP4, MXFP8, Blocking, ceil_div
-from gemm_amax_kernels.sm100.config import MMA_K_BYTES, PADDED_ALIGNMENT, STAGE_K_BYTES, Atoms, PaddingConfig
+from gemm_amax_kernels.config.formats import ATOM_BYTES, MXFP4, MXFP8, Blocking, ceil_div
+from gemm_amax_kernels.config.tcgen05 import (
+    MMA_K_BYTES,
+    PADDED_ALIGNMENT,
+    STAGE_K_BYTES,
+    Atoms,
+    PaddingConfig,
+)
 
 _WEIGHTS = Buffers._fields.index("b")
 

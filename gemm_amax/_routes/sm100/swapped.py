@@ -7,10 +7,10 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Problem, Tiling
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes.sm100 import operands
-from gemm_amax_kernels.common.formats import BLOCKINGS, MXFP8, OUTPUTS, ceil_div
-from gemm_amax_kernels.sm100.config import CTA_ROWS
-from gemm_amax_kernels.streaming.config import Work
-from gemm_amax_kernels.swapped.config import TILE_TOKENS, SwappedConfig
+from gemm_amax_kernels.config.formats import BLOCKINGS, MXFP8, OUTPUTS, ceil_div
+from gemm_amax_kernels.config.narrow import Work
+from gemm_amax_kernels.config.swapped import TILE_TOKENS, SwappedConfig
+from gemm_amax_kernels.config.tcgen05 import CTA_ROWS
 
 _SPLITS = (1, 2, 3, 4)
 # Guesses, in the time of a step: a CTA's start and end, and what each split adds to those.

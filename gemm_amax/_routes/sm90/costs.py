@@ -11,9 +11,9 @@ from api_base.device import Device
 from api_base.occupancy import resident_clusters
 from gemm_amax._core import heuristics
 from gemm_amax._core.problem import Tiling
-from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.streaming.config import MAX_SPLITS, STEP_K, TILE_WEIGHTS
+from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.formats import ceil_div
+from gemm_amax_kernels.config.narrow import MAX_SPLITS, STEP_K, TILE_WEIGHTS
 
 _BYTES_PER_MICROSECOND = 4e6
 _LAUNCHES, _PASS = 3.0, 1.0

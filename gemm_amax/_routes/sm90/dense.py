@@ -14,9 +14,9 @@ from gemm_amax._core.route import Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs
-from gemm_amax_kernels.common.arguments import Bytes, Schedule, Sizes, Strides
-from gemm_amax_kernels.common.formats import BF16, BLOCKINGS, OUTPUTS, Number
-from gemm_amax_kernels.sm90.dense.config import BF16_BYTES, DecodeConfig, GemmConfig
+from gemm_amax_kernels.config.arguments import Bytes, Schedule, Sizes, Strides
+from gemm_amax_kernels.config.dense import BF16_BYTES, DecodeConfig, GemmConfig
+from gemm_amax_kernels.config.formats import BF16, BLOCKINGS, OUTPUTS, Number
 
 
 def gemm_kernels(output: Number, operand: Number = BF16) -> list[KernelConfig]:

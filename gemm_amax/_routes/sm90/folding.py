@@ -10,10 +10,10 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs, dense, rows
-from gemm_amax_kernels.common.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.common.formats import E2M1, E4M3, OUTPUTS, ceil_div
-from gemm_amax_kernels.sm90.dense.config import GemmConfig
-from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER, BothConfig, Job, Target
+from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
+from gemm_amax_kernels.config.dense import GemmConfig
+from gemm_amax_kernels.config.formats import E2M1, E4M3, OUTPUTS, ceil_div
+from gemm_amax_kernels.config.rows import NATURAL_ORDER, BothConfig, Job, Target
 
 _TILE = (128, 256)
 TILING = Tiling(_TILE)

@@ -10,12 +10,12 @@ from gemm_amax._routes import groups as grouping
 from gemm_amax._routes import streaming
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import dense, folding, rows, wide
-from gemm_amax_kernels.common.arguments import Bytes, Strides
-from gemm_amax_kernels.common.formats import BF16, E4M3
-from gemm_amax_kernels.common.weights import ScaledWeights
-from gemm_amax_kernels.fused.config import FusedDenseConfig, FusedWideConfig
-from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER, Target
-from gemm_amax_kernels.sm90.wide.config import TILE_TOKENS
+from gemm_amax_kernels.config.arguments import Bytes, Strides
+from gemm_amax_kernels.config.formats import BF16, E4M3
+from gemm_amax_kernels.config.fused import FusedDenseConfig, FusedWideConfig
+from gemm_amax_kernels.config.rows import NATURAL_ORDER, Target
+from gemm_amax_kernels.config.weights import ScaledWeights
+from gemm_amax_kernels.config.wide import TILE_TOKENS
 
 
 def _bare(problem: GroupedProblem) -> Problem:

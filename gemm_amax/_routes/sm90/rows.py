@@ -7,9 +7,9 @@ from api_base.launches import WORKSPACE, Launch
 from gemm_amax._core.problem import Operand, Problem
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
-from gemm_amax_kernels.common.arguments import Affine, Bytes, Strides
-from gemm_amax_kernels.common.formats import BF16, FORMATS, WIDE, Format, Number, ceil_div
-from gemm_amax_kernels.sm90.rows.config import Job, RowsConfig, Target
+from gemm_amax_kernels.config.arguments import Affine, Bytes, Strides
+from gemm_amax_kernels.config.formats import BF16, FORMATS, WIDE, Format, Number, ceil_div
+from gemm_amax_kernels.config.rows import Job, RowsConfig, Target
 
 LARGEST_COUNT = 2**31 - 1  # of rows, each of which may have a CTA
 _LINE_BYTES = 128  # of L2

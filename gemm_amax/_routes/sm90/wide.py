@@ -12,10 +12,10 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm90 import costs, rows, wide_costs
-from gemm_amax_kernels.common.formats import BF16, E2M1, E4M3, FORMATS, OUTPUTS, Format, Number
-from gemm_amax_kernels.common.weights import ScaledWeights
-from gemm_amax_kernels.sm90.rows.config import NATURAL_ORDER
-from gemm_amax_kernels.sm90.wide.config import PAIR, TILE_TOKENS, Shares, WideConfig, Work, partial_bytes
+from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, FORMATS, OUTPUTS, Format, Number
+from gemm_amax_kernels.config.rows import NATURAL_ORDER
+from gemm_amax_kernels.config.weights import ScaledWeights
+from gemm_amax_kernels.config.wide import PAIR, TILE_TOKENS, Shares, WideConfig, Work, partial_bytes
 
 IN_PLACE = Operand(BF16)
 

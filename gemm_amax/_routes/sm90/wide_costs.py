@@ -7,9 +7,9 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gemm_amax_kernels.common.arguments import Sizes
-from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.sm90.wide.config import PAIR, STEP_K, TILE_TOKENS, TILE_WEIGHTS, Shares
+from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.formats import ceil_div
+from gemm_amax_kernels.config.wide import PAIR, STEP_K, TILE_TOKENS, TILE_WEIGHTS, Shares
 
 # The bits of the tensor cores' operands, of the stored weights and of C, and whether there is an amax.
 Kind = tuple[int, int, int, bool]

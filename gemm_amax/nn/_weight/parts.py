@@ -12,7 +12,7 @@ from api_base.tensors import ALIGNMENT
 from gemm_amax._api.arguments import as_global_scale
 from gemm_amax._api.tensor import BlockScaledTensor, assemble
 from gemm_amax._core import formats
-from gemm_amax_kernels.common.formats import FORMATS, ceil_div
+from gemm_amax_kernels.config.formats import FORMATS, ceil_div
 
 Parts = tuple[Tensor, Tensor, Tensor | None]
 

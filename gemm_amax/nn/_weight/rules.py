@@ -16,7 +16,7 @@ from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.nn._weight import parts
 from gemm_amax.nn._weight.tensor import BlockScaledWeight
 from gemm_amax.nn._weight.values import FROZEN, Values, by_values
-from gemm_amax_kernels.common.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS
 
 Rule = Callable[..., Any]
 _RULES: dict[str, Rule] = {}

@@ -9,7 +9,7 @@ from torch import Tensor
 from api_base.torch_compat import is_dtensor, local_part
 from gemm_amax._core.formats import pad
 from gemm_amax.nn._weight import parts
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.config.formats import ceil_div
 
 
 def local(weight: Any) -> Any:

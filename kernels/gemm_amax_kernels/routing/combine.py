@@ -8,9 +8,10 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.common import affine, convert, memory
-from gemm_amax_kernels.common.formats import WIDE, Number
-from gemm_amax_kernels.common.memory import CHUNK_BYTES
+from gemm_amax_kernels.arch import convert, memory
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
+from gemm_amax_kernels.config.formats import WIDE, Number
+from gemm_amax_kernels.epilogue import affine
 from gemm_amax_kernels.routing.config import RoutingConfig, Rows
 from gemm_amax_kernels.routing.rows import AT_ONCE, Copy, find_chunk, find_copies, launch_options
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemm_amax_kernels.common.formats import Number
+from gemm_amax_kernels.config.formats import Number
 
 THREADS = 128  # of `scatter`, `deal` and `combine`
 FEW_CHOICES = 128  # the most for `deal`: four to a lane

@@ -9,9 +9,9 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import memory
-from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.common.memory import CHUNK_BYTES
+from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
+from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.routing import sort
 from gemm_amax_kernels.routing.config import FEW_CHOICES, THREADS, Choices, RoutingConfig, Rows
 from gemm_amax_kernels.routing.rows import AT_ONCE, find_chunk, launch_options

@@ -6,10 +6,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import memory, scheduler
-from gemm_amax_kernels.common.formats import ceil_div
-from gemm_amax_kernels.common.memory import CHUNK_BYTES
+from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
+from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.routing.config import THREADS, Rows
+from gemm_amax_kernels.scheduler import static as scheduler
 
 AT_ONCE = 8  # choices whose loads are in flight together
 

@@ -5,8 +5,8 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int64, Uint32
 
-from gemm_amax_kernels.common import memory
-from gemm_amax_kernels.common.memory import CHUNK_BYTES
+from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.routing.config import RoutingConfig, Rows
 from gemm_amax_kernels.routing.rows import AT_ONCE, Copy, find_chunk, find_copies, launch_options
 

@@ -9,8 +9,8 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.common import memory, ptx
-from gemm_amax_kernels.common.formats import ceil_div
+from gemm_amax_kernels.arch import memory, ptx
+from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.routing.config import FEW_CHOICES, Choices, RoutingConfig
 
 MOST_WARPS = 32  # so that each has a lane

@@ -1,0 +1,1 @@
+"""The hardware's instructions: PTX, TMA, barriers and pipelines, and the three MMAs."""

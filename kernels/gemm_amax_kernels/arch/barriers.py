@@ -1,0 +1,109 @@
+"""mbarriers, and the ring of buffers that a producer and a consumer pass between them."""
+
+from typing import Any, NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Int32, Uint32
+
+from gemm_amax_kernels.arch import ptx
+
+BARRIER_BYTES = 8
+
+
+def init(barrier: Int32, arrivals: Any) -> None:
+    ptx.emit("mbarrier.init.shared::cta.b64 [$0], $1;", barrier, Int32(arrivals))
+
+
+def wait(barrier: Int32, parity: Uint32) -> None:
+    """Block until the phase of this parity is over."""
+    ptx.emit(
+        """{
+        .reg .pred over;
+        retry:
+        mbarrier.try_wait.parity.shared::cta.b64 over, [$0], $1;
+        @!over bra retry;
+        }""",
+        barrier,
+        parity,
+    )
+
+
+def arrive(barrier: Int32, when: Any = None) -> None:
+    ptx.emit("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
+
+
+def arrive_expecting(barrier: Int32, copied_bytes: int | Int32, when: Any = None) -> None:
+    """Arrive, and hold the phase open until TMA has delivered that many bytes."""
+    ptx.emit(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", barrier, Int32(copied_bytes), when=when
+    )
+
+
+def in_cta(address: Int32, rank: Int32) -> Int32:
+    """The same place in the shared memory of another CTA of the cluster."""
+    return ptx.compute(Int32, "mapa.shared::cluster.u32 $0, $1, $2;", address, rank)
+
+
+def arrive_in_cta(barrier: Int32, rank: Int32, when: Any = None) -> None:
+    ptx.emit("mbarrier.arrive.shared::cluster.b64 _, [$0];", in_cta(barrier, rank), when=when)
+
+
+def sync_cluster() -> None:
+    cute.arch.cluster_arrive()
+    cute.arch.cluster_wait()
+
+
+def meet_cluster() -> None:
+    """`sync_cluster`, where no access to memory has to be ordered."""
+    cute.arch.cluster_arrive_relaxed()
+    cute.arch.cluster_wait()
+
+
+class Ring(NamedTuple):
+    """`stages` buffers, each with a "full" and an "empty" barrier.
+
+    Both sides count the buffers they have handled. That count, the `turn`, gives the stage and the
+    barrier's phase, so the ring has no state of its own.
+    """
+
+    barriers: Int32
+    stages: int
+
+    def init(self, fillers: Any, drainers: Any) -> None:
+        for turn in range(self.stages):
+            init(self.full(turn), fillers)
+            init(self.empty(turn), drainers)
+
+    def end(self) -> Int32:
+        return self.barriers + 2 * self.stages * BARRIER_BYTES
+
+    def stage(self, turn: Any) -> Int32:
+        return Int32(Uint32(turn) % self.stages)
+
+    def full(self, turn: Any) -> Int32:
+        return self.barriers + self.stage(turn) * BARRIER_BYTES
+
+    def empty(self, turn: Any) -> Int32:
+        return self.full(turn) + self.stages * BARRIER_BYTES
+
+    def wait_full(self, turn: Any) -> None:
+        wait(self.full(turn), self._lap(turn))
+
+    def wait_empty(self, turn: Any) -> None:
+        # This waits for the previous lap. A new barrier counts "lap -1" as over, so the first is free.
+        wait(self.empty(turn), self._lap(turn) ^ 1)
+
+    def release(self, turn: Any, ctas: int = 1, when: Any = True) -> None:
+        """Once for the warp."""
+        if ctas == 1:
+            arrive(self.empty(turn), when=(cute.arch.lane_idx() == 0) & when)
+        else:
+            self.release_in_cluster(turn, ctas, when)
+
+    def release_in_cluster(self, turn: Any, ctas: Any, when: Any = True) -> None:
+        """For a stage that the loaders of 1 or 2 CTAs write to. Lane i tells that of CTA i."""
+        lane = cute.arch.lane_idx()
+        arrive_in_cta(self.empty(turn), lane & (ctas - 1), when=(lane < ctas) & when)
+
+    def _lap(self, turn: Any) -> Uint32:
+        return (Uint32(turn) // self.stages) & 1

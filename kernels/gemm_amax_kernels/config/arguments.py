@@ -1,0 +1,93 @@
+"""What a kernel learns at run time. The host fills these with integers; in a kernel they are registers.
+
+Sizes, strides, the fp8 flavour and the cluster shape are all here, so none of them costs a compile.
+"""
+
+import math
+from typing import NamedTuple, NewType
+
+from gemm_amax_kernels.config.formats import Number, Rounding
+
+# An `int` field is 32 bits wide in a kernel, and a `Bytes` field 64.
+Bytes = NewType("Bytes", int)
+
+
+class Sizes(NamedTuple):
+    """In elements, also where two of them share a byte."""
+
+    m: int
+    n: int
+    k: int
+    l: int
+
+
+class Strides(NamedTuple):
+    """From one contiguous line of a matrix to the next, and from one matrix of a batch to the next."""
+
+    line: Bytes
+    batch: Bytes
+
+
+class Layout(NamedTuple):
+    """How A or B is stored."""
+
+    strides: Strides
+    k_major: int
+    is_e5m2: int
+
+
+class Affine(NamedTuple):
+    """C = (sum × a_rows[row]) × (a_global × b_global[column] × factor × alpha[column]) + bias[column].
+
+    That is if `active`. An address of 0 leaves its term out, and a step of 0 gives all columns the first
+    value. `a_rows` and `b_global` run on through the batches. `bias_type` is an index into `formats.OUTPUTS`.
+    """
+
+    active: int = 0
+    factor: float = 1.0
+    a_global: Bytes = Bytes(0)
+    b_global: Bytes = Bytes(0)
+    alpha: Bytes = Bytes(0)
+    alpha_step: int = 0
+    bias: Bytes = Bytes(0)
+    bias_type: int = 0
+    a_rows: Bytes = Bytes(0)
+    b_step: int = 0
+
+
+FUNCTIONS = ("", "relu", "relu2", "gelu", "gelu_tanh", "silu")
+
+
+class Activation(NamedTuple):
+    """`function` is an index into `FUNCTIONS`. The others are as in the public `Gated`."""
+
+    function: int = 0
+    is_gated: int = 0
+    alpha: float = 1.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+class ScaleRule(NamedTuple):
+    """A `Rounding`, for one type of element."""
+
+    offset: int
+    largest_for_byte_zero: float
+    infinity_byte: int
+
+    @classmethod
+    def of(cls, rounding: Rounding, element: Number) -> "ScaleRule":
+        return cls(
+            rounding.offset(element), rounding.largest_for_byte_zero(element), rounding.infinity_byte(element)
+        )
+
+
+class Schedule(NamedTuple):
+    """C is cut into patches, each of `cluster_m` × `cluster_n` CTA tiles, which `clusters` share."""
+
+    cluster_m: int
+    cluster_n: int
+    clusters: int
+    patches_m: int
+    patches_n: int
+    patches: int

@@ -1,0 +1,118 @@
+"""What is fixed when the pass over A is compiled, and what it learns at run time."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from gemm_amax_kernels.config.arguments import Bytes, Layout, Sizes
+from gemm_amax_kernels.config.formats import BF16, E4M3, Blocking, Format, Number, ceil_div
+
+STEP_K = 128  # rows are padded with zeros to whole steps
+RUN = 16  # values to a thread at a time
+MAX_THREADS = 1024
+NATURAL_ORDER = 0
+LEAST_SHARED_BYTES = 4 * MAX_THREADS // 32  # a word for each warp
+_SHARED_KILOBYTES, _MAX_CTAS = 228, 32  # of an SM
+_SHARING_THREADS, _CTAS_TO_FILL_AN_SM = 256, 8
+
+
+class Target(NamedTuple):
+    """Contiguous rows, and a float32 scale for each unless `scales` is null.
+
+    `order` is natural, or the bits of the weights that a kernel will decode a block to a lane.
+    """
+
+    tokens: Bytes
+    scales: Bytes
+    order: int
+
+
+class Job(NamedTuple):
+    """A K-major operand whose K is a multiple of 16. Any `row_scales` go into those that the pass makes."""
+
+    values: Bytes
+    block_scales: Bytes
+    row_scales: Bytes
+    sizes: Sizes
+    layout: Layout
+    target: Target
+
+
+class Spread(NamedTuple):
+    """How rows are dealt to CTAs."""
+
+    row_threads: int
+    cta_rows: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class RowsConfig:
+    """A block-scaled `source`, or a plain one that is first `rounded_to` a format."""
+
+    source: Blocking | Number
+    rounded_to: Format | None = None
+    operand: Number = BF16
+
+    module: ClassVar[str] = "gemm_amax_kernels.passes.rewrite"
+
+    @property
+    def name(self) -> str:
+        via = f"_via_{self.rounded_to.name}" if self.rounded_to else ""
+        return f"rows_{self.source.name}{via}_to_{self.operand.name}"
+
+    @property
+    def blocking(self) -> Blocking:
+        blocking = self.rounded_to.blocking if self.rounded_to else self.source
+        assert isinstance(blocking, Blocking)
+        return blocking
+
+    @property
+    def plain(self) -> Number:
+        assert isinstance(self.source, Number)
+        return self.source
+
+    @property
+    def makes_scales(self) -> bool:
+        return self.operand == E4M3 or bool(self.rounded_to and self.rounded_to.has_global_scale)
+
+    @property
+    def held_runs(self) -> int:
+        """A thread keeps so many in registers while the CTA finds the row's largest value."""
+        return 2 if self.rounded_to else 4
+
+    def spread(self, rows: int, k: int, sm_count: int | None) -> Spread:
+        """With no `sm_count` it leaves room on its SMs for the next kernel to start.
+
+        Short rows share a CTA if they are many, or the rate at which CTAs start would be the limit.
+        """
+        threads = min(32 * ceil_div(k, 32 * RUN * self.held_runs), MAX_THREADS)
+        if sm_count is None:
+            return Spread(threads, 1, LEAST_SHARED_BYTES)
+        together = max(min(_SHARING_THREADS // threads, rows // (_CTAS_TO_FILL_AN_SM * sm_count)), 1)
+        return Spread(threads, together, _share_of_an_sm(ceil_div(rows, together), sm_count))
+
+    def line_bytes(self, k: int) -> int:
+        return ceil_div(k, STEP_K) * STEP_K * self.operand.bits // 8
+
+
+@dataclass(frozen=True)
+class BothConfig:
+    """Two block-scaled operands in one launch."""
+
+    a: RowsConfig
+    b: RowsConfig
+
+    module: ClassVar[str] = "gemm_amax_kernels.passes.both"
+
+    @property
+    def name(self) -> str:
+        return f"{self.a.name}_and_{self.b.name}"
+
+
+def _share_of_an_sm(all_ctas: int, sm_count: int) -> int:
+    """Shared memory for a CTA to ask for, so that no SM takes more than its share of the rows.
+
+    The pass starts while the kernel before it is ending, and would crowd onto the first few SMs to be free.
+    """
+    ctas = min(ceil_div(all_ctas, sm_count), _MAX_CTAS)
+    return (_SHARED_KILOBYTES // ctas - 1) * 1024  # the system takes one for each CTA

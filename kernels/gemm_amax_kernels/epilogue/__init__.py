@@ -1,0 +1,1 @@
+"""From the sums to C: scale and bias, activation, amax, quantizing, and the stores."""

@@ -1,0 +1,71 @@
+"""The epilogues that models use most, for which a kernel has code with no run-time choices left in it."""
+
+import math
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64
+
+from gemm_amax_kernels.config.arguments import FUNCTIONS
+from gemm_amax_kernels.config.formats import BF16, E4M3, F32, OUTPUTS, Number
+from gemm_amax_kernels.epilogue.output import Finish
+
+
+class Case(NamedTuple):
+    function: str
+    is_gated: bool
+    output: Number
+    has_scales: bool = False
+    is_bare: bool = False  # whether its gate has no limit and no offset
+
+
+COMMON = (
+    Case("", False, BF16),
+    Case("", False, F32),
+    Case("silu", True, BF16),
+    Case("silu", True, E4M3, has_scales=True),
+    Case("silu", True, E4M3, has_scales=True, is_bare=True),
+)
+ANY = len(COMMON)  # the number of the last case, which takes all the rest
+OF_GROUPS = (0, 1, 2, 3)  # those that the ragged kernels have
+# Those of a fused `gemm`, with the most common first. On an H100, code past a kernel's first 64 KB or so
+# comes from memory only as it is reached, which takes some 8 µs for an epilogue. The wide kernel's products
+# are too short to hide that, so it does without a third case.
+OF_FUSED_WIDE, OF_FUSED_DENSE = (3, 2), (4, 2, 3)
+
+
+def has_scales(number: int) -> bool:
+    """Whether C is known to have them."""
+    return number != ANY and COMMON[number].has_scales
+
+
+def find(finish: Finish, among: tuple[int, ...] = OF_GROUPS) -> Int32:
+    """The first that fits."""
+    (_, activation, target), found = finish, Int32(ANY)
+    for number in reversed(among):
+        case = COMMON[number]
+        is_it = (activation.function == FUNCTIONS.index(case.function)) & (
+            activation.is_gated == int(case.is_gated)
+        )
+        is_it &= target.output == OUTPUTS.index(case.output)
+        is_it &= target.scales != 0 if case.has_scales else target.scales == 0
+        if case.is_bare:
+            is_it &= (activation.limit == math.inf) & (activation.up_offset == 0.0)
+        found = cutlass.select_(is_it, Int32(number), found)
+    return found
+
+
+def fix(finish: Finish, number: int) -> Finish:
+    """With constants in place of what the case decides, so that the compiler drops the other branches."""
+    if number == ANY:
+        return finish
+    (terms, activation, target), case = finish, COMMON[number]
+    activation = activation._replace(
+        function=Int32(FUNCTIONS.index(case.function)), is_gated=Int32(case.is_gated)
+    )
+    scales = target.scales if case.has_scales else Int64(0)
+    return Finish(
+        terms,
+        activation,
+        target._replace(output=Int32(OUTPUTS.index(case.output)), scales=scales, bound=Int64(0)),
+    )

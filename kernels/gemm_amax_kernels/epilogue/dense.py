@@ -1,0 +1,99 @@
+"""From wgmma's accumulators to C and amax."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64
+
+from gemm_amax_kernels.arch import convert, memory, wgmma
+from gemm_amax_kernels.arch.tma import TensorMap
+from gemm_amax_kernels.config.arguments import Affine, Sizes
+from gemm_amax_kernels.config.dense import GemmConfig
+from gemm_amax_kernels.epilogue import affine, amax
+from gemm_amax_kernels.epilogue.staging import Boxes
+from gemm_amax_kernels.scheduler.static import Tile
+
+
+class Factors(NamedTuple):
+    """All that the sums are multiplied by. Only a folded B has scales for its rows."""
+
+    terms: Affine
+    b_row_scales: Int64
+
+
+def boxes(config: GemmConfig) -> Boxes:
+    return Boxes(config.output, config.warp_rows, config.tile_n)
+
+
+def fetch_factors(
+    config: GemmConfig, factors: Factors, sizes: Sizes, tile: Tile, warp: Int32
+) -> list[Float32]:
+    """One column's scale and bias, then the scales of the thread's two rows. The MMAs hide these loads."""
+    column = tile.column + cute.arch.thread_idx()[0]
+    scale, bias = affine.fetch_terms(factors.terms, column, sizes.n, tile.batch)
+    row = tile.row + warp * config.warp_rows + wgmma.first_of_thread()[0]
+    if config.operand.bits == 8:
+        scale *= affine.fetch_row_scale(factors.b_row_scales, column, sizes.n, tile.batch)
+    rows = [
+        affine.fetch_row_scale(factors.terms.a_rows, each, sizes.m, tile.batch) for each in (row, row + 8)
+    ]
+    return [scale, bias, *rows]
+
+
+def apply_factors(config: GemmConfig, acc: cute.Tensor, fetched: list[Float32]) -> None:
+    scale, bias, *row_scales = fetched
+    table = memory.shared_base() + config.terms_offset
+    affine.share(table, 32 * config.math_warps, [(scale, bias)], config.tile_n)
+    for start in range(0, cute.size(acc), 4):
+        columns = affine.read_pair(table, wgmma.first_of_thread()[1] + wgmma.offset(start)[1])
+        for index in range(start, start + 4):
+            acc[index] = affine.apply(acc[index] * row_scales[index // 2 % 2], columns[index % 2])
+
+
+@cute.jit
+def store_tile(
+    config: Constexpr[GemmConfig],
+    acc: cute.Tensor,
+    c_map: TensorMap,
+    sizes: Sizes,
+    tile: Tile,
+    warp: Int32,
+    largest: Float32,
+) -> Float32:
+    """Store this warp's rows, and return `largest` with them included."""
+    part = Tile(tile.row + warp * config.warp_rows, tile.column, tile.batch)
+    rows_left, columns_left = sizes.m - part.row, sizes.n - part.column
+    if (rows_left < config.warp_rows) | (columns_left < config.tile_n):
+        _clear_outside(acc, rows_left, columns_left)
+    buffers = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
+    for box in cutlass.range_constexpr(boxes(config).per_tile):
+        largest = _store_box(boxes(config), box, acc, buffers, c_map, part, largest)
+    return largest
+
+
+def _clear_outside(acc: cute.Tensor, rows_left: Int32, columns_left: Int32) -> None:
+    """TMA pads with zeros, but zero times an infinite element is a NaN that amax must not see."""
+    first_row, first_column = wgmma.first_of_thread()
+    for index in range(cute.size(acc)):
+        row, column = wgmma.offset(index)
+        inside = (row < rows_left - first_row) & (column < columns_left - first_column)
+        acc[index] = cutlass.select_(inside, acc[index], Float32(0))
+
+
+def _store_box(
+    cut: Boxes, box: int, acc: cute.Tensor, buffers: Int32, c_map: TensorMap, part: Tile, largest: Float32
+) -> Float32:
+    count = cut.columns // 2
+    values = [acc[box * count + index] for index in range(count)]
+    first_row, first_column = wgmma.first_of_thread()
+    pair_bytes = cut.output.bits // 4
+    buffer = cut.claim(buffers, box)
+    for index in range(0, count, 2):
+        row, column = wgmma.offset(index)
+        byte = ((first_column >> 1) + column // 2) * pair_bytes
+        cut.write(
+            buffer, first_row + row, byte, convert.narrow(values[index : index + 2], cut.output), pair_bytes
+        )
+    cut.send(buffer, c_map, part.row, part.column + box * cut.columns, part.batch)
+    return amax.of([largest, *values])

@@ -1,0 +1,136 @@
+"""Add up the splits of K, and write C and amax.
+
+Every crew leaves its sums in shared memory, a line for each token. The warps of the cluster then share
+the tokens out, and each reads its token's line from all CTAs in the order of their ranks. So the result
+does not depend on timing, and needs no memory that must be cleared.
+"""
+
+import itertools
+import math
+from typing import Protocol
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+
+from gemm_amax_kernels.arch import barriers, convert, memory, wgmma
+from gemm_amax_kernels.config.arguments import Affine, Sizes
+from gemm_amax_kernels.config.formats import F32, OUTPUTS, Number
+from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS, StreamConfig, Work
+from gemm_amax_kernels.epilogue import affine, amax
+from gemm_amax_kernels.mainloop.narrow.layout import Place
+
+LANE_COLUMNS = TILE_WEIGHTS // 32
+_MATH_BARRIER = 1
+_RANKS_IN_FLIGHT = 4
+
+
+class Sums(Protocol):
+    """What the rest of the epilogue needs of a kernel's config."""
+
+    @property
+    def tile_tokens(self) -> int: ...
+    @property
+    def crews(self) -> int: ...
+    @property
+    def math_warps(self) -> int: ...
+
+
+def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
+    """This overwrites the stages, so every math warp must be done with them."""
+    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
+    first = memory.shared_base() + (crew * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
+    for index in range(cute.size(acc)):
+        lower, token = wgmma.offset(index)
+        memory.store(
+            "shared",
+            first + 4 * rows[lower // 8] + token * SUMS_PITCH,
+            [(acc[index] * 2.0**config.weights.gain).bitcast(Uint32)],
+            4,
+        )
+
+
+def first_column(place: Place) -> Int32:
+    return place.weight_row + LANE_COLUMNS * cute.arch.lane_idx()
+
+
+def fetch_terms(terms: Affine, sizes: Sizes, place: Place) -> list[affine.ColumnTerms]:
+    return [
+        affine.fetch_terms(terms, first_column(place) + index, sizes.n, place.batch)
+        for index in range(LANE_COLUMNS)
+    ]
+
+
+def lines_of_warp(config: Sums, sizes: Sizes, work: Work, place: Place, warp: Int32) -> tuple[Int32, Int32]:
+    """The warp's first line of sums, and the end of those that belong to a token."""
+    first = (warp * work.splits + cute.arch.block_idx_in_cluster()) * work.parts
+    return first, cutlass.min(config.tile_tokens, sizes.m * work.parts - place.token_row)
+
+
+@cute.jit
+def store_tokens(
+    config: Constexpr[Sums],
+    c: Int64,
+    terms: Affine,
+    column_terms: list[affine.ColumnTerms],
+    sizes: Sizes,
+    work: Work,
+    place: Place,
+    warp: Int32,
+) -> Float32:
+    """Returns the largest magnitude that the thread stored."""
+    column, largest = first_column(place), Float32(0)
+    first, end = lines_of_warp(config, sizes, work, place, warp)
+    for line in cutlass.range(first, end, config.math_warps * work.splits * work.parts, unroll=1):
+        token = (place.token_row + line) >> (work.parts - 1)
+        row_scale = affine.fetch_row_scale(terms.a_rows, token, sizes.m, place.batch)
+        sums = add_splits(config, line, work.splits)
+        if work.parts == 2:
+            sums = add_parts(sums, add_splits(config, line + 1, work.splits))
+        values = finish([total * row_scale for total in sums], column_terms, sizes.n - column)
+        largest = amax.of([largest, *values])
+        row = memory.line_address(c, work.c_strides, token, place.batch)
+        if column < sizes.n:
+            for index in cutlass.range_constexpr(len(OUTPUTS)):
+                if work.output == index:
+                    store(OUTPUTS[index], row, column, values)
+    return largest
+
+
+def add_parts(highs: list[Float32], lows: list[Float32]) -> list[Float32]:
+    """Beside an infinite high part, the low part may be a NaN from one of its zeros."""
+    return [
+        cutlass.select_(amax.of([high]) == math.inf, high, high + low)
+        for high, low in zip(highs, lows, strict=True)
+    ]
+
+
+@cute.jit
+def add_splits(config: Constexpr[Sums], line: Int32, splits: Int32) -> list[Float32]:
+    sums = [Float32(0)] * LANE_COLUMNS
+    for first in cutlass.range(0, splits, _RANKS_IN_FLIGHT, unroll=1):
+        sums = add_ranks(config, sums, line, first, splits)
+    return sums
+
+
+def add_ranks(config: Sums, sums: list[Float32], line: Int32, first: Int32, splits: Int32) -> list[Float32]:
+    address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
+    for later, crew in itertools.product(range(_RANKS_IN_FLIGHT), range(config.crews)):
+        source = (
+            barriers.in_cta(address, cutlass.min(first + later, splits - 1))
+            + crew * config.tile_tokens * SUMS_PITCH
+        )
+        words = memory.load("shared::cluster", source, 4 * LANE_COLUMNS, when=first + later < splits)
+        sums = [total + value for total, value in zip(sums, convert.widen(words, F32), strict=True)]
+    return sums
+
+
+def finish(sums: list[Float32], terms: list[affine.ColumnTerms], columns_left: Int32) -> list[Float32]:
+    """Columns past N become zero. If they are stored, it is into the padding of C's row."""
+    values = map(affine.apply, sums, terms)
+    return [cutlass.select_(index < columns_left, value, Float32(0)) for index, value in enumerate(values)]
+
+
+def store(output: Number, row: Int64, column: Int32, values: list[Float32]) -> None:
+    size = LANE_COLUMNS * output.bits // 8
+    memory.store("global", row + Int64((column >> 2) * size), convert.narrow(values, output), size)

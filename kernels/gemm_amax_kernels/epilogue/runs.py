@@ -1,0 +1,90 @@
+"""From a run of 32 finished values of one token, all in one thread, to C and its scales."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+
+from gemm_amax_kernels.arch import convert, memory
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
+from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.formats import E4M3, MXFP8, NVFP4
+from gemm_amax_kernels.config.grouped import Target
+from gemm_amax_kernels.epilogue import amax, output
+from gemm_amax_kernels.epilogue.output import Finish, Spot
+from gemm_amax_kernels.formats import scales
+
+LENGTH = MXFP8.size
+
+
+@cute.jit
+def store(
+    run: list[Float32],
+    finish: Finish,
+    whole: Float32,
+    spot: Spot,
+    sizes: Sizes,
+    native_fp4: Constexpr[bool] = False,
+) -> Float32:
+    """Returns the largest magnitude that it stored."""
+    tops = [amax.of(run[: NVFP4.size]), amax.of(run[NVFP4.size :])]
+    if finish.target.scales != 0:
+        run = _scaled(run, tops, whole, finish.target, spot, sizes.m, sizes.n >> finish.activation.is_gated)
+    output.store([run], finish.target, [spot], native_fp4)
+    return cutlass.select_(spot.is_inside, amax.of(tops), Float32(0))
+
+
+def store_in_pairs(
+    run: list[Float32], target: Target, spot: Spot, is_other_inside: Boolean, sizes: Sizes
+) -> Float32:
+    """`store` for a gated MXFP8 C, where an odd lane has the token after its neighbour's.
+
+    A run is one sector of memory, and a lane can store only half of that at once. So the two trade halves,
+    and fill one sector at a time.
+    """
+    top, is_odd = amax.of(run), cute.arch.lane_idx() & 1 == 1
+    byte, factor = scales.power_of_two(top, target.rule)
+    _store_scales(byte, LENGTH, target, spot, sizes.m, sizes.n >> 1)
+    words = convert.narrow([convert.multiply(value, factor) for value in run], E4M3)
+
+    def pick(if_even: list, if_odd: list) -> list:
+        return [cutlass.select_(is_odd, odd, even) for even, odd in zip(if_even, if_odd, strict=True)]
+
+    low, high = words[:4], words[4:]
+    traded = [Uint32(cute.arch.shuffle_sync_bfly(word, 1)) for word in pick(high, low)]
+    start = target.c + Int64(Uint32(spot.token - Int32(is_odd))) * target.line
+    start += Int64(spot.column + Int32(is_odd) * CHUNK_BYTES)
+    wanted = pick([spot.is_inside, is_other_inside], [is_other_inside, spot.is_inside])
+    memory.store("global", start, pick(low, traded), CHUNK_BYTES, when=wanted[0])
+    memory.store("global", start + target.line, pick(traded, high), CHUNK_BYTES, when=wanted[1])
+    return cutlass.select_(spot.is_inside, top, Float32(0))
+
+
+@cute.jit
+def _scaled(
+    run: list[Float32],
+    tops: list[Float32],
+    whole: Float32,
+    target: Target,
+    spot: Spot,
+    rows: Int32,
+    columns: Int32,
+) -> list[Float32]:
+    """Store the scales of two blocks of NVFP4, or of one of an MX format, and divide the values by them."""
+    low, high = Float32(1), Float32(1)
+    if target.bound != 0:
+        first, low = scales.two_level(tops[0], whole)
+        second, high = scales.two_level(tops[1], whole)
+        _store_scales(first | second << 8, NVFP4.size, target, spot, rows, columns)
+    else:
+        byte, low = scales.power_of_two(amax.of(tops), target.rule)
+        high = low
+        _store_scales(byte, MXFP8.size, target, spot, rows, columns)
+    return [convert.multiply(value, (low, high)[index // NVFP4.size]) for index, value in enumerate(run)]
+
+
+def _store_scales(codes: Uint32, block: int, target: Target, spot: Spot, rows: Int32, columns: Int32) -> None:
+    bits = block.bit_length() - 1
+    address = memory.scale_address(
+        target.scales, rows, columns >> bits, spot.token, spot.column >> bits, Int32(0)
+    )
+    memory.store("global", address, [codes], LENGTH // block, when=spot.is_inside)

@@ -1,0 +1,137 @@
+"""The epilogue: four warps that take a finished accumulator to C and amax, while the next is being filled.
+
+A thread owns one row of the tile, and reads it 32 columns at a time.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64
+
+from gemm_amax_kernels.arch import convert, memory, tcgen05, tma
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
+from gemm_amax_kernels.arch.tma import TensorMap
+from gemm_amax_kernels.config.arguments import Affine, Schedule, Sizes
+from gemm_amax_kernels.config.tcgen05 import (
+    CHUNK_COLUMNS,
+    CTA_ROWS,
+    EPILOGUE_WARPS,
+    WARP_ROWS,
+    GemmConfig,
+    MainLoop,
+)
+from gemm_amax_kernels.epilogue import affine, amax, staging
+from gemm_amax_kernels.epilogue.staging import Boxes
+from gemm_amax_kernels.mainloop.tcgen05 import cta
+from gemm_amax_kernels.scheduler import static as scheduler
+from gemm_amax_kernels.scheduler.static import Tile
+
+
+def boxes(config: GemmConfig) -> Boxes:
+    return Boxes(config.output, WARP_ROWS, config.tile_n, config.box_line_bytes)
+
+
+@cute.jit
+def store_tiles(
+    config: Constexpr[GemmConfig],
+    tmem: Int32,
+    c_map: TensorMap,
+    amax_word: Int64,
+    terms: Affine,
+    sizes: Sizes,
+    schedule: Schedule,
+    warp: Int32,
+) -> None:
+    if cute.arch.thread_idx()[0] == 0:
+        tma.prefetch(c_map)
+    seat = scheduler.find_seat(schedule)
+    largest = Float32(0)
+    tile_turn = Int32(0)
+    for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
+        tile = scheduler.find_tile(schedule, seat, patch, CTA_ROWS, config.tile_n)
+        part = Tile(tile.row + warp * WARP_ROWS, tile.column, tile.batch)
+        if terms.active:
+            share_terms(config, terms, tile.column, sizes.n, tile.batch)
+        row_scale = affine.fetch_row_scale(terms.a_rows, part.row + cute.arch.lane_idx(), sizes.m, tile.batch)
+        with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_turn, largest)
+        # Rows and columns outside C hold products of padding, which may be NaN.
+        largest = cutlass.select_(part.row + cute.arch.lane_idx() < sizes.m, with_row, largest)
+        tile_turn += 1
+    amax.publish(largest, amax_word)
+    staging.drain()
+
+
+def share_terms(config: MainLoop, terms: Affine, first: Int32, n: Int32, batch: Int32) -> None:
+    """Columns outside C get the terms of the nearest."""
+    thread = cute.arch.thread_idx()[0]
+    columns = [cutlass.max(first + thread + start, 0) for start in range(0, config.tile_n, CTA_ROWS)]
+    table = memory.shared_base() + config.terms_offset
+    fetched = [affine.fetch_terms(terms, column, n, batch) for column in columns]
+    affine.share(table, CTA_ROWS, fetched, config.tile_n)
+
+
+def store_tile(
+    config: GemmConfig,
+    tmem: Int32,
+    c_map: TensorMap,
+    terms: Affine,
+    row_scale: Float32,
+    sizes: Sizes,
+    part: Tile,
+    warp: Int32,
+    tile_turn: Int32,
+    largest: Float32,
+) -> Float32:
+    plan, cut = config.tensor_memory, boxes(config)
+    acc = cta.await_accumulator(config, tmem, warp, tile_turn)
+    buffers = memory.shared_base() + config.staging_offset + warp * (config.staging_bytes // EPILOGUE_WARPS)
+    reverse = cta.reading_order(config, tile_turn, CHUNK_COLUMNS)
+    chunks_per_box = cut.columns // CHUNK_COLUMNS
+    for chunk in range(config.tile_n // CHUNK_COLUMNS):
+        column = (chunk * CHUNK_COLUMNS) ^ reverse
+        values = tcgen05.load_chunk(acc + column)
+        if chunk + 1 == plan.chunks_before_release:
+            cta.release_accumulator(config, tile_turn)
+        values = finish_chunk(config, values, terms.active, row_scale, column)
+        largest = include_chunk(largest, values, sizes.n - part.column - column)
+        box, place = divmod(chunk, chunks_per_box)
+        if place == 0:
+            buffer = cut.claim(buffers, box)
+        in_box = column & (cut.columns - 1)
+        write_chunk(cut, buffer, in_box, values)
+        if place + 1 == chunks_per_box:
+            cut.send(buffer, c_map, part.row, part.column + column - in_box, part.batch)
+    return largest
+
+
+@cute.jit
+def finish_chunk(
+    config: Constexpr[MainLoop], values: list[Float32], active: Int32, row_scale: Float32, column: Int32
+) -> list[Float32]:
+    if active:
+        values = apply_terms(memory.shared_base() + config.terms_offset, values, row_scale, column)
+    return values
+
+
+def apply_terms(table: Int32, values: list[Float32], row_scale: Float32, column: Int32) -> list[Float32]:
+    terms = [each for index in range(0, len(values), 2) for each in affine.read_pair(table, column + index)]
+    return list(map(affine.apply, (value * row_scale for value in values), terms))
+
+
+@cute.jit
+def include_chunk(largest: Float32, values: list[Float32], columns_left: Int32) -> Float32:
+    if columns_left >= CHUNK_COLUMNS:
+        largest = amax.of([largest, *values])
+    else:
+        largest = amax.of([largest, *clear_from(values, columns_left)])
+    return largest
+
+
+def clear_from(values: list[Float32], first: Int32) -> list[Float32]:
+    return [cutlass.select_(index < first, value, Float32(0)) for index, value in enumerate(values)]
+
+
+def write_chunk(cut: Boxes, buffer: Int32, column: Int32, values: list[Float32]) -> None:
+    words = convert.narrow(values, cut.output, native_fp4=True)
+    start = (column >> 1) * (cut.output.bits // 4)
+    for index in range(0, len(words), 4):
+        cut.write(buffer, cute.arch.lane_idx(), start + 4 * index, words[index : index + 4], CHUNK_BYTES)

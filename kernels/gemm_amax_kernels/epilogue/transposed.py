@@ -1,0 +1,134 @@
+"""From the sums of Cᵀ to `lines`. The terms are applied in registers, and shared memory then transposes."""
+
+from typing import Any
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Uint32
+
+from gemm_amax_kernels.arch import memory, wgmma
+from gemm_amax_kernels.config.arguments import Affine, Sizes
+from gemm_amax_kernels.config.formats import NVFP4, ceil_div
+from gemm_amax_kernels.config.grouped import NarrowConfig, Pitches
+from gemm_amax_kernels.config.narrow import CREW_WARPS, SUMS_PITCH
+from gemm_amax_kernels.epilogue import affine, amax, cases, lines, output
+from gemm_amax_kernels.epilogue.affine import ColumnTerms
+from gemm_amax_kernels.epilogue.lines import Lines
+from gemm_amax_kernels.epilogue.output import Finish
+from gemm_amax_kernels.epilogue.wide import Fetched, apply_terms
+from gemm_amax_kernels.scheduler.grouped.schedule import Tile
+
+_MATH_BARRIER = 1
+_PAST_ALL_TOKENS = 2**30
+Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
+
+
+def fetch(acc: cute.Tensor, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches) -> Fetched:
+    """Where there is no such expert, column or token, the terms are those of the nearest."""
+    tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, 2 * cute.size(acc), 32)]
+    scales = [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens]
+    return Fetched(_fetch_columns(terms, tile, rows, sizes, pitches), scales)
+
+
+@cute.jit
+def _fetch_columns(
+    terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches
+) -> list[ColumnTerms]:
+    upper, lower = (Float32(1), Float32(0)), (Float32(1), Float32(0))
+    if terms.active:
+        own = output.of_expert(terms, tile.expert, sizes.l, pitches)
+        upper = affine.fetch_terms(own, cutlass.max(tile.first_column + rows[0], 0), sizes.n, Int32(0))
+        lower = affine.fetch_terms(own, cutlass.max(tile.first_column + rows[1], 0), sizes.n, Int32(0))
+    return [upper, lower]
+
+
+@cute.jit
+def finish_tile(
+    config: Constexpr[Any],
+    acc: cute.Tensor,
+    rows: Rows,
+    fetched: Fetched,
+    finish: Finish,
+    tile: Tile,
+    sizes: Sizes,
+    parts: Int32,
+) -> Float32:
+    """Returns the largest magnitude that the thread stored."""
+    scale(config, acc, fetched, finish.terms, tile)
+    case, count, largest = cases.find(finish), count_lines(acc, tile), Float32(0)
+    for index in cutlass.range_constexpr(len(cases.OF_GROUPS) + 1):
+        number = (*cases.OF_GROUPS, cases.ANY)[index]
+        if case == number:
+            largest = store_batches(
+                config, number, acc, rows, cases.fix(finish, number), tile, count, sizes, parts
+            )
+    return largest
+
+
+@cute.jit
+def scale(config: Constexpr[Any], acc: cute.Tensor, fetched: Fetched, terms: Affine, tile: Tile) -> None:
+    """A tile with no steps keeps its zeros."""
+    if tile.steps > 0:
+        apply_terms(config, acc, terms, fetched)
+
+
+def count_lines(acc: cute.Tensor, tile: Tile) -> Int32:
+    return cute.arch.make_warp_uniform(cutlass.min(2 * cute.size(acc), tile.end_line - tile.first_line))
+
+
+@cute.jit
+def store_batches(
+    config: Constexpr[Any],
+    case: Constexpr[int],
+    acc: cute.Tensor,
+    rows: Rows,
+    finish: Finish,
+    tile: Tile,
+    count: Int32,
+    sizes: Sizes,
+    parts: Int32,
+) -> Float32:
+    whole, largest = output.global_scale(finish.target), Float32(0)
+    batches, share = ceil_div(2 * cute.size(acc), config.batch_lines), config.batch_lines // CREW_WARPS
+    for index in cutlass.range(batches, unroll=1 if case == cases.ANY else batches):
+        if index * config.batch_lines < count:
+            _sync_math_warps()  # with the readers of the lines before
+            for candidate in cutlass.range_constexpr(batches):
+                if index == candidate:
+                    _leave_lines(config, acc, rows, candidate)
+            _sync_math_warps()
+            own, batch = _own_warp(config) * share, _batch(config, tile, index, count, parts)
+            largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
+    return largest
+
+
+def _own_warp(config: Any) -> Int32:
+    """If a branch on it might diverge, ptxas keeps the next main loop out of uniform registers.
+
+    The exact narrow loops of one crew do not mind. They are quicker without the shuffle, except for the MX
+    formats with an SM to themselves.
+    """
+    can_do_without = isinstance(config, NarrowConfig) and not config.is_fast and config.crews == 1
+    if can_do_without and (config.ctas_per_sm == 2 or config.weights.blocking == NVFP4):
+        return cute.arch.thread_idx()[0] >> 5
+    return cute.arch.make_warp_uniform(cute.arch.warp_idx())
+
+
+def _sync_math_warps() -> None:
+    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * CREW_WARPS)
+
+
+def _leave_lines(config: Any, acc: cute.Tensor, rows: Rows, batch: int) -> None:
+    start = memory.shared_base() + config.sums_offset + wgmma.first_of_thread()[1] * SUMS_PITCH
+    for index in range(cute.size(acc)):
+        lower, line = wgmma.offset(index)
+        if line // config.batch_lines == batch:
+            address = start + 4 * rows[lower // 8] + line % config.batch_lines * SUMS_PITCH
+            memory.store("shared", address, [acc[index].bitcast(Uint32)], 4)
+
+
+def _batch(config: Any, tile: Tile, index: Int32, count: Int32, parts: Int32) -> Lines:
+    """Where a token takes two lines, the first has its sums."""
+    first, end = ((tile.first_line + line) >> (parts - 1) for line in (index * config.batch_lines, count))
+    to_odd = 1 + (parts - 1) * (_PAST_ALL_TOKENS - 1)
+    return Lines(memory.shared_base() + config.sums_offset, tile.first_column, first, end, 3 - parts, to_odd)

@@ -1,0 +1,1 @@
+"""The four GEMM kernels: their warps' roles, registers and launches. Start reading here."""

@@ -1,0 +1,1 @@
+"""How each GEMM kernel loads a stage of K and multiplies it."""

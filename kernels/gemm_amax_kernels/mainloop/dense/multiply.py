@@ -1,0 +1,84 @@
+"""A math warpgroup's pass along K, for its 64 rows of one tile."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Int32
+
+from gemm_amax_kernels.arch import memory, wgmma
+from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.memory import LINE_BYTES
+from gemm_amax_kernels.config.dense import GemmConfig
+from gemm_amax_kernels.mainloop.dense import totals
+
+# Registers hold the sums of a whole tile and the partial sums of this many of its columns.
+PROMOTED_COLUMNS = 128
+
+
+def operand_ring(config: GemmConfig) -> Ring:
+    return Ring(memory.shared_base() + config.barrier_offset, config.stages)
+
+
+def stage(config: GemmConfig, turn: Int32) -> tuple[Int32, Int32]:
+    """Where its tiles of A and B are."""
+    a = memory.shared_base() + operand_ring(config).stage(turn) * config.stage_bytes
+    return a, a + config.a_bytes
+
+
+def _start(
+    config: GemmConfig, acc: cute.Tensor, turn: Int32, warp: Int32, column: int, accumulate: Boolean | bool
+) -> None:
+    a, b = stage(config, turn)
+    a += (warp >> 2) * wgmma.ROWS * LINE_BYTES
+    wgmma.multiply_shared(config.operand, acc, a, b + column * LINE_BYTES, accumulate)
+
+
+@cute.jit
+def accumulate(
+    config: Constexpr[GemmConfig],
+    acc: cute.Tensor,
+    first_turn: Int32,
+    steps: Int32,
+    warp: Int32,
+    ctas: Int32,
+) -> None:
+    """The 16-bit tensor cores sum in float32 themselves."""
+    for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
+        operand_ring(config).wait_full(turn)
+        _start(config, acc, turn, warp, 0, accumulate=turn > first_turn)
+        # One stage stays in flight, so the tensor cores never idle. The one before it is done.
+        wgmma.wait(1)
+        operand_ring(config).release_in_cluster(turn - 1, ctas, when=turn > first_turn)
+    wgmma.wait(0)
+    operand_ring(config).release_in_cluster(first_turn + steps - 1, ctas)
+
+
+@cute.jit
+def promote(
+    config: Constexpr[GemmConfig],
+    acc: cute.Tensor,
+    first_turn: Int32,
+    steps: Int32,
+    warp: Int32,
+    ctas: Int32,
+) -> None:
+    """The FP8 tensor cores keep only about 14 bits of a sum, so each stage's are added up in float32 here.
+
+    While one warpgroup adds, the other has the tensor cores. It awaits the next stage during its own MMAs.
+    """
+    partial = wgmma.accumulators(PROMOTED_COLUMNS)
+    totals.clear(acc, never=steps < 0)
+    operand_ring(config).wait_full(first_turn)
+    for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
+        for column in cutlass.range_constexpr(0, config.tile_n, PROMOTED_COLUMNS):
+            _start(config, partial, turn, warp, column, accumulate=False)
+            if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
+                operand_ring(config).wait_full(turn + Int32(turn + 1 != first_turn + steps))
+            wgmma.wait(0)
+            if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
+                operand_ring(config).release_in_cluster(turn, ctas)
+            _add(acc, column // 2, partial)
+
+
+def _add(acc: cute.Tensor, start: int, partial: cute.Tensor) -> None:
+    for index in range(cute.size(partial)):
+        acc[start + index] += partial[index]

@@ -1,0 +1,26 @@
+"""The float32 totals to which the FP8 main loop adds each step's sums.
+
+Even and odd registers are in two banks, and an addition is quicker if it reads from both. ptxas does not see
+to that. But the words of a wide load go to consecutive registers, as wgmma's sums do. So a load whose
+neighbouring words are swapped puts each total in the other bank, even if it never runs.
+"""
+
+import cutlass.cute as cute
+from cutlass import Boolean, Float32
+
+from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
+
+
+@cute.jit
+def clear(totals: cute.Tensor, never: Boolean) -> None:
+    """The compiler must not know that `never` is false."""
+    totals.fill(0.0)
+    if never:
+        _load_swapped(totals)
+
+
+def _load_swapped(totals: cute.Tensor) -> None:
+    for start in range(0, cute.size(totals), 4):
+        for later, word in enumerate(memory.load("shared", memory.shared_base() + 4 * start, CHUNK_BYTES)):
+            totals[start + later ^ 1] = word.bitcast(Float32)

@@ -1,0 +1,56 @@
+"""Where the stages are, and which weights of a stage a thread has."""
+
+from typing import NamedTuple
+
+import cutlass.cute as cute
+from cutlass import Boolean, Int32
+
+from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.config.formats import ATOM_BYTES
+from gemm_amax_kernels.config.wide import TILE_WEIGHTS, WideConfig
+
+
+class Stage(NamedTuple):
+    tokens: Int32
+    weights: Int32
+    scales: Int32
+
+
+def ring(config: WideConfig) -> Ring:
+    return Ring(memory.shared_base() + config.barrier_offset, config.stages)
+
+
+def staging(config: WideConfig) -> Int32:
+    return memory.shared_base()
+
+
+def stage(config: WideConfig, turn: Int32) -> Stage:
+    index, tokens = ring(config).stage(turn), staging(config) + config.staging_bytes
+    weights = tokens + config.stages * config.token_bytes
+    scales = weights + config.stages * config.weight_bytes
+    return Stage(
+        tokens + index * config.token_bytes,
+        weights + index * config.weight_bytes,
+        scales + index * ATOM_BYTES,
+    )
+
+
+def first_weight() -> Int32:
+    """A thread has this row of the tile and the next, which are neighbours in a row of C."""
+    return (cute.arch.thread_idx()[0] >> 1) & (TILE_WEIGHTS - 2)
+
+
+def is_swapped() -> Boolean:
+    """Whether the second of them serves as wgmma's upper row.
+
+    Even rows alone would lie in half of the banks. So quads take turns, as do quads that are 4 apart.
+    """
+    quad = cute.arch.lane_idx() >> 2
+    return ((quad ^ (quad >> 2)) & 1) != 0
+
+
+def thread_rows() -> tuple[Int32, Int32]:
+    """The upper and the lower row."""
+    upper = first_weight() + Int32(is_swapped())
+    return upper, upper ^ 1

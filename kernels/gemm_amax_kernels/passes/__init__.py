@@ -1,0 +1,1 @@
+"""The kernels that run before or after a GEMM, or alone: quantizing, preparing A, finishing C."""

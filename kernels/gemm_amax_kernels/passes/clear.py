@@ -1,0 +1,29 @@
+"""Clear amax and the count of claims, for a product that has no other launch. Either may be null.
+
+A memset would keep the product from starting early.
+"""
+
+import cutlass
+import cutlass.cute as cute
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int64, Uint32
+
+from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.config.grouped import ClearConfig
+
+
+@cute.jit
+def launch(
+    config: Constexpr[ClearConfig], amax_word: cute.Pointer, claims: cute.Pointer, stream: CUstream
+) -> None:
+    kernel(amax_word.toint(), claims.toint()).launch(
+        grid=(1, 1, 1), block=(32, 1, 1), preferred_smem_carveout=100, stream=stream, use_pdl=True
+    )
+
+
+@cute.kernel
+def kernel(amax_word: Int64, claims: Int64) -> None:
+    cute.arch.griddepcontrol_launch_dependents()
+    cute.arch.griddepcontrol_wait()
+    word = cutlass.select_(cute.arch.lane_idx() == 0, amax_word, claims)
+    memory.store("global", word, [Uint32(0)], 4, when=(cute.arch.lane_idx() < 2) & (word != 0))

@@ -1,1 +1,0 @@
-"""Conversions between plain and block-scaled tensors. The same code serves every architecture."""

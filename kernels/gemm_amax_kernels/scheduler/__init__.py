@@ -1,0 +1,1 @@
+"""Which work tiles a CTA computes, and how the CTAs that share a tile's K add their sums."""
