@@ -15,8 +15,8 @@ import torch
 
 from api_base import cache
 from gemm_amax import _build
-from gemm_amax_kernels.config.dense import DecodeConfig
 from gemm_amax_kernels.config.formats import MXFP4, NVFP4
+from gemm_amax_kernels.config.passes import DecodeConfig
 from tests.calls import python
 
 pytestmark = pytest.mark.compiler
@@ -26,7 +26,7 @@ LOAD = """
 import sys
 from api_base import cache
 from gemm_amax_kernels.config.formats import NVFP4
-from gemm_amax_kernels.config.dense import DecodeConfig
+from gemm_amax_kernels.config.passes import DecodeConfig
 assert all(map(callable, cache.load(DecodeConfig(NVFP4), "sm_90a")))
 print("compiled" if sys.modules.get("cutlass") else "cached")
 """

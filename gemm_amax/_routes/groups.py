@@ -8,7 +8,8 @@ from gemm_amax._core.problem import Buffers, Extent, GroupedBuffers, GroupedProb
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.config.arguments import Bytes, ScaleRule
 from gemm_amax_kernels.config.formats import ATOM_ROWS, K_GRANULE, OUTPUTS, Rounding, ceil_div
-from gemm_amax_kernels.config.grouped import LANE_COLUMNS, Groups, Pitches, TableConfig, Target
+from gemm_amax_kernels.config.grouped import LANE_COLUMNS, Groups, Pitches, Target
+from gemm_amax_kernels.config.passes import TableConfig
 
 _MORE = GroupedBuffers(
     *launches.addresses(len(Buffers._fields + GroupedBuffers._fields))[len(Buffers._fields) :]

@@ -16,18 +16,16 @@ from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs, rows, wide
 from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP4_16, Format, Number, ceil_div
 from gemm_amax_kernels.config.grouped import (
-    ClearConfig,
     Groups,
     InPlaceConfig,
     NarrowConfig,
     NarrowFastConfig,
-    OpeningConfig,
     RaggedConfig,
     RaggedWideConfig,
-    TableConfig,
     Work,
 )
 from gemm_amax_kernels.config.narrow import TILE_WEIGHTS
+from gemm_amax_kernels.config.passes import ClearConfig, OpeningConfig, TableConfig
 from gemm_amax_kernels.config.weights import STEP_K, ScaledWeights
 
 _WORD_BYTES = 4

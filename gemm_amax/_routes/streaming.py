@@ -30,9 +30,9 @@ from gemm_amax_kernels.config.narrow import (
     TILE_TOKENS,
     ScaledWeights,
     StreamConfig,
-    TokensConfig,
     Work,
 )
+from gemm_amax_kernels.config.passes import TokensConfig
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 MOST_PORTABLE_ROWS = 128

@@ -8,7 +8,8 @@ import torch
 
 from gemm_amax import Gated, gemm, grouped_gemm, quantize
 from gemm_amax._routes.sm100 import ragged
-from gemm_amax_kernels.config.native import NativeConfig, RealignConfig
+from gemm_amax_kernels.config.native import NativeConfig
+from gemm_amax_kernels.config.passes import RealignConfig
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated

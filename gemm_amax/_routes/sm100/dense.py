@@ -12,7 +12,8 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._core.validation import TILE_SIDES
 from gemm_amax._routes.sm100 import operands
 from gemm_amax_kernels.config.formats import BLOCKINGS, MXFP8, OUTPUTS
-from gemm_amax_kernels.config.tcgen05 import CTA_ROWS, GemmConfig, PaddingConfig
+from gemm_amax_kernels.config.passes import PaddingConfig
+from gemm_amax_kernels.config.tcgen05 import CTA_ROWS, GemmConfig
 
 
 def _config(problem: Problem, tile: tuple[int, int]) -> GemmConfig:

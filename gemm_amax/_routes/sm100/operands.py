@@ -12,13 +12,8 @@ from gemm_amax._core.problem import Amax, Buffers, GroupedProblem, Problem
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT
 from gemm_amax_kernels.config.formats import ATOM_BYTES, MXFP4, MXFP8, Blocking, ceil_div
-from gemm_amax_kernels.config.tcgen05 import (
-    MMA_K_BYTES,
-    PADDED_ALIGNMENT,
-    STAGE_K_BYTES,
-    Atoms,
-    PaddingConfig,
-)
+from gemm_amax_kernels.config.passes import PaddingConfig
+from gemm_amax_kernels.config.tcgen05 import MMA_K_BYTES, PADDED_ALIGNMENT, STAGE_K_BYTES, Atoms
 
 _WEIGHTS = Buffers._fields.index("b")
 

@@ -14,8 +14,9 @@ from gemm_amax._routes.slots import AT
 from gemm_amax._routes.sm100 import operands
 from gemm_amax_kernels.config.arguments import Schedule
 from gemm_amax_kernels.config.formats import ATOM_BYTES, MXFP4, MXFP8, NVFP4
-from gemm_amax_kernels.config.grouped import Groups, TableConfig
-from gemm_amax_kernels.config.native import NativeConfig, RealignConfig
+from gemm_amax_kernels.config.grouped import Groups
+from gemm_amax_kernels.config.native import NativeConfig
+from gemm_amax_kernels.config.passes import RealignConfig, TableConfig
 from gemm_amax_kernels.config.tcgen05 import CHUNK_COLUMNS, CTA_ROWS
 
 TILES = ((128, 128), (128, 256), (256, 256))

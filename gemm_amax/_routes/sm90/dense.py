@@ -15,8 +15,9 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.sm90 import costs
 from gemm_amax_kernels.config.arguments import Bytes, Schedule, Sizes, Strides
-from gemm_amax_kernels.config.dense import BF16_BYTES, DecodeConfig, GemmConfig
+from gemm_amax_kernels.config.dense import BF16_BYTES, GemmConfig
 from gemm_amax_kernels.config.formats import BF16, BLOCKINGS, OUTPUTS, Number
+from gemm_amax_kernels.config.passes import DecodeConfig
 
 
 def gemm_kernels(output: Number, operand: Number = BF16) -> list[KernelConfig]:

@@ -13,9 +13,9 @@ from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes.slots import NO_TERMS, NULL
 from gemm_amax._routes.sm90 import costs, dense
 from gemm_amax_kernels.config.arguments import Sizes
-from gemm_amax_kernels.config.dense import DecodeGroupwiseConfig
 from gemm_amax_kernels.config.formats import BF16, F16, OUTPUTS, Number, WeightByte
 from gemm_amax_kernels.config.narrow import TILE_TOKENS, GroupwiseWeights, StreamConfig, Work
+from gemm_amax_kernels.config.passes import DecodeGroupwiseConfig
 
 C, A, WEIGHT, SCALES = launches.addresses(4)
 

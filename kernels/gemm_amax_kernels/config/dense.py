@@ -3,33 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gemm_amax_kernels.config.formats import BF16, TERM_BYTES, Blocking, Number, WeightByte
+from gemm_amax_kernels.config.formats import BF16, TERM_BYTES, Number
 
 SHARED_MEMORY_BYTES = 227 * 1024
 BF16_BYTES = 2
-
-
-@dataclass(frozen=True)
-class DecodeConfig:
-    blocking: Blocking
-
-    module: ClassVar[str] = "gemm_amax_kernels.passes.decode"
-
-    @property
-    def name(self) -> str:
-        return f"decode_{self.blocking.name}"
-
-
-@dataclass(frozen=True)
-class DecodeGroupwiseConfig:
-    byte: WeightByte
-    output: Number
-
-    module: ClassVar[str] = "gemm_amax_kernels.passes.decode_groupwise"
-
-    @property
-    def name(self) -> str:
-        return f"decode_groupwise_{self.byte.value}_{self.output.name}"
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,7 @@ from gemm_amax_kernels.config.narrow import (
     SUMS_PITCH,
     TILE_WEIGHTS,
     StreamConfig,
-    TokensConfig,
 )
-from gemm_amax_kernels.config.rows import RowsConfig
 from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, ScaledWeights
 from gemm_amax_kernels.config.wide import MATH_WARPS, WideConfig
 
@@ -71,33 +69,6 @@ class Target(NamedTuple):
     bound: Bytes
     global_scale: Bytes
     rule: ScaleRule
-
-
-@dataclass(frozen=True)
-class TableConfig:
-    module: ClassVar[str] = "gemm_amax_kernels.scheduler.grouped.table"
-    name: ClassVar[str] = "ragged_table"
-
-
-@dataclass(frozen=True)
-class ClearConfig:
-    module: ClassVar[str] = "gemm_amax_kernels.passes.clear"
-    name: ClassVar[str] = "ragged_clear"
-
-
-@dataclass(frozen=True)
-class OpeningConfig:
-    tokens: TokensConfig | RowsConfig
-
-    @property
-    def module(self) -> str:
-        return "gemm_amax_kernels.passes.opening_" + (
-            "rows" if isinstance(self.tokens, RowsConfig) else "tokens"
-        )
-
-    @property
-    def name(self) -> str:
-        return f"ragged_table_and_{self.tokens.name}"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.config.arguments import Strides
-from gemm_amax_kernels.config.formats import BF16, Blocking, Number, WeightByte
+from gemm_amax_kernels.config.formats import BF16, Number, WeightByte
 from gemm_amax_kernels.config.weights import STEP_K, ScaledWeights
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
@@ -47,20 +47,6 @@ class GroupwiseWeights:
     @property
     def name(self) -> str:
         return f"groupwise_{self.byte.value}"
-
-
-@dataclass(frozen=True)
-class TokensConfig:
-    """`source` is how A is stored. `weight_bits` decides the order of K."""
-
-    source: Blocking | Number
-    weight_bits: int
-
-    module: ClassVar[str] = "gemm_amax_kernels.passes.tokens"
-
-    @property
-    def name(self) -> str:
-        return f"tokens_{self.source.name}_for_fp{self.weight_bits}"
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,3 @@ class NativeConfig(MainLoop):
     @property
     def name(self) -> str:
         return f"ragged_{self.operands_name}_{self.tile_m}x{self.tile_n}"
-
-
-@dataclass(frozen=True)
-class RealignConfig:
-    module: ClassVar[str] = "gemm_amax_kernels.passes.realign"
-    name: ClassVar[str] = "ragged_realign"

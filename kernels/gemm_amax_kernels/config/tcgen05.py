@@ -234,9 +234,3 @@ class Atoms(NamedTuple):
     of_a: int
     of_b: int
     blocks: int
-
-
-@dataclass(frozen=True)
-class PaddingConfig:
-    module: ClassVar[str] = "gemm_amax_kernels.passes.padding"
-    name: ClassVar[str] = "clear_scale_padding"

@@ -9,7 +9,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int64, Uint32
 
 from gemm_amax_kernels.arch import memory
-from gemm_amax_kernels.config.grouped import ClearConfig
+from gemm_amax_kernels.config.passes import ClearConfig
 
 
 @cute.jit

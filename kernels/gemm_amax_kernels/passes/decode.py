@@ -14,8 +14,9 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.config.arguments import Layout, Sizes, Strides
-from gemm_amax_kernels.config.dense import BF16_BYTES, DecodeConfig
+from gemm_amax_kernels.config.dense import BF16_BYTES
 from gemm_amax_kernels.config.formats import E2M1, E4M3, E5M2, Blocking, Number, ceil_div
+from gemm_amax_kernels.config.passes import DecodeConfig
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.scheduler import static as scheduler
 

@@ -9,8 +9,8 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.config.arguments import Sizes, Strides
-from gemm_amax_kernels.config.dense import DecodeGroupwiseConfig
 from gemm_amax_kernels.config.formats import ceil_div
+from gemm_amax_kernels.config.passes import DecodeGroupwiseConfig
 from gemm_amax_kernels.formats import groupwise
 from gemm_amax_kernels.scheduler import static as scheduler
 

@@ -8,7 +8,8 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64
 
-from gemm_amax_kernels.config.grouped import Groups, OpeningConfig
+from gemm_amax_kernels.config.grouped import Groups
+from gemm_amax_kernels.config.passes import OpeningConfig
 from gemm_amax_kernels.config.rows import Job, Spread
 from gemm_amax_kernels.passes import rewrite
 from gemm_amax_kernels.scheduler.grouped import table as tables

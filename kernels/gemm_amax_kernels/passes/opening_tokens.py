@@ -5,7 +5,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int64
 
 from gemm_amax_kernels.config.arguments import Layout, Sizes
-from gemm_amax_kernels.config.grouped import Groups, OpeningConfig
+from gemm_amax_kernels.config.grouped import Groups
+from gemm_amax_kernels.config.passes import OpeningConfig
 from gemm_amax_kernels.passes import tokens as rewriting
 from gemm_amax_kernels.scheduler.grouped import table as tables
 

@@ -12,7 +12,8 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ceil_div
-from gemm_amax_kernels.config.tcgen05 import Atoms, PaddingConfig
+from gemm_amax_kernels.config.passes import PaddingConfig
+from gemm_amax_kernels.config.tcgen05 import Atoms
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.scheduler import static as scheduler
 

@@ -13,7 +13,8 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.config.arguments import Layout, Sizes
 from gemm_amax_kernels.config.formats import BF16, F16, Blocking, Number, ceil_div
-from gemm_amax_kernels.config.narrow import STEP_K, TokensConfig
+from gemm_amax_kernels.config.narrow import STEP_K
+from gemm_amax_kernels.config.passes import TokensConfig
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.formats import order
 from gemm_amax_kernels.scheduler import static as scheduler
