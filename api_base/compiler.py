@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, get_type_hints
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
 from cutlass.base_dsl.compiler import DumpDir
 from cutlass.runtime import find_runtime_libraries
 from tvm_ffi import libinfo
@@ -47,6 +49,16 @@ def _placeholder(kind: Any) -> Any:
     return {int: cutlass.Int32, float: cutlass.Float32}.get(kind, kind)(0)
 
 
+def _target_baseline_cpu(module: ir.Module) -> None:
+    """Says so on each host function, because DSL 4.8's `export_to_c` has no option for it."""
+    with module.context:
+        cpu = ir.StringAttr.get(_BASELINE_CPU[platform.machine()])
+        no_extensions = ir.Attribute.parse("#llvm.target_features<[]>")
+    for each in module.body.operations:
+        if isinstance(each, llvm.LLVMFuncOp):
+            each.target_cpu, each.target_features = cpu, no_extensions
+
+
 def trace(config: KernelConfig, arch: str, folder: Path) -> Traced:
     """Compile for `arch` into files in `folder`. This needs no GPU."""
     module = importlib.import_module(config.module)
@@ -61,12 +73,8 @@ def trace(config: KernelConfig, arch: str, folder: Path) -> Traced:
         compiled = cute.compile[options](
             module.launch, config, *(_placeholder(p.annotation) for p in parameters)
         )
-        compiled.export_to_c(
-            str(host_object),
-            "with_pointers",
-            export_only_tvm_ffi_symbols=True,
-            host_cpu=_BASELINE_CPU[platform.machine()],
-        )
+        _target_baseline_cpu(compiled.ir_module)
+        compiled.export_to_c(str(host_object), "with_pointers", export_only_tvm_ffi_symbols=True)
     return Traced(host_object, next(folder.glob("*.ptx")), next(folder.glob("*.cubin")))
 
 

@@ -9,6 +9,7 @@
 int __tvm_ffi_with_pointers(void *self, const TVMFFIAny *args, int32_t count, TVMFFIAny *result);
 int cudaGetDevice(int *device);
 int cudaSetDevice(int device);
+const char *cudaGetErrorString(int status);
 int cudaMemsetAsync(void *address, int value, size_t size, void *stream);
 
 enum { NO_CONTEXT = 201 }; /* CUDA_ERROR_INVALID_CONTEXT */
@@ -19,6 +20,11 @@ static int fail(const char *what, int status) {
   snprintf(message, sizeof message, "%s (%d)", what, status);
   TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
   return -1;
+}
+
+/* The launcher reports CUDA's errors through this. DSL 4.9's static runtime has it, and 4.8's does not. */
+__attribute__((weak)) void CuteDSLRT_TVMFFISetRaisedCudaError(void *set_error, int32_t status) {
+  fail(cudaGetErrorString(status), status);
 }
 
 /* The launcher ends the process if the driver refuses a tensor map. The linker sends that call here. */

@@ -125,7 +125,7 @@ def stored_to_bf16x2(words: list[Uint32], bits: int, is_e5m2: Int32) -> list[Uin
     if bits == 4:
         return to_bf16x2(words, E2M1)
     both = zip(to_bf16x2(words, E5M2), to_bf16x2(words, E4M3), strict=True)
-    return [cutlass.select_(is_e5m2 != 0, *options) for options in both]
+    return [ptx.select(is_e5m2 != 0, *options) for options in both]
 
 
 def multiply_bf16x2(left: Uint32, right: Uint32) -> Uint32:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64, Uint8, Uint32
 
@@ -77,7 +76,7 @@ def load_matrices(address: Int32, transposed: bool = False) -> list[Uint32]:
 def load_factor(address: Int64, index: Any = 0) -> Float32:
     """An entry of a float32 array in global memory, or 1 if the array's address is null."""
     (word,) = load("global", address + Int64(index) * 4, 4, when=address != 0)
-    return cutlass.select_(address != 0, word.bitcast(Float32), Float32(1))
+    return ptx.select(address != 0, word.bitcast(Float32), Float32(1))
 
 
 def store(space: str, address: Any, words: list[Uint32], size: int, when: Any = None) -> None:

@@ -6,7 +6,6 @@ ragged sizes need.
 
 from typing import Any, NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float4E2M1FNx2, Int32, Int64, Uint8, Uint16, Uint64
 from cutlass.experimental.cuda.tensor_map import (
@@ -92,7 +91,7 @@ class Either(NamedTuple):
     second: TensorMap
 
     def get_ptr(self) -> Int64:
-        return cutlass.select_(self.is_first, *(Int64(each.get_ptr().toint()) for each in self[1:]))
+        return ptx.select(self.is_first, *(Int64(each.get_ptr().toint()) for each in self[1:]))
 
 
 def evict_first() -> Int64:

@@ -65,7 +65,7 @@ def apply(values: list[Float32], activation: Activation) -> list[Float32]:
     is_gated, limit = activation.is_gated != 0, activation.limit
     pairs = zip(values[0::2], values, strict=False)
     results = function(
-        [cutlass.select_(is_gated, _at_most(first, limit), value) for first, value in pairs], activation
+        [ptx.select(is_gated, _at_most(first, limit), value) for first, value in pairs], activation
     )
     ups = _ups(values, activation)
-    return [cutlass.select_(is_gated, result * up, result) for result, up in zip(results, ups, strict=True)]
+    return [ptx.select(is_gated, result * up, result) for result, up in zip(results, ups, strict=True)]

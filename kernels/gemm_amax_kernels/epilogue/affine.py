@@ -32,7 +32,7 @@ def fetch_terms(affine: Affine, column: Int32, columns: Int32, batch: Int32) -> 
     scale = scale * affine.factor * memory.load_factor(affine.alpha, column * affine.alpha_step)
     bias = Float32(0)
     for number in WIDE:
-        bias = cutlass.select_(*_bias_as(number, affine, column), bias)
+        bias = ptx.select(*_bias_as(number, affine, column), bias)
     return scale, bias
 
 

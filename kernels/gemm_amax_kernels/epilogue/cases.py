@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-import cutlass
 from cutlass import Int32, Int64
 
+from gemm_amax_kernels.arch import ptx
 from gemm_amax_kernels.config.arguments import FUNCTIONS
 from gemm_amax_kernels.config.formats import BF16, E4M3, F32, OUTPUTS, Number
 from gemm_amax_kernels.epilogue.output import Finish
@@ -51,7 +51,7 @@ def find(finish: Finish, among: tuple[int, ...] = OF_GROUPS) -> Int32:
         is_it &= target.scales != 0 if case.has_scales else target.scales == 0
         if case.is_bare:
             is_it &= (activation.limit == math.inf) & (activation.up_offset == 0.0)
-        found = cutlass.select_(is_it, Int32(number), found)
+        found = ptx.select(is_it, Int32(number), found)
     return found
 
 

@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.arch import convert, memory, wgmma
+from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Affine, Sizes
 from gemm_amax_kernels.config.dense import GemmConfig
@@ -78,7 +78,7 @@ def _clear_outside(acc: cute.Tensor, rows_left: Int32, columns_left: Int32) -> N
     for index in range(cute.size(acc)):
         row, column = wgmma.offset(index)
         inside = (row < rows_left - first_row) & (column < columns_left - first_column)
-        acc[index] = cutlass.select_(inside, acc[index], Float32(0))
+        acc[index] = ptx.select(inside, acc[index], Float32(0))
 
 
 def _store_box(

@@ -7,11 +7,10 @@ All runs take each run-time choice together, because with few warps on an SM, a 
 
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory
+from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, F32, MXFP8, NVFP4, Blocking
 from gemm_amax_kernels.config.grouped import LANE_COLUMNS, Target
@@ -84,7 +83,7 @@ def _store(
         _scaled(8 if gated else 4, runs, tops, whole, finish.target, spots, columns), finish.target, spots
     )
     return amax.of(
-        [cutlass.select_(spot.is_inside, top, Float32(0)) for spot, top in zip(spots, tops, strict=True)]
+        [ptx.select(spot.is_inside, top, Float32(0)) for spot, top in zip(spots, tops, strict=True)]
     )
 
 

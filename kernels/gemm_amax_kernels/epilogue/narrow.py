@@ -13,7 +13,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import barriers, convert, memory, wgmma
+from gemm_amax_kernels.arch import barriers, convert, memory, ptx, wgmma
 from gemm_amax_kernels.config.arguments import Affine, Sizes
 from gemm_amax_kernels.config.formats import F32, OUTPUTS, Number
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS, StreamConfig, Work
@@ -100,7 +100,7 @@ def store_tokens(
 def add_parts(highs: list[Float32], lows: list[Float32]) -> list[Float32]:
     """Beside an infinite high part, the low part may be a NaN from one of its zeros."""
     return [
-        cutlass.select_(amax.of([high]) == math.inf, high, high + low)
+        ptx.select(amax.of([high]) == math.inf, high, high + low)
         for high, low in zip(highs, lows, strict=True)
     ]
 
@@ -128,7 +128,7 @@ def add_ranks(config: Sums, sums: list[Float32], line: Int32, first: Int32, spli
 def finish(sums: list[Float32], terms: list[affine.ColumnTerms], columns_left: Int32) -> list[Float32]:
     """Columns past N become zero. If they are stored, it is into the padding of C's row."""
     values = map(affine.apply, sums, terms)
-    return [cutlass.select_(index < columns_left, value, Float32(0)) for index, value in enumerate(values)]
+    return [ptx.select(index < columns_left, value, Float32(0)) for index, value in enumerate(values)]
 
 
 def store(output: Number, row: Int64, column: Int32, values: list[Float32]) -> None:

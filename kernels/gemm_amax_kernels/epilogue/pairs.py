@@ -137,7 +137,7 @@ def _store_boxes(
                     largest = amax.of([largest, shares.largest(own)])
                 else:
                     largest = amax.of([largest, shares.largest(own, tokens_left)])
-    return cutlass.select_(tokens_left > 0, largest, Float32(0))
+    return ptx.select(tokens_left > 0, largest, Float32(0))
 
 
 def _send(

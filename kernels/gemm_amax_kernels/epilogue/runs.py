@@ -1,10 +1,9 @@
 """From a run of 32 finished values of one token, all in one thread, to C and its scales."""
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory
+from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import E4M3, MXFP8, NVFP4
@@ -30,7 +29,7 @@ def store(
     if finish.target.scales != 0:
         run = _scaled(run, tops, whole, finish.target, spot, sizes.m, sizes.n >> finish.activation.is_gated)
     output.store([run], finish.target, [spot], native_fp4)
-    return cutlass.select_(spot.is_inside, amax.of(tops), Float32(0))
+    return ptx.select(spot.is_inside, amax.of(tops), Float32(0))
 
 
 def store_in_pairs(
@@ -47,7 +46,7 @@ def store_in_pairs(
     words = convert.narrow([convert.multiply(value, factor) for value in run], E4M3)
 
     def pick(if_even: list, if_odd: list) -> list:
-        return [cutlass.select_(is_odd, odd, even) for even, odd in zip(if_even, if_odd, strict=True)]
+        return [ptx.select(is_odd, odd, even) for even, odd in zip(if_even, if_odd, strict=True)]
 
     low, high = words[:4], words[4:]
     traded = [Uint32(cute.arch.shuffle_sync_bfly(word, 1)) for word in pick(high, low)]
@@ -56,7 +55,7 @@ def store_in_pairs(
     wanted = pick([spot.is_inside, is_other_inside], [is_other_inside, spot.is_inside])
     memory.store("global", start, pick(low, traded), CHUNK_BYTES, when=wanted[0])
     memory.store("global", start + target.line, pick(traded, high), CHUNK_BYTES, when=wanted[1])
-    return cutlass.select_(spot.is_inside, top, Float32(0))
+    return ptx.select(spot.is_inside, top, Float32(0))
 
 
 @cute.jit

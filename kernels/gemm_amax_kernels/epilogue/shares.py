@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory, wgmma
+from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import BF16, F32
 from gemm_amax_kernels.epilogue import activation as activations
@@ -35,14 +35,14 @@ def size(case: Case) -> int:
 def of_lines(case: Case, acc: cute.Tensor, finish: Finish, first: int, lines: int) -> list[Share]:
     tokens = [each for each in thread_tokens(acc) if first <= each[0] < first + lines]
     if case.output == BF16 and not case.is_gated:  # packed first, a pair is put in order by one instruction
-        in_order = cutlass.select_(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
+        in_order = ptx.select(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
         pairs = [(token, [acc[index] for index in indices]) for token, *indices in tokens]
         return [
             Share(token, pair, [convert.permute(convert.narrow(pair, BF16)[0], 0, in_order)])
             for token, pair in pairs
         ]
     values = [
-        cutlass.select_(layout.is_swapped(), acc[one], acc[other])
+        ptx.select(layout.is_swapped(), acc[one], acc[other])
         for _, upper, lower in tokens
         for one, other in ((lower, upper), (upper, lower))
     ]
@@ -61,14 +61,14 @@ def largest(shares: list[Share], tokens_left: Int32 | None = None) -> Float32:
     if tokens_left is None:
         return amax.of([value for share in shares for value in share.values])
     return amax.of(
-        [cutlass.select_(token < tokens_left, amax.of(values), Float32(0)) for token, values, _ in shares]
+        [ptx.select(token < tokens_left, amax.of(values), Float32(0)) for token, values, _ in shares]
     )
 
 
 def count_tokens(tile: Tile, count: Int32, sizes: Sizes) -> Int32:
     """Of the tile's `count` lines, those from the thread's first on. None, if C lacks its columns."""
     column = tile.first_column + layout.first_weight()
-    return cutlass.select_((column >= 0) & (column < sizes.n), count - wgmma.first_of_thread()[1], Int32(0))
+    return ptx.select((column >= 0) & (column < sizes.n), count - wgmma.first_of_thread()[1], Int32(0))
 
 
 @cute.jit

@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.arch import convert, memory, tcgen05, tma
+from gemm_amax_kernels.arch import convert, memory, ptx, tcgen05, tma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Affine, Schedule, Sizes
@@ -54,7 +54,7 @@ def store_tiles(
         row_scale = affine.fetch_row_scale(terms.a_rows, part.row + cute.arch.lane_idx(), sizes.m, tile.batch)
         with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_turn, largest)
         # Rows and columns outside C hold products of padding, which may be NaN.
-        largest = cutlass.select_(part.row + cute.arch.lane_idx() < sizes.m, with_row, largest)
+        largest = ptx.select(part.row + cute.arch.lane_idx() < sizes.m, with_row, largest)
         tile_turn += 1
     amax.publish(largest, amax_word)
     staging.drain()
@@ -127,7 +127,7 @@ def include_chunk(largest: Float32, values: list[Float32], columns_left: Int32) 
 
 
 def clear_from(values: list[Float32], first: Int32) -> list[Float32]:
-    return [cutlass.select_(index < first, value, Float32(0)) for index, value in enumerate(values)]
+    return [ptx.select(index < first, value, Float32(0)) for index, value in enumerate(values)]
 
 
 def write_chunk(cut: Boxes, buffer: Int32, column: Int32, values: list[Float32]) -> None:

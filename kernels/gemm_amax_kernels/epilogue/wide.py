@@ -107,7 +107,7 @@ def _store_staged(
     warpgroup, thread = cute.arch.thread_idx()[0] >> 7, cute.arch.thread_idx()[0] & 127
     buffer = layout.staging(config) + warpgroup * config.token_bytes
     first, byte = wgmma.first_of_thread()[1], thread & ~3
-    in_order = cutlass.select_(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
+    in_order = ptx.select(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
     staging.drain()
     sync_warpgroup()
     for token, *indices in thread_tokens(acc):
@@ -125,11 +125,11 @@ def _store_directly(
 ) -> None:
     """A second column that lies past N goes into the padding of C's row."""
     first, column = piece.token_row + wgmma.first_of_thread()[1], piece.weight_row + layout.first_weight()
-    tokens_left, size = cutlass.select_(column < sizes.n, piece.token_end - first, Int32(0)), output.bits // 4
+    tokens_left, size = ptx.select(column < sizes.n, piece.token_end - first, Int32(0)), output.bits // 4
     start = memory.line_address(c, strides, first, piece.token_batch) + Int64(column >> 1) * size
     for token, upper, lower in thread_tokens(acc):
         pair = [
-            cutlass.select_(layout.is_swapped(), acc[one], acc[other])
+            ptx.select(layout.is_swapped(), acc[one], acc[other])
             for one, other in ((lower, upper), (upper, lower))
         ]
         memory.store(
@@ -146,10 +146,7 @@ def _largest(acc: cute.Tensor, sizes: Sizes, piece: Piece) -> Float32:
     tokens_left, tops = piece.token_end - piece.token_row - wgmma.first_of_thread()[1], []
     for side, row in enumerate(layout.thread_rows()):
         top = amax.of(
-            [
-                cutlass.select_(token < tokens_left, acc[at[side]], Float32(0))
-                for token, *at in thread_tokens(acc)
-            ]
+            [ptx.select(token < tokens_left, acc[at[side]], Float32(0)) for token, *at in thread_tokens(acc)]
         )
-        tops.append(cutlass.select_(piece.weight_row + row < sizes.n, top, Float32(0)))
+        tops.append(ptx.select(piece.weight_row + row < sizes.n, top, Float32(0)))
     return amax.of(tops)

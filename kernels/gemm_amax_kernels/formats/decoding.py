@@ -102,6 +102,5 @@ def _scale_tiny_pairs(blocks: Blocks, codes: list[Uint32]) -> Blocks:
 def _excess(codes: list[Uint32]) -> list[Uint32]:
     halved = [convert.multiply_bf16x2(convert.scale_to_bf16x2(code, E8M0), _ONE_HALF) for code in codes]
     return [
-        cutlass.select_(code > _SCALE_OF_TWO, half, Uint32(_ONE))
-        for code, half in zip(codes, halved, strict=True)
+        ptx.select(code > _SCALE_OF_TWO, half, Uint32(_ONE)) for code, half in zip(codes, halved, strict=True)
     ]

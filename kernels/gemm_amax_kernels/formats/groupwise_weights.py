@@ -68,7 +68,7 @@ def load_scales(
                 address = groupwise.scale_address(
                     scales, cutlass.min(at, sizes.k - 1), n, sizes.n, work.group
                 )
-                _copy(target + 4 * later, address, cutlass.select_(at < sizes.k, Int32(4), Int32(0)))
+                _copy(target + 4 * later, address, ptx.select(at < sizes.k, Int32(4), Int32(0)))
         ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", layout.ring(config).full(turn))
 
 

@@ -8,11 +8,10 @@ For example, lane 1 decodes k = 32 to 63. As bfloat16 from fp8 its words are (32
 values of A go to words 1, 5, … From fp4 they are (32, 36), (33, 37), (34, 38), (35, 39), (40, 44), …
 """
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Uint32
 
-from gemm_amax_kernels.arch import convert
+from gemm_amax_kernels.arch import convert, ptx
 
 
 def transpose_lanes(words: list[Uint32], apart: int) -> list[Uint32]:
@@ -27,10 +26,10 @@ def transpose_lanes(words: list[Uint32], apart: int) -> list[Uint32]:
     for size in (1, 2):
         is_second = (cute.arch.lane_idx() & apart * size) != 0
         for first in (index for index in range(4) if not index & size):
-            given = cutlass.select_(is_second, words[first], words[first + size])
+            given = ptx.select(is_second, words[first], words[first + size])
             taken = cute.arch.shuffle_sync_bfly(given, apart * size)
-            words[first] = cutlass.select_(is_second, taken, words[first])
-            words[first + size] = cutlass.select_(is_second, words[first + size], taken)
+            words[first] = ptx.select(is_second, taken, words[first])
+            words[first + size] = ptx.select(is_second, words[first + size], taken)
     return words
 
 

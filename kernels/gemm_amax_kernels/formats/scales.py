@@ -21,13 +21,11 @@ def _divide(value: Float32, divisor: Float32 | float) -> Float32:
 
 def power_of_two(largest: Float32, rule: ScaleRule) -> tuple[Uint32, Float32]:
     byte = cutlass.max((largest.bitcast(Int32) + rule.offset) >> _MANTISSA_BITS, 0)
-    byte = cutlass.select_(largest <= rule.largest_for_byte_zero, Int32(0), byte)
-    byte = cutlass.select_(largest == math.inf, rule.infinity_byte, byte)
+    byte = ptx.select(largest <= rule.largest_for_byte_zero, Int32(0), byte)
+    byte = ptx.select(largest == math.inf, rule.infinity_byte, byte)
     inverse = cutlass.max((_LARGEST_BYTE - byte) << _MANTISSA_BITS, _SMALLEST_E8M0).bitcast(Float32)
     is_number = largest == largest
-    return Uint32(cutlass.select_(is_number, byte, Int32(_NAN_BYTE))), cutlass.select_(
-        is_number, inverse, largest
-    )
+    return Uint32(ptx.select(is_number, byte, Int32(_NAN_BYTE))), ptx.select(is_number, inverse, largest)
 
 
 def global_scale(amax: Float32) -> Float32:

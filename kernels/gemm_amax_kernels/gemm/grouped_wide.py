@@ -16,7 +16,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, GridConstant, Int32, Int64
 
-from gemm_amax_kernels.arch import barriers, tma, wgmma
+from gemm_amax_kernels.arch import barriers, ptx, tma, wgmma
 from gemm_amax_kernels.arch.memory import LINE_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Activation, Affine, Sizes
@@ -105,7 +105,7 @@ def kernel(
 def width_of(config: RaggedWideConfig, tile: Tile) -> Int32:
     width = Int32(config.tile_tokens)
     for narrower in config.widths[-2::-1]:
-        width = cutlass.select_(tile.end_line - tile.first_line <= narrower, Int32(narrower), width)
+        width = ptx.select(tile.end_line - tile.first_line <= narrower, Int32(narrower), width)
     return width
 
 
@@ -137,7 +137,7 @@ def compute_tiles(config: Constexpr[RaggedWideConfig], finish: Finish, c_maps: t
         tile = notes.read(config, index)
         steps = cute.arch.make_warp_uniform(tile.steps)
         is_wanted = (steps > 0) & pairs.has_columns(tile, sizes)
-        width = cute.arch.make_warp_uniform(cutlass.select_(is_wanted, width_of(config, tile), Int32(0)))
+        width = cute.arch.make_warp_uniform(ptx.select(is_wanted, width_of(config, tile), Int32(0)))
         span, tops = (turn, steps, sizes.k), scouts.take_tops(config, index)
         multiply(config, len(config.widths), acc, width, span, index, tops, finish.terms)
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in

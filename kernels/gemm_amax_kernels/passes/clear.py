@@ -3,12 +3,11 @@
 A memset would keep the product from starting early.
 """
 
-import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int64, Uint32
 
-from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.config.passes import ClearConfig
 
 
@@ -25,5 +24,5 @@ def launch(
 def kernel(amax_word: Int64, claims: Int64) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
-    word = cutlass.select_(cute.arch.lane_idx() == 0, amax_word, claims)
+    word = ptx.select(cute.arch.lane_idx() == 0, amax_word, claims)
     memory.store("global", word, [Uint32(0)], 4, when=(cute.arch.lane_idx() < 2) & (word != 0))

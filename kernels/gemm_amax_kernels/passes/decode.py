@@ -12,7 +12,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory
+from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.config.arguments import Layout, Sizes, Strides
 from gemm_amax_kernels.config.dense import BF16_BYTES
 from gemm_amax_kernels.config.formats import E2M1, E4M3, E5M2, Blocking, Number, ceil_div
@@ -124,8 +124,8 @@ def find_square(job: Job, k: Int32, tile: Int32) -> Square:
     thread = cute.arch.thread_idx()[0]
     along_k = scheduler.divide(thread, TILE_K // SQUARE)
     along_rows = scheduler.divide(thread, TILE_ROWS // SQUARE)
-    down = cutlass.select_(job.layout.k_major != 0, along_k[0], along_rows[1])
-    across = cutlass.select_(job.layout.k_major != 0, along_k[1], along_rows[0])
+    down = ptx.select(job.layout.k_major != 0, along_k[0], along_rows[1])
+    across = ptx.select(job.layout.k_major != 0, along_k[1], along_rows[0])
     return Square(tile_row * TILE_ROWS + down * SQUARE, tile_k * TILE_K + across * SQUARE, batch)
 
 

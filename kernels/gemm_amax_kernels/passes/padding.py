@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ceil_div
 from gemm_amax_kernels.config.passes import PaddingConfig
@@ -48,7 +48,7 @@ def kernel(sfa: Int64, sfb: Int64, copies: Int64, amax_word: Int64, is_fresh: In
     atom = cute.arch.block_idx()[0] * WARPS + (cute.arch.thread_idx()[0] >> 5)
     if atom < atoms.of_a + atoms.of_b:
         offset = Int64(atom) * ATOM_BYTES + cute.arch.lane_idx() * CHUNK_BYTES
-        source = cutlass.select_(atom < atoms.of_a, sfa, sfb - Int64(atoms.of_a) * ATOM_BYTES)
+        source = ptx.select(atom < atoms.of_a, sfa, sfb - Int64(atoms.of_a) * ATOM_BYTES)
         _, along_k = scheduler.divide(atom, ceil_div(atoms.blocks, ATOM_BLOCKS))
         past_k = cutlass.max((along_k + 1) * ATOM_BLOCKS - atoms.blocks, 0)  # the high bytes of a row's word
         kept = Uint32(0xFFFFFFFF) >> Uint32(8 * past_k)

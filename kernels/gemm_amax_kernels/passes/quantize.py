@@ -107,7 +107,7 @@ def load_transposed(config: QuantizeConfig, values: Int64, source: Source, row: 
     width = config.source.bits // 8
     batch, row_in_batch = scheduler.divide(row, source.rows_per_batch)
     start = memory.line_address(values, source.strides, k, batch) + Int64(row_in_batch) * width
-    lines_left = cutlass.select_(row < source.rows, source.k - k, Int32(0))
+    lines_left = ptx.select(row < source.rows, source.k - k, Int32(0))
     return [
         memory.load(
             "global.nc.L2::256B",
@@ -173,7 +173,7 @@ def choose_scales(
             largest = amax.of([largest, cute.arch.shuffle_sync_bfly(largest, 1)])
         is_mx = blocking.scale == E8M0
         byte, factor = scales.power_of_two(largest, rule) if is_mx else scales.two_level(largest, whole)
-        byte = cutlass.select_((row + index < source.rows) & (k < source.k), byte, Uint32(0))
+        byte = ptx.select((row + index < source.rows) & (k < source.k), byte, Uint32(0))
         memory.store("shared", first + 16 * index, [byte], 1, when=offset == 0)
         factors.append(factor)
     return factors

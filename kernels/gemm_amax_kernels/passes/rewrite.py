@@ -91,7 +91,7 @@ def rewrite(
     row = find_row(config, job, Int32(index), exists)
     cute.arch.griddepcontrol_wait()
     if cutlass.const_expr(len(amax_and_fresh)):
-        amax.prepare(cutlass.select_(place == 0, amax_and_fresh[0], Int64(0)), amax_and_fresh[1])
+        amax.prepare(ptx.select(place == 0, amax_and_fresh[0], Int64(0)), amax_and_fresh[1])
     held = [load_run(config, row, thread + each * threads) for each in range(config.held_runs)]
     top = Uint32(0)
     if cutlass.const_expr(config.makes_scales):
@@ -99,7 +99,7 @@ def rewrite(
         for start in cutlass.range(config.held_runs * threads, row.runs, threads, unroll=1):
             top = cutlass.max(top, load_run(config, row, start + thread).size)
         top = largest_in_row(top, threads)
-        given = memory.load_factor(cutlass.select_(exists, Int64(job.row_scales), Int64(0)), index)
+        given = memory.load_factor(ptx.select(exists, Int64(job.row_scales), Int64(0)), index)
         scale = [(row_scale(config, top) * given).bitcast(Uint32)]
         memory.store("global", job.target.scales + 4 * Int64(index), scale, 4, when=exists & (thread == 0))
     for each in cutlass.range_constexpr(config.held_runs):
@@ -116,8 +116,8 @@ def find_row(config: RowsConfig, job: Job, index: Int32, exists: Boolean) -> Row
         memory.line_address(job.values, job.layout.strides, row, batch),
         memory.scale_address(job.block_scales, sizes.m, blocks, row, Int32(0), batch),
         job.target.tokens + Int64(index) * Int64(runs) * (RUN * config.operand.bits // 8),
-        cutlass.select_(exists, Int32(sizes.k), Int32(0)),
-        cutlass.select_(exists, Int32(runs), Int32(0)),
+        ptx.select(exists, Int32(sizes.k), Int32(0)),
+        ptx.select(exists, Int32(runs), Int32(0)),
         job.layout.is_e5m2,
         job.target.order,
     )

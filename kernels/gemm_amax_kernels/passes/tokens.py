@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory
+from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.config.arguments import Layout, Sizes
 from gemm_amax_kernels.config.formats import BF16, F16, Blocking, Number, ceil_div
 from gemm_amax_kernels.config.narrow import STEP_K
@@ -118,7 +118,6 @@ def split_float16(words: list[Uint32]) -> list[list[Uint32]]:
     values = convert.widen(words, F16)
     highs = [(value.bitcast(Uint32) & Uint32(0xFFFF0000)).bitcast(Float32) for value in values]
     lows = [
-        cutlass.select_(value == high, Float32(0), value - high)
-        for value, high in zip(values, highs, strict=True)
+        ptx.select(value == high, Float32(0), value - high) for value, high in zip(values, highs, strict=True)
     ]
     return [convert.narrow(highs, BF16), convert.narrow(lows, BF16)]

@@ -8,7 +8,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.arch import convert, memory
+from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import WIDE, Number
 from gemm_amax_kernels.epilogue import affine
@@ -87,7 +87,7 @@ def weight_of(copy: Copy, weights: Int64, weight_type: Int32) -> Float32:
     for index, number in enumerate(WIDE):
         size, is_chosen = number.bits // 8, copy.is_here & (weight_type == index)
         words = memory.load("global.cg", weights + copy.choice * size, size, when=is_chosen)
-        weight = cutlass.select_(is_chosen, convert.widen(words, number)[0], weight)
+        weight = ptx.select(is_chosen, convert.widen(words, number)[0], weight)
     return weight
 
 

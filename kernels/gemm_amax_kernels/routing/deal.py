@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.routing import sort
@@ -50,7 +50,7 @@ def kernel(
     words = memory.load("global", _address(x, rows, token, chunk), CHUNK_BYTES, when=has_chunk)
     keys = read_keys(index, choices)
     store_end(ends, keys, choices)
-    for first in cutlass.range(0, cutlass.select_(token < rows.tokens, rows.k, Int32(0)), AT_ONCE, unroll=1):
+    for first in cutlass.range(0, ptx.select(token < rows.tokens, rows.k, Int32(0)), AT_ONCE, unroll=1):
         for later in cutlass.range_constexpr(AT_ONCE):
             choice, exists = token * rows.k + first + later, first + later < rows.k
             position = position_of(keys, choice)
@@ -67,7 +67,7 @@ def _address(matrix: Int64, rows: Rows, row: Int32, chunk: Int32) -> Int64:
 
 def read_keys(index: Int64, choices: Choices) -> list[Int32]:
     return [
-        cutlass.select_(expert == sort.ABSENT, Int32(_LAST_KEY), expert * FEW_CHOICES + choice)
+        ptx.select(expert == sort.ABSENT, Int32(_LAST_KEY), expert * FEW_CHOICES + choice)
         for expert, choice in zip(sort.read(index, choices, Int32(0)), sort.of_lane(Int32(0)), strict=True)
     ]
 
@@ -86,6 +86,6 @@ def store_end(ends: Int64, keys: list[Int32], choices: Choices) -> None:
 def position_of(keys: list[Int32], choice: Int32) -> Int32:
     held = keys[0]
     for nth, key in enumerate(keys[1:], 1):
-        held = cutlass.select_(choice >> 5 == nth, key, held)
+        held = ptx.select(choice >> 5 == nth, key, held)
     own = cute.arch.shuffle_sync(held, choice & 31)
-    return cutlass.select_(own == _LAST_KEY, Int32(sort.ABSENT), count_below(keys, own))
+    return ptx.select(own == _LAST_KEY, Int32(sort.ABSENT), count_below(keys, own))

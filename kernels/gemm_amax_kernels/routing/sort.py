@@ -63,7 +63,7 @@ def read(index: Int64, choices: Choices, first: Int32) -> list[Int32]:
         (low,) = memory.load("global", address, 4, when=exists)
         (high,) = memory.load("global", address + 4, 4, when=exists & (choices.index_bytes == 8))
         is_here = exists & (high == 0) & (low < Uint32(choices.experts))
-        found.append(cutlass.select_(is_here, Int32(low), Int32(ABSENT)))
+        found.append(ptx.select(is_here, Int32(low), Int32(ABSENT)))
     return found
 
 
@@ -91,7 +91,7 @@ def join_warps(earlier: Int32, own: Int32, warp: Int32, warps: Int32) -> tuple[I
     earlier, own = memory.load(
         "shared", memory.shared_base() + lane * COUNTS_BYTES, COUNTS_BYTES, when=lane < warps
     )
-    return total(earlier + cutlass.select_(lane < warp, own, Uint32(0))), total(earlier + own)
+    return total(earlier + ptx.select(lane < warp, own, Uint32(0))), total(earlier + own)
 
 
 def number(positions: Int64, batch: list[Int32], first: Int32, count: Int32, position: Int32) -> Int32:
@@ -100,7 +100,7 @@ def number(positions: Int64, batch: list[Int32], first: Int32, count: Int32, pos
     for choice, chosen in zip(of_lane(first), batch, strict=True):
         is_own = chosen == expert
         owners = Uint32(cute.arch.vote_ballot_sync(is_own))
-        word = cutlass.select_(is_own, position + Int32(cute.arch.popc(owners & lower_lanes)), Int32(ABSENT))
+        word = ptx.select(is_own, position + Int32(cute.arch.popc(owners & lower_lanes)), Int32(ABSENT))
         is_absent = (chosen == ABSENT) & (choice < count) & (expert == 0)
         memory.store("global", positions + Int64(choice) * 4, [Uint32(word)], 4, when=is_own | is_absent)
         position += Int32(cute.arch.popc(owners))

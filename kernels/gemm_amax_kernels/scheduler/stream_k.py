@@ -6,6 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
+from gemm_amax_kernels.arch import ptx
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.wide import PAIR, TILE_WEIGHTS, Shares
 from gemm_amax_kernels.scheduler.static import divide, place_in_bands
@@ -58,7 +59,7 @@ def find_piece(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> 
     start, end, patches = _own_share(shares)
     back = index - _count_whole(shares)
     shared = patches - 1 - back
-    patch = cutlass.select_(back < 0, own_cluster() + index * shares.clusters, shares.whole + shared)
+    patch = ptx.select(back < 0, own_cluster() + index * shares.clusters, shares.whole + shared)
     first_step = cutlass.max(start - shared * shares.steps, 0)
     end_step = cutlass.min(end - shared * shares.steps, shares.steps)
     batch, token_tile, weight_pair = _place(shares, patch)
@@ -68,8 +69,8 @@ def find_piece(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> 
         batch,
         (weight_pair * PAIR + cute.arch.block_idx_in_cluster()) * TILE_WEIGHTS,
         batch,
-        cutlass.select_(back < 0, Int32(0), first_step),
-        cutlass.select_(back < 0, shares.steps, end_step),
+        ptx.select(back < 0, Int32(0), first_step),
+        ptx.select(back < 0, shares.steps, end_step),
     )
 
 

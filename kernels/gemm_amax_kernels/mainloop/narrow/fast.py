@@ -13,7 +13,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.arch import tma, wgmma
+from gemm_amax_kernels.arch import ptx, tma, wgmma
 from gemm_amax_kernels.arch.memory import LINE_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Sizes
@@ -48,7 +48,7 @@ def set_up(config: NarrowConfig) -> None:
 def _policy(config: NarrowFastConfig, tokens: Int32, work: Work) -> Int64:
     """A group's last tile lets its weights leave L2 first, if it is narrow and no two rows share a fetch."""
     is_soon_done = (tokens <= _FEW_TOKENS) & schedule.has_whole_fetches(config, work)
-    return cutlass.select_(is_soon_done, tma.evict_first(), tma.evict_normal())
+    return ptx.select(is_soon_done, tma.evict_first(), tma.evict_normal())
 
 
 def load_stage(

@@ -10,7 +10,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64
 
-from gemm_amax_kernels.arch import barriers, tma
+from gemm_amax_kernels.arch import barriers, ptx, tma
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Schedule, Sizes, Strides
 from gemm_amax_kernels.config.formats import ATOM_ROWS
@@ -125,7 +125,7 @@ def load_stage(
         policy = tma.evict_first() if config.reads_a_once and source is maps.a else None
         if shape.is_padded:
             is_short = k + config.tile_k > job.end_k
-            source, k_byte = tma.Either(is_short, maps.last, source), cutlass.select_(is_short, Int32(0), k)
+            source, k_byte = tma.Either(is_short, maps.last, source), ptx.select(is_short, Int32(0), k)
         for panel in range(shape.panels):
             at = (k_byte, row + line) if shape.k_major else (row + panel * shape.line_bytes, k_byte + line)
             target = smem + panel * shape.panel_bytes + line * shape.line_bytes

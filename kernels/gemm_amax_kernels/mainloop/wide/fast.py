@@ -14,7 +14,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Uint32
 
-from gemm_amax_kernels.arch import wgmma
+from gemm_amax_kernels.arch import ptx, wgmma
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.formats import folding
@@ -54,7 +54,7 @@ def multiply(
     turn, goes_on = first_turn, Boolean(True)
     while goes_on:
         goes_on = turn != last_turn
-        next_turn = cutlass.select_(goes_on, turn + 1, turn)
+        next_turn = ptx.select(goes_on, turn + 1, turn)
         plan, blocks = _step(config, places, acc, partial, plan, blocks, (turn, next_turn), tops)
         turn = next_turn
 

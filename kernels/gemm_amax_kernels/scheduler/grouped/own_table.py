@@ -39,6 +39,6 @@ def scan(name: str, value: Int32, first: Int32, totals: Int32, threads: int) -> 
     total = Int32(memory.load("shared", totals + 4 * lane, 4, when=lane < threads // 32)[0])
     earlier, everyone = (
         join(first, *ptx.fetch([Int32], f"redux.sync.{name}.s32 $0, $1, 0xffffffff;", each))
-        for each in (cutlass.select_(lane < warp, total, Int32(0)), total)
+        for each in (ptx.select(lane < warp, total, Int32(0)), total)
     )
     return [join(earlier, in_warp), everyone]

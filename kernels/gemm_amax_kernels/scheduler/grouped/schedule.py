@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64
 
@@ -52,7 +51,7 @@ def find_tile(table: tables.Table, number: Int32, sizes: Sizes, work: Work) -> T
     start = expert * sizes.n
     weight_row = (start & -TILE_WEIGHTS) + across * TILE_WEIGHTS
     has_weights = (expert < sizes.l) & (weight_row - start < sizes.n)
-    steps = cutlass.select_(has_weights, ceil_div(sizes.k, STEP_K), Int32(0))
+    steps = ptx.select(has_weights, ceil_div(sizes.k, STEP_K), Int32(0))
     return Tile(expert, first_line, end_line, weight_row, weight_row - start, steps)
 
 
@@ -67,8 +66,8 @@ def step_at(config: NarrowConfig, tile: Tile, nth: Int32, work: Work) -> Int32:
     A fetch that two rows share would be evicted between the first step and the last. So then the steps come
     from both ends in turn.
     """
-    from_both_ends = cutlass.select_(nth & 1 == 0, nth >> 1, tile.steps - 1 - (nth >> 1))
-    return cutlass.select_(has_whole_fetches(config, work), nth, from_both_ends)
+    from_both_ends = ptx.select(nth & 1 == 0, nth >> 1, tile.steps - 1 - (nth >> 1))
+    return ptx.select(has_whole_fetches(config, work), nth, from_both_ends)
 
 
 def as_one_matrix(sizes: Sizes) -> Sizes:

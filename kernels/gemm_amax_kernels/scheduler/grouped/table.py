@@ -18,7 +18,7 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import memory
+from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.config.grouped import ENTRY_BYTES, Groups
 from gemm_amax_kernels.config.passes import TableConfig
 from gemm_amax_kernels.scheduler import static as scheduler
@@ -117,7 +117,7 @@ def end_of(ends: Int64, groups: Groups, expert: Int32, start: Int32, space: str 
     """In lines. Whatever `ends` holds, it lies between `start` and the last."""
     exists = (expert < groups.experts) & (ends != 0)
     (given,) = memory.load(space, ends + Int64(expert) * 4, 4, when=exists)
-    rows = cutlass.select_(exists, cutlass.min(cutlass.max(Int32(given), 0), groups.rows), groups.rows)
+    rows = ptx.select(exists, cutlass.min(cutlass.max(Int32(given), 0), groups.rows), groups.rows)
     return cutlass.max(rows * groups.parts, start)
 
 
@@ -126,9 +126,7 @@ def of_earlier_lanes(value: Int32, join: Callable[[Int32, Int32], Int32]) -> Int
 
     def from_lower(own: Int32, distance: int) -> Int32:
         lane = cute.arch.lane_idx()
-        return cutlass.select_(
-            lane >= distance, cute.arch.shuffle_sync(own, (lane - distance) & 31), Int32(0)
-        )
+        return ptx.select(lane >= distance, cute.arch.shuffle_sync(own, (lane - distance) & 31), Int32(0))
 
     for distance in (1, 2, 4, 8, 16):
         value = join(value, from_lower(value, distance))

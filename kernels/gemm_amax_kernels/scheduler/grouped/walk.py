@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-import cutlass
 from cutlass import Int32, Int64
 
+from gemm_amax_kernels.arch import ptx
 from gemm_amax_kernels.config.arguments import Schedule, Sizes
 from gemm_amax_kernels.config.formats import ATOM_ROWS, ceil_div
 from gemm_amax_kernels.config.tcgen05 import CTA_ROWS, MainLoop
@@ -37,11 +37,11 @@ class RaggedWalk(NamedTuple):
         start, half = expert * self.sizes.n, seat.m * CTA_ROWS
         weight_row = (start & -ATOM_ROWS) + across * config.tile_n
         has_weights = (expert < self.sizes.l) & (weight_row - start < self.sizes.n)
-        steps = cutlass.select_(has_weights, ceil_div(self.sizes.k, config.tile_k), Int32(0))
+        steps = ptx.select(has_weights, ceil_div(self.sizes.k, config.tile_k), Int32(0))
         tile = Tile(expert, first_line + half, end_line, weight_row, weight_row - start, steps)
         return tile, entry * config.tile_m + half
 
     def job(self, config: MainLoop, seat: Seat, patch: Int32) -> Job:
         tile, scale_row = self.find(config, seat, patch)
         corner = scheduler.Tile(tile.first_line, tile.weight_row, Int32(0))
-        return Job(corner, scale_row, Int32(0), cutlass.select_(tile.steps > 0, self.sizes.k, Int32(0)))
+        return Job(corner, scale_row, Int32(0), ptx.select(tile.steps > 0, self.sizes.k, Int32(0)))
