@@ -9,7 +9,7 @@ from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
 from gemm_amax._core.route import Route
 from gemm_amax_kernels.config.arguments import ScaleRule
 from gemm_amax_kernels.config.formats import FORMATS, WIDE
-from gemm_amax_kernels.config.quantize import DequantizeConfig, QuantizeConfig, Source
+from gemm_amax_kernels.config.quantize import DequantizeConfig, QuantizeConfig, QuantizeInput
 
 # The kernels round both up to whole tiles, in 32 bits.
 LARGEST_SIZE = 2**31 - 256
@@ -47,7 +47,7 @@ class Quantize(Route[QuantizeProblem]):
     def plan(self, problem: QuantizeProblem, device: Device) -> Plan:
         _check_limits(*problem.sizes[:2])
         rule = ScaleRule.of(problem.rounding, problem.format.element)
-        source = Source(*problem.sizes, problem.strides)
+        source = QuantizeInput(*problem.sizes, problem.strides)
         return Launches(device, [(*self.kernels(problem), *launches.addresses(5), source, rule)])
 
 

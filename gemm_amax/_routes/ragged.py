@@ -1,5 +1,6 @@
 """Ragged groups: a pass over A unless it can stay, a table of tiles, and the product."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +26,8 @@ from gemm_amax_kernels.config.grouped import (
     Work,
 )
 from gemm_amax_kernels.config.narrow import TILE_WEIGHTS
-from gemm_amax_kernels.config.passes import ClearConfig, OpeningConfig, TableConfig
+from gemm_amax_kernels.config.passes import ClearConfig, TableConfig, TileList, TokensConfig
+from gemm_amax_kernels.config.rows import RowsConfig
 from gemm_amax_kernels.config.weights import STEP_K, ScaledWeights
 
 _WORD_BYTES = 4
@@ -105,15 +107,24 @@ class _Ragged(Route[GroupedProblem]):
         return config, tokens.address, AT.b, AT.sfb, groups_at, *finish, problem.sizes, work
 
 
-class _AfterAnOpening(_Ragged):
-    @abstractmethod
-    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch: ...
+def _listing_tiles(config: TokensConfig | RowsConfig) -> KernelConfig:
+    return dataclasses.replace(config, lists_tiles=True)
 
+
+def _opening(tokens: rows.Tokens, listing: Launch) -> Launch:
+    """Any pass over A does the table's work too."""
+    if not tokens.launches:
+        return listing
+    ((config, *arguments, _),) = tokens.launches
+    return _listing_tiles(config), *arguments, TileList(*listing[1:])
+
+
+class _AfterAnOpening(_Ragged):
     def plan(self, problem: GroupedProblem, device: Device) -> Plan:
         dense, (_, _, groups) = _all_rows(problem), self._choose(problem, device)
         tokens = self._tokens(dense, device)
         table = WORKSPACE + tokens.workspace_bytes
-        opening = self._opening(dense, tokens, grouping.listing(table, groups))
+        opening = _opening(tokens, grouping.listing(table, groups))
         launches = [opening, self._product(problem, device, tokens, table)]
         return Launches(device, launches, tokens.workspace_bytes + groups.table_bytes)
 
@@ -166,18 +177,14 @@ class RaggedNarrow(_AfterAnOpening):
 
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
         dense = _all_rows(problem)
-        return [OpeningConfig(streaming.reordering(dense)), *self._gemms(streaming.weights(dense))]
+        return [_listing_tiles(streaming.reordering(dense)), *self._gemms(streaming.weights(dense))]
 
     def all_kernels(self) -> list[KernelConfig]:
         passes = [each for each in streaming.all_reorderings() if each.source != MXFP4_16]
-        return [*map(OpeningConfig, passes), *self._all_gemms()]
+        return [*map(_listing_tiles, passes), *self._all_gemms()]
 
     def _rewrites(self, problem: Problem) -> bool:
         return True
-
-    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch:
-        source = (AT.a, AT.sfa, tokens.address, problem.sizes, problem.a.layout(problem.strides.a))
-        return OpeningConfig(streaming.reordering(problem)), *source, *listing[1:]
 
     def _tokens(self, problem: Problem, device: Device) -> rows.Tokens:
         return streaming.rewrite(problem)
@@ -201,19 +208,13 @@ class RaggedWide(_AfterAnOpening):
     def kernels(self, problem: GroupedProblem) -> list[KernelConfig]:
         dense = _all_rows(problem)
         opening = (
-            OpeningConfig(rows.config(dense.a, self.operand)) if self._rewrites(dense) else TableConfig()
+            _listing_tiles(rows.config(dense.a, self.operand)) if self._rewrites(dense) else TableConfig()
         )
         return [opening, *self._gemms(streaming.weights(dense))]
 
     def all_kernels(self) -> list[KernelConfig]:
         passes = [rows.config(a, self.operand) for a in rows.stored(tuple(self.formats))]
-        return [TableConfig(), *map(OpeningConfig, passes), *self._all_gemms()]
-
-    def _opening(self, problem: Problem, tokens: rows.Tokens, listing: Launch) -> Launch:
-        if not tokens.launches:
-            return listing
-        ((config, job, _, _, spread),) = tokens.launches
-        return OpeningConfig(config), job, spread, *listing[1:]
+        return [TableConfig(), *map(_listing_tiles, passes), *self._all_gemms()]
 
     def _rewrites(self, problem: Problem) -> bool:
         return problem.a != wide.IN_PLACE

@@ -32,7 +32,7 @@ from gemm_amax_kernels.config.narrow import (
     StreamConfig,
     Work,
 )
-from gemm_amax_kernels.config.passes import TokensConfig
+from gemm_amax_kernels.config.passes import NO_TILES, TokensConfig
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 MOST_PORTABLE_ROWS = 128
@@ -77,7 +77,7 @@ def rewrite(problem: Problem) -> rows.Tokens:
         return rows.rewrite(problem, order=problem.blocking.bits)
     sizes, epilogue, line = problem.sizes, problem.epilogue, _token_line(problem)
     buffers = (AT.a, AT.sfa, WORKSPACE, *slots.amax_to_prepare(epilogue))
-    launch = (tokens(problem), *buffers, slots.sizes(problem), problem.a.layout(problem.strides.a))
+    launch = (tokens(problem), *buffers, slots.sizes(problem), problem.a.layout(problem.strides.a), NO_TILES)
     strides = Strides(line, Bytes(sizes.m * parts(problem) * line))
     return rows.Tokens([launch], WORKSPACE, strides, slots.terms(epilogue), sizes.l * strides.batch)
 

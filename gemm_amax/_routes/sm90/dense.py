@@ -74,7 +74,7 @@ class Dense(Route[Problem]):
         decode = (
             DecodeConfig(problem.blocking),
             *(AT.a, AT.b, AT.sfa, AT.sfb, WORKSPACE, b, *slots.amax_to_prepare(epilogue)),
-            *(Sizes(decoded_m, n, k, l), *problem.layouts, a_strides, b_strides),
+            *(Sizes(decoded_m, n, k, l), *problem.layouts, a_strides, b_strides, 0),
         )
         buffers = (a, b, NULL, AT.c, slots.amax(epilogue), slots.terms(epilogue))
         strides = ProductStrides(a_strides, b_strides, problem.strides.c)

@@ -13,7 +13,8 @@ from gemm_amax._routes.sm90 import costs, dense, rows
 from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.config.dense import GemmConfig
 from gemm_amax_kernels.config.formats import E2M1, E4M3, OUTPUTS, ceil_div
-from gemm_amax_kernels.config.rows import NATURAL_ORDER, BothConfig, Job, Target
+from gemm_amax_kernels.config.passes import NO_TILES
+from gemm_amax_kernels.config.rows import NATURAL_ORDER, BothConfig, RowsArguments, RowsOutput
 
 _TILE = (128, 256)
 TILING = Tiling(_TILE)
@@ -43,16 +44,16 @@ def passes(problem: Problem) -> list[KernelConfig]:
 
 
 def fold_weights(
-    problem: Problem, before: list[Launch], first: int, count: int, target: Target, device: Device
+    problem: Problem, before: list[Launch], first: int, count: int, target: RowsOutput, device: Device
 ) -> list[Launch]:
     """`before`, and then the pass over these rows of B. It joins the pass over A if it can."""
     m, n, k, l = problem.sizes
     scales = AT.sfb + layouts.blocked_bytes(1, first, k // problem.blocking.size)
     elements, kernel = AT.b + first * problem.strides.b.line, rows.config(problem.b, E4M3)
-    job = Job(elements, scales, NULL, Sizes(count, n, k, l), problem.layouts[1], target)
+    job = RowsArguments(elements, scales, NULL, Sizes(count, n, k, l), problem.layouts[1], target)
     if not _is_one_pass(problem):
-        return [*before, (kernel, job, NULL, 0, kernel.spread(l * count, k, None))]
-    ((_, a_job, *amax, _),) = before
+        return [*before, (kernel, job, NULL, 0, kernel.spread(l * count, k, None), NO_TILES)]
+    ((_, a_job, *amax, _, _),) = before
     return [(_both(problem.a, problem.b), a_job, job, *amax, kernel.spread(l * (m + n), k, device.sm_count))]
 
 
@@ -88,7 +89,7 @@ class Folding(Route[Problem]):
         m, n, k, l = problem.sizes
         launches, tokens, a_strides, terms, used = rows.rewrite(problem, NATURAL_ORDER, E4M3, device.sm_count)
         line, slab, epilogue = a_strides.line, _slab_rows(problem), problem.epilogue
-        target = Target(WORKSPACE + used, WORKSPACE + used + l * slab * line, NATURAL_ORDER)
+        target = RowsOutput(WORKSPACE + used, WORKSPACE + used + l * slab * line, NATURAL_ORDER)
         for first in range(0, n, slab):
             count, c = min(slab, n - first), AT.c + first * epilogue.output.bits // 8
             buffers = (tokens, *target[:2], c, slots.amax(epilogue), slots.from_column(terms, first))

@@ -13,7 +13,7 @@ from gemm_amax._routes.sm90 import dense, folding, rows, wide
 from gemm_amax_kernels.config.arguments import Bytes, Strides
 from gemm_amax_kernels.config.formats import BF16, E4M3
 from gemm_amax_kernels.config.fused import FusedDenseConfig, FusedWideConfig
-from gemm_amax_kernels.config.rows import NATURAL_ORDER, Target
+from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsOutput
 from gemm_amax_kernels.config.weights import ScaledWeights
 from gemm_amax_kernels.config.wide import TILE_TOKENS
 
@@ -78,7 +78,7 @@ class FusedFolding(_Fused):
         bare, sizes = _bare(problem), problem.sizes
         launches, tokens, a_strides, terms, used = rows.rewrite(bare, NATURAL_ORDER, E4M3, device.sm_count)
         b_strides = Strides(a_strides.line, Bytes(sizes.n * a_strides.line))
-        folded = Target(WORKSPACE + used, WORKSPACE + used + b_strides.batch, NATURAL_ORDER)
+        folded = RowsOutput(WORKSPACE + used, WORKSPACE + used + b_strides.batch, NATURAL_ORDER)
         finish = (terms, problem.activation, grouping.target(problem))
         _, schedule = dense.schedule(sizes, folding.TILING, device)
         launches = [

@@ -12,10 +12,10 @@ from gemm_amax._core.problem import GroupwiseProblem, Tiling
 from gemm_amax._core.route import NEVER, Route
 from gemm_amax._routes.slots import NO_TERMS, NULL
 from gemm_amax._routes.sm90 import costs, dense
-from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.arguments import Layout, Sizes
 from gemm_amax_kernels.config.formats import BF16, F16, OUTPUTS, Number, WeightByte
 from gemm_amax_kernels.config.narrow import TILE_TOKENS, GroupwiseWeights, StreamConfig, Work
-from gemm_amax_kernels.config.passes import DecodeGroupwiseConfig
+from gemm_amax_kernels.config.passes import DecodeConfig
 
 C, A, WEIGHT, SCALES = launches.addresses(4)
 
@@ -55,7 +55,10 @@ class GroupwiseStreaming(_Groupwise):
 
 class GroupwiseDense(_Groupwise):
     def _kernels(self, number: Number, byte: WeightByte) -> list[KernelConfig]:
-        return [DecodeGroupwiseConfig(byte, number), *dense.gemm_kernels(number, number)]
+        return [
+            DecodeConfig(GroupwiseWeights(byte), number, has_a=False),
+            *dense.gemm_kernels(number, number),
+        ]
 
     def estimate(self, problem: GroupwiseProblem, device: Device) -> float:
         sizes = problem.sizes
@@ -64,8 +67,12 @@ class GroupwiseDense(_Groupwise):
     def plan(self, problem: GroupwiseProblem, device: Device) -> Plan:
         sizes, number = problem.sizes, problem.number
         strides = problem.strides._replace(b=problem.strides.a)  # the decoded weight has rows like A's
-        config = DecodeGroupwiseConfig(problem.byte, number)
-        decode = (config, WEIGHT, SCALES, WORKSPACE, sizes, problem.group, strides.b)
+        layout = Layout(problem.strides.b, k_major=0, is_e5m2=0)
+        decode = (
+            DecodeConfig(GroupwiseWeights(problem.byte), number, has_a=False),
+            *(NULL, WEIGHT, NULL, SCALES, NULL, WORKSPACE, NULL, 0),
+            *(sizes._replace(m=0), layout, layout, strides.a, strides.b, problem.group),
+        )
         buffers = (A, WORKSPACE, NULL, C, NULL, NO_TERMS)
         gemm = dense.gemm_launch((number, number), buffers, sizes, strides, Tiling(), device)
         return Launches(device, [decode, gemm], sizes.n * strides.b.line)

@@ -9,7 +9,8 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.config.arguments import Affine, Bytes, Strides
 from gemm_amax_kernels.config.formats import BF16, FORMATS, WIDE, Format, Number, ceil_div
-from gemm_amax_kernels.config.rows import Job, RowsConfig, Target
+from gemm_amax_kernels.config.passes import NO_TILES
+from gemm_amax_kernels.config.rows import RowsArguments, RowsConfig, RowsOutput
 
 LARGEST_COUNT = 2**31 - 1  # of rows, each of which may have a CTA
 _LINE_BYTES = 128  # of L2
@@ -54,7 +55,13 @@ def rewrite(problem: Problem, order: int, operand: Number = BF16, sm_count: int 
     if kernel.makes_scales:
         size, scales = size + ceil_div(4 * l * m, _LINE_BYTES) * _LINE_BYTES, WORKSPACE + size
         terms = terms._replace(active=1, a_rows=scales)
-    layout, target = problem.a.layout(problem.strides.a), Target(WORKSPACE, scales, order)
-    job = Job(AT.a, AT.sfa, a_rows, slots.sizes(problem), layout, target)
-    launch = (kernel, job, *slots.amax_to_prepare(problem.epilogue), kernel.spread(l * m, k, sm_count))
+    layout, target = problem.a.layout(problem.strides.a), RowsOutput(WORKSPACE, scales, order)
+    job = RowsArguments(AT.a, AT.sfa, a_rows, slots.sizes(problem), layout, target)
+    launch = (
+        kernel,
+        job,
+        *slots.amax_to_prepare(problem.epilogue),
+        kernel.spread(l * m, k, sm_count),
+        NO_TILES,
+    )
     return Tokens([launch], WORKSPACE, Strides(Bytes(line), Bytes(m * line)), terms, size)

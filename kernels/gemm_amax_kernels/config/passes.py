@@ -1,10 +1,24 @@
 """What is fixed when the kernels that run before a GEMM are compiled."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from gemm_amax_kernels.config.formats import Blocking, Number, WeightByte
-from gemm_amax_kernels.config.rows import RowsConfig
+from gemm_amax_kernels.config.arguments import Bytes
+from gemm_amax_kernels.config.formats import BF16, Blocking, Number
+from gemm_amax_kernels.config.grouped import Groups
+from gemm_amax_kernels.config.narrow import GroupwiseWeights
+
+
+class TileList(NamedTuple):
+    """For a pass that `lists_tiles`: the arguments of the table's own launch. It clears this amax instead."""
+
+    ends: Bytes
+    table: Bytes
+    amax: Bytes
+    groups: Groups
+
+
+NO_TILES = TileList(Bytes(0), Bytes(0), Bytes(0), Groups(0, 0, 0, 0))
 
 
 @dataclass(frozen=True)
@@ -13,12 +27,13 @@ class TokensConfig:
 
     source: Blocking | Number
     weight_bits: int
+    lists_tiles: bool = False
 
     module: ClassVar[str] = "gemm_amax_kernels.passes.tokens"
 
     @property
     def name(self) -> str:
-        return f"tokens_{self.source.name}_for_fp{self.weight_bits}"
+        return f"tokens_{self.source.name}_for_fp{self.weight_bits}" + "_and_tiles" * self.lists_tiles
 
 
 @dataclass(frozen=True)
@@ -34,41 +49,18 @@ class ClearConfig:
 
 
 @dataclass(frozen=True)
-class OpeningConfig:
-    tokens: TokensConfig | RowsConfig
-
-    @property
-    def module(self) -> str:
-        return "gemm_amax_kernels.passes.opening_" + (
-            "rows" if isinstance(self.tokens, RowsConfig) else "tokens"
-        )
-
-    @property
-    def name(self) -> str:
-        return f"ragged_table_and_{self.tokens.name}"
-
-
-@dataclass(frozen=True)
 class DecodeConfig:
-    blocking: Blocking
+    """`source` is how B is stored, and A too if it `has_a`."""
+
+    source: Blocking | GroupwiseWeights
+    output: Number = BF16
+    has_a: bool = True
 
     module: ClassVar[str] = "gemm_amax_kernels.passes.decode"
 
     @property
     def name(self) -> str:
-        return f"decode_{self.blocking.name}"
-
-
-@dataclass(frozen=True)
-class DecodeGroupwiseConfig:
-    byte: WeightByte
-    output: Number
-
-    module: ClassVar[str] = "gemm_amax_kernels.passes.decode_groupwise"
-
-    @property
-    def name(self) -> str:
-        return f"decode_groupwise_{self.byte.value}_{self.output.name}"
+        return f"decode_{self.source.name}" + ("" if self.has_a else f"_weights_to_{self.output.name}")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from gemm_amax_kernels.config.arguments import Strides
 from gemm_amax_kernels.config.formats import Format, Number
 
 
-class Source(NamedTuple):
+class QuantizeInput(NamedTuple):
     """A batch of matrices, whose `rows` are counted over all of them."""
 
     rows: int

@@ -1,4 +1,4 @@
-"""What is fixed when the pass over A is compiled, and what it learns at run time."""
+"""What is fixed when the pass over whole rows is compiled, and what it learns at run time."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -6,8 +6,8 @@ from typing import ClassVar, NamedTuple
 from gemm_amax_kernels.config.arguments import Bytes, Layout, Sizes
 from gemm_amax_kernels.config.formats import BF16, E4M3, Blocking, Format, Number, ceil_div
 
-STEP_K = 128  # rows are padded with zeros to whole steps
-RUN = 16  # values to a thread at a time
+TILE_K = 128  # rows are padded with zeros to whole k-tiles
+VECTOR = 16  # values to a thread at a time
 MAX_THREADS = 1024
 NATURAL_ORDER = 0
 LEAST_SHARED_BYTES = 4 * MAX_THREADS // 32  # a word for each warp
@@ -15,7 +15,7 @@ _SHARED_KILOBYTES, _MAX_CTAS = 228, 32  # of an SM
 _SHARING_THREADS, _CTAS_TO_FILL_AN_SM = 256, 8
 
 
-class Target(NamedTuple):
+class RowsOutput(NamedTuple):
     """Contiguous rows, and a float32 scale for each unless `scales` is null.
 
     `order` is natural, or the bits of the weights that a kernel will decode a block to a lane.
@@ -26,7 +26,7 @@ class Target(NamedTuple):
     order: int
 
 
-class Job(NamedTuple):
+class RowsArguments(NamedTuple):
     """A K-major operand whose K is a multiple of 16. Any `row_scales` go into those that the pass makes."""
 
     values: Bytes
@@ -34,7 +34,7 @@ class Job(NamedTuple):
     row_scales: Bytes
     sizes: Sizes
     layout: Layout
-    target: Target
+    output: RowsOutput
 
 
 class Spread(NamedTuple):
@@ -52,13 +52,14 @@ class RowsConfig:
     source: Blocking | Number
     rounded_to: Format | None = None
     operand: Number = BF16
+    lists_tiles: bool = False
 
-    module: ClassVar[str] = "gemm_amax_kernels.passes.rewrite"
+    module: ClassVar[str] = "gemm_amax_kernels.passes.rows"
 
     @property
     def name(self) -> str:
         via = f"_via_{self.rounded_to.name}" if self.rounded_to else ""
-        return f"rows_{self.source.name}{via}_to_{self.operand.name}"
+        return f"rows_{self.source.name}{via}_to_{self.operand.name}" + "_and_tiles" * self.lists_tiles
 
     @property
     def blocking(self) -> Blocking:
@@ -76,7 +77,7 @@ class RowsConfig:
         return self.operand == E4M3 or bool(self.rounded_to and self.rounded_to.has_global_scale)
 
     @property
-    def held_runs(self) -> int:
+    def held_vectors(self) -> int:
         """A thread keeps so many in registers while the CTA finds the row's largest value."""
         return 2 if self.rounded_to else 4
 
@@ -85,14 +86,14 @@ class RowsConfig:
 
         Short rows share a CTA if they are many, or the rate at which CTAs start would be the limit.
         """
-        threads = min(32 * ceil_div(k, 32 * RUN * self.held_runs), MAX_THREADS)
+        threads = min(32 * ceil_div(k, 32 * VECTOR * self.held_vectors), MAX_THREADS)
         if sm_count is None:
             return Spread(threads, 1, LEAST_SHARED_BYTES)
         together = max(min(_SHARING_THREADS // threads, rows // (_CTAS_TO_FILL_AN_SM * sm_count)), 1)
         return Spread(threads, together, _share_of_an_sm(ceil_div(rows, together), sm_count))
 
     def line_bytes(self, k: int) -> int:
-        return ceil_div(k, STEP_K) * STEP_K * self.operand.bits // 8
+        return ceil_div(k, TILE_K) * TILE_K * self.operand.bits // 8
 
 
 @dataclass(frozen=True)

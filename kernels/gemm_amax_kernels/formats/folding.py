@@ -69,6 +69,11 @@ def apply(bits: int, words: list[Uint32], folder: list[Uint32]) -> list[Uint32]:
     return [_shift(convert.fp8_to_f16x2(word, E4M3), *folder) for word in words]
 
 
+def shift_down(bits: int, words: list[Uint32], steps_down: Int32) -> list[Uint32]:
+    """`apply` for a block whose `folder` serves no other."""
+    return apply(bits, words, e2m1_table(steps_down) if bits == 4 else [factor(steps_down)])
+
+
 def fill_table(config: Any) -> None:
     """In shared memory, entry i is e2m1's eight magnitudes, folded down by i. One warp calls this."""
     if config.weights.element == E2M1:

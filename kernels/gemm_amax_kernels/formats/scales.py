@@ -1,4 +1,4 @@
-"""From a block's largest magnitude to its scale byte, and the factor that its values are multiplied by."""
+"""From a block's largest magnitude to its scale byte, the factor that its values take, and back."""
 
 import math
 
@@ -7,7 +7,7 @@ from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, ptx
 from gemm_amax_kernels.config.arguments import ScaleRule
-from gemm_amax_kernels.config.formats import E2M1, E4M3, SMALLEST_E4M3_SCALE, SMALLEST_GLOBAL_SCALE
+from gemm_amax_kernels.config.formats import E2M1, E4M3, SMALLEST_E4M3_SCALE, SMALLEST_GLOBAL_SCALE, Number
 
 _MANTISSA_BITS = 23
 _LARGEST_BYTE, _NAN_BYTE = 254, 255
@@ -37,3 +37,12 @@ def two_level(largest: Float32, whole: Float32) -> tuple[Uint32, Float32]:
     wanted = convert.at_least(_divide(_divide(largest, E2M1.largest), whole), SMALLEST_E4M3_SCALE)
     (pair,) = convert.narrow([wanted, wanted], E4M3)
     return pair & 0xFF, _divide(_divide(Float32(1), whole), convert.widen([pair], E4M3)[0])
+
+
+def apply(pairs: list[Uint32], byte: Uint32, number: Number) -> list[Uint32]:
+    """A block's elements as bfloat16 pairs, times its scale.
+
+    That is exact in their 8 significant bits: an element has at most 4 and a scale 1, or NVFP4's 2 and 4.
+    """
+    scale = convert.scale_to_bf16x2(byte, number)
+    return [convert.multiply_bf16x2(pair, scale) for pair in pairs]

@@ -9,15 +9,14 @@ from cutlass import Constexpr, Int64, Uint32
 
 from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.config.passes import ClearConfig
+from gemm_amax_kernels.passes import launching
 
 
 @cute.jit
 def launch(
     config: Constexpr[ClearConfig], amax_word: cute.Pointer, claims: cute.Pointer, stream: CUstream
 ) -> None:
-    kernel(amax_word.toint(), claims.toint()).launch(
-        grid=(1, 1, 1), block=(32, 1, 1), preferred_smem_carveout=100, stream=stream, use_pdl=True
-    )
+    kernel(amax_word.toint(), claims.toint()).launch(**launching.early(1, 32), stream=stream)
 
 
 @cute.kernel

@@ -15,6 +15,7 @@ from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ceil_div
 from gemm_amax_kernels.config.passes import PaddingConfig
 from gemm_amax_kernels.config.tcgen05 import Atoms
 from gemm_amax_kernels.epilogue import amax
+from gemm_amax_kernels.passes import launching
 from gemm_amax_kernels.scheduler import static as scheduler
 
 WARPS = 8
@@ -32,11 +33,7 @@ def launch(
     stream: CUstream,
 ) -> None:
     kernel(sfa.toint(), sfb.toint(), copies.toint(), amax_word.toint(), is_fresh, atoms).launch(
-        grid=(ceil_div(atoms.of_a + atoms.of_b, WARPS), 1, 1),
-        block=(32 * WARPS, 1, 1),
-        preferred_smem_carveout=100,
-        stream=stream,
-        use_pdl=True,
+        **launching.early(ceil_div(atoms.of_a + atoms.of_b, WARPS), 32 * WARPS), stream=stream
     )
 
 

@@ -17,7 +17,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.config.arguments import ScaleRule
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E8M0, K_GRANULE, ceil_div
-from gemm_amax_kernels.config.quantize import QuantizeConfig, Source
+from gemm_amax_kernels.config.quantize import QuantizeConfig, QuantizeInput
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.formats import scales
 from gemm_amax_kernels.scheduler import static as scheduler
@@ -29,7 +29,7 @@ THREADS = LANES_ALONG_K * ATOM_ROWS // QuantizeConfig.thread_rows
 Lines = list[list[Uint32]]  # a thread's words, as they lie in the source
 
 
-class Target(NamedTuple):
+class QuantizeOutput(NamedTuple):
     """Rows of elements are contiguous, and padded with zeros to a multiple of `K_GRANULE`."""
 
     elements: Int64
@@ -49,14 +49,14 @@ def launch(
     elements: cute.Pointer,
     block_scales: cute.Pointer,
     global_scale: cute.Pointer,
-    source: Source,
+    source: QuantizeInput,
     rule: ScaleRule,
     stream: CUstream,
 ) -> None:
     """`amax_word` and `global_scale` are NVFP4's, and `rule` the other formats'."""
-    target = Target(elements.toint(), block_scales.toint(), global_scale.toint())
+    output = QuantizeOutput(elements.toint(), block_scales.toint(), global_scale.toint())
     tiles = ceil_div(source.rows, ATOM_ROWS) * ceil_div(source.k, TILE_K)
-    kernel(config, values.toint(), amax_word.toint(), target, source, rule).launch(
+    kernel(config, values.toint(), amax_word.toint(), output, source, rule).launch(
         grid=(tiles, 1, 1),
         block=(THREADS, 1, 1),
         min_blocks_per_mp=config.ctas_per_sm,
@@ -71,8 +71,8 @@ def kernel(
     config: Constexpr[QuantizeConfig],
     values: Int64,
     amax_word: Int64,
-    target: Target,
-    source: Source,
+    output: QuantizeOutput,
+    source: QuantizeInput,
     rule: ScaleRule,
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()  # A pass over the result may come next.
@@ -81,13 +81,13 @@ def kernel(
     row = tile_row * ATOM_ROWS + down * config.thread_rows
     k = tile_k * TILE_K + across * config.thread_k
     lines = (load_transposed if config.transposed else load_rows)(config, values, source, row, k)
-    wholes = global_scales(config, amax_word, target, source, row, k)
+    wholes = global_scales(config, amax_word, output, source, row, k)
     factors = choose_scales(config, lines, wholes, rule, source, row, k)
-    store_scales(config, target, source, tile_row, tile_k)
-    store_elements(config, lines, factors, target, source, row, k)
+    store_scales(config, output, source, tile_row, tile_k)
+    store_elements(config, lines, factors, output, source, row, k)
 
 
-def load_rows(config: QuantizeConfig, values: Int64, source: Source, row: Int32, k: Int32) -> Lines:
+def load_rows(config: QuantizeConfig, values: Int64, source: QuantizeInput, row: Int32, k: Int32) -> Lines:
     """What lies outside the source reads as zero."""
     per_load = memory.CHUNK_BYTES * 8 // config.source.bits
     start = values + Int64(row) * source.strides.line + Int64(k) * (config.source.bits // 8)
@@ -102,7 +102,9 @@ def load_rows(config: QuantizeConfig, values: Int64, source: Source, row: Int32,
     return rows
 
 
-def load_transposed(config: QuantizeConfig, values: Int64, source: Source, row: Int32, k: Int32) -> Lines:
+def load_transposed(
+    config: QuantizeConfig, values: Int64, source: QuantizeInput, row: Int32, k: Int32
+) -> Lines:
     """A thread's rows are all inside one matrix, or all outside the source."""
     width = config.source.bits // 8
     batch, row_in_batch = scheduler.divide(row, source.rows_per_batch)
@@ -120,21 +122,26 @@ def load_transposed(config: QuantizeConfig, values: Int64, source: Source, row: 
 
 
 def global_scales(
-    config: QuantizeConfig, amax_word: Int64, target: Target, source: Source, row: Int32, k: Int32
+    config: QuantizeConfig,
+    amax_word: Int64,
+    output: QuantizeOutput,
+    source: QuantizeInput,
+    row: Int32,
+    k: Int32,
 ) -> list[Float32]:
     """Those of a thread's rows. Each is stored by the thread that has the first value under it."""
     if not config.format.has_global_scale:
         return [Float32(1)] * config.thread_rows
     if not config.per_row:
         whole = scales.global_scale(memory.load("global.nc", amax_word, 4)[0].bitcast(Float32))
-        memory.store("global", target.global_scale, [whole.bitcast(Uint32)], 4, when=(row == 0) & (k == 0))
+        memory.store("global", output.global_scale, [whole.bitcast(Uint32)], 4, when=(row == 0) & (k == 0))
         return [whole] * config.thread_rows
     places = [((Int64(row) + index) * 4, row + index < source.rows) for index in range(config.thread_rows)]
     words = [memory.load("global.nc", amax_word + offset, 4, when=inside)[0] for offset, inside in places]
     wholes = [scales.global_scale(word.bitcast(Float32)) for word in words]
     for whole, (offset, inside) in zip(wholes, places, strict=True):
         memory.store(
-            "global", target.global_scale + offset, [whole.bitcast(Uint32)], 4, when=inside & (k == 0)
+            "global", output.global_scale + offset, [whole.bitcast(Uint32)], 4, when=inside & (k == 0)
         )
     return wholes
 
@@ -160,7 +167,7 @@ def choose_scales(
     lines: Lines,
     wholes: list[Float32],
     rule: ScaleRule,
-    source: Source,
+    source: QuantizeInput,
     row: Int32,
     k: Int32,
 ) -> list[Float32]:
@@ -181,14 +188,18 @@ def choose_scales(
 
 @cute.jit
 def store_scales(
-    config: Constexpr[QuantizeConfig], target: Target, source: Source, tile_row: Int32, tile_k: Int32
+    config: Constexpr[QuantizeConfig],
+    output: QuantizeOutput,
+    source: QuantizeInput,
+    tile_row: Int32,
+    tile_k: Int32,
 ) -> None:
     """Only the first warp waits for the others."""
     atoms = ceil_div(source.k, config.format.blocking.size * ATOM_BLOCKS)
     first = tile_k * atoms_per_tile(config)
     if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
         cute.arch.barrier(barrier_id=0, number_of_threads=THREADS)
-        start = target.scales + (Int64(tile_row) * Int64(atoms) + Int64(first)) * ATOM_BYTES
+        start = output.scales + (Int64(tile_row) * Int64(atoms) + Int64(first)) * ATOM_BYTES
         for atom in cutlass.range_constexpr(atoms_per_tile(config)):
             byte = atom * ATOM_BYTES + cute.arch.lane_idx() * memory.CHUNK_BYTES
             words = memory.load("shared", memory.shared_base() + byte, memory.CHUNK_BYTES)
@@ -202,15 +213,15 @@ def store_elements(
     config: Constexpr[QuantizeConfig],
     lines: Lines,
     factors: list[Float32],
-    target: Target,
-    source: Source,
+    output: QuantizeOutput,
+    source: QuantizeInput,
     row: Int32,
     k: Int32,
 ) -> None:
     element = config.format.element
     stored_k, to_bytes = ceil_div(source.k, K_GRANULE) * K_GRANULE, 8 // element.bits - 1
     line = Int64(stored_k >> to_bytes)
-    first = target.elements + Int64(row) * line + Int64(k >> to_bytes)
+    first = output.elements + Int64(row) * line + Int64(k >> to_bytes)
     # A NaN factor would turn the zeros past K into NaN.
     kept = masks(
         cutlass.min(source.k - k, config.thread_k), element.bits, config.thread_k * element.bits // 32

@@ -13,6 +13,7 @@ from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
 from gemm_amax_kernels.config.grouped import Groups
 from gemm_amax_kernels.config.passes import RealignConfig
+from gemm_amax_kernels.passes import launching
 from gemm_amax_kernels.scheduler import static as scheduler
 from gemm_amax_kernels.scheduler.grouped import table as tables
 
@@ -31,11 +32,7 @@ def launch(
     stream: CUstream,
 ) -> None:
     kernel(scales.toint(), table.toint(), realigned.toint(), groups, blocks).launch(
-        grid=(ceil_div(most_atoms, WARPS), 1, 1),
-        block=(32 * WARPS, 1, 1),
-        preferred_smem_carveout=100,
-        stream=stream,
-        use_pdl=True,
+        **launching.early(ceil_div(most_atoms, WARPS), 32 * WARPS), stream=stream
     )
 
 

@@ -1,27 +1,37 @@
-"""Rewrite A as the bfloat16 token matrix, in the `order` that `scaled_weights` decodes B in.
+"""Rewrite A as the bfloat16 token matrix, in the `order` that the narrow main loop decodes B in.
 
-Rows are padded with zeros to whole steps. A float16 token takes two rows, which add up to it exactly.
+Rows are padded with zeros to whole k-tiles. A float16 token takes two rows, which add up to it exactly.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.arguments import Layout, Sizes
 from gemm_amax_kernels.config.formats import BF16, F16, Blocking, Number, ceil_div
-from gemm_amax_kernels.config.narrow import STEP_K
-from gemm_amax_kernels.config.passes import TokensConfig
+from gemm_amax_kernels.config.passes import TileList, TokensConfig
+from gemm_amax_kernels.config.rows import TILE_K
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.formats import order
+from gemm_amax_kernels.passes import launching
+from gemm_amax_kernels.passes.launching import Amax
 from gemm_amax_kernels.scheduler import static as scheduler
+from gemm_amax_kernels.scheduler.grouped import table
 
 THREADS = 256
-RUN = 8  # values to a thread
-RUNS_PER_STEP = STEP_K // RUN
+VECTOR = 8  # values to a thread
+VECTORS_PER_K_TILE = TILE_K // VECTOR
+
+
+class Buffers(NamedTuple):
+    a: Int64
+    sfa: Int64
+    tokens: Int64
 
 
 @cute.jit
@@ -34,83 +44,73 @@ def launch(
     fresh_amax: Int32,
     sizes: Sizes,
     layout: Layout,
+    tiles: TileList,
     stream: CUstream,
 ) -> None:
     """A is K-major, and K a multiple of 8."""
-    kernel(
-        config, a.toint(), sfa.toint(), tokens.toint(), amax_word.toint(), fresh_amax, sizes, layout
-    ).launch(**launch_options(count_ctas(sizes)), stream=stream)
-
-
-def count_ctas(sizes: Sizes) -> Int32:
-    threads = Int64(sizes.l * sizes.m) * Int64(ceil_div(sizes.k, STEP_K) * RUNS_PER_STEP)
-    return Int32(ceil_div(threads, THREADS))
-
-
-def launch_options(ctas: Int32) -> dict[str, Any]:
-    return {"grid": (ctas, 1, 1), "block": (THREADS, 1, 1), "preferred_smem_carveout": 100, "use_pdl": True}
+    buffers = Buffers(a.toint(), sfa.toint(), tokens.toint())
+    if cutlass.const_expr(config.lists_tiles):
+        call = kernel(config, buffers, None, sizes, layout, tiles)
+    else:
+        call = kernel(config, buffers, Amax(amax_word.toint(), fresh_amax), sizes, layout, None)
+    threads = Int64(sizes.l * sizes.m) * Int64(ceil_div(sizes.k, TILE_K) * VECTORS_PER_K_TILE)
+    ctas = Int32(ceil_div(threads, THREADS)) + int(config.lists_tiles)
+    call.launch(**launching.early(ctas, THREADS), stream=stream)
 
 
 @cute.kernel
 def kernel(
     config: Constexpr[TokensConfig],
-    a: Int64,
-    sfa: Int64,
-    tokens: Int64,
-    amax_word: Int64,
-    fresh_amax: Int32,
+    buffers: Buffers,
+    prepared: Amax | None,
     sizes: Sizes,
     layout: Layout,
+    tiles: TileList | None,
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     cute.arch.griddepcontrol_wait()
-    amax.prepare(amax_word, fresh_amax)
-    rewrite_run(config, a, sfa, tokens, sizes, layout, cute.arch.block_idx()[0])
+    cta = cute.arch.block_idx()[0]
+    if cutlass.const_expr(not config.lists_tiles):
+        assert prepared is not None
+        amax.prepare(*prepared)
+        rewrite(config, buffers, sizes, layout, cta)
+    elif cta > 0:
+        rewrite(config, buffers, sizes, layout, cta - 1)
+    elif cute.arch.thread_idx()[0] < 32:
+        assert tiles is not None
+        table.fill(*tiles)
 
 
-def rewrite_run(
-    config: TokensConfig, a: Int64, sfa: Int64, tokens: Int64, sizes: Sizes, layout: Layout, cta: Int32
-) -> None:
-    runs = ceil_div(sizes.k, STEP_K) * RUNS_PER_STEP
-    flat_row, run = scheduler.divide(cta * THREADS + cute.arch.thread_idx()[0], runs)
+def rewrite(config: TokensConfig, buffers: Buffers, sizes: Sizes, layout: Layout, cta: Int32) -> None:
+    vectors = ceil_div(sizes.k, TILE_K) * VECTORS_PER_K_TILE
+    flat_row, vector = scheduler.divide(cta * THREADS + cute.arch.thread_idx()[0], vectors)
     batch, row = scheduler.divide(flat_row, sizes.m)
     exists = batch < sizes.l
-    parts = load_run(
-        config.source, a, sfa, sizes, layout, row, run * RUN, batch, when=exists & (run * RUN < sizes.k)
-    )
-    # Run 4t + w of a step is pairs 4w to 4w + 3 of decoding lane t. After the transpose, its thread has pair
-    # 4w + t of all four lanes, which is chunk 4w + t: the two base-4 digits swap, and run 6 writes chunk 9.
-    chunk = (run & -RUNS_PER_STEP) + 4 * (run & 3) + (run >> 2 & 3)
+    is_inside = exists & (vector * VECTOR < sizes.k)
+    parts = load_vector(config.source, buffers, sizes, layout, (row, vector * VECTOR, batch), is_inside)
+    # Vector 4t + w of a k-tile is pairs 4w to 4w + 3 of decoding lane t. After the transpose, its thread has
+    # pair 4w + t of all four lanes, which is chunk 4w + t. So the base-4 digits swap: 6 writes chunk 9.
+    chunk = (vector & -VECTORS_PER_K_TILE) + 4 * (vector & 3) + (vector >> 2 & 3)
     for part, pairs in enumerate(parts):
         words = order.transpose_lanes(order.four_apart(pairs) if config.weight_bits == 4 else pairs, apart=4)
-        index = Int64(flat_row * len(parts) + part) * Int64(runs) + Int64(chunk)
-        memory.store("global", tokens + index * memory.CHUNK_BYTES, words, memory.CHUNK_BYTES, when=exists)
+        index = Int64(flat_row * len(parts) + part) * Int64(vectors) + Int64(chunk)
+        memory.store("global", buffers.tokens + index * CHUNK_BYTES, words, CHUNK_BYTES, when=exists)
 
 
-def load_run(
-    source: Blocking | Number,
-    a: Int64,
-    sfa: Int64,
-    sizes: Sizes,
-    layout: Layout,
-    row: Int32,
-    k: Int32,
-    batch: Int32,
-    when: cutlass.Boolean,
+def load_vector(
+    source: Blocking | Number, buffers: Buffers, sizes: Sizes, layout: Layout, at: tuple, when: Boolean
 ) -> list[list[Uint32]]:
     """For each of the token's rows, four pairs of neighbouring values."""
-    address = memory.line_address(a, layout.strides, row, batch) + Int64((k >> 3) * source.bits)
+    row, k, batch = at
+    address = memory.line_address(buffers.a, layout.strides, row, batch) + Int64((k >> 3) * source.bits)
     words = memory.load("global", address, source.bits, when)
     if not isinstance(source, Blocking):
         return split_float16(words) if source == F16 else [words]
-    address = memory.scale_address(sfa, sizes.m, ceil_div(sizes.k, source.size), row, k // source.size, batch)
+    blocks = ceil_div(sizes.k, source.size)
+    address = memory.scale_address(buffers.sfa, sizes.m, blocks, row, k // source.size, batch)
     scale = convert.scale_to_bf16x2(memory.load("global", address, 1, when)[0], source.scale)
-    return [
-        [
-            convert.multiply_bf16x2(pair, scale)
-            for pair in convert.stored_to_bf16x2(words, source.bits, layout.is_e5m2)
-        ]
-    ]
+    pairs = convert.stored_to_bf16x2(words, source.bits, layout.is_e5m2)
+    return [[convert.multiply_bf16x2(pair, scale) for pair in pairs]]
 
 
 def split_float16(words: list[Uint32]) -> list[list[Uint32]]:
