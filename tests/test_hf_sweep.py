@@ -47,5 +47,8 @@ def test_a_seeded_sample():
 def test_every_architecture():
     results = sweep()
     assert len(results) > 400
+    for checks in results.pop("causal/rwkv/RwkvForCausalLM").values():  # it divides its weights as it runs
+        assert all("cannot be changed" in checks[each] for each in ("twin", "ours"))
+        assert checks["plain"].startswith("raises")
     assert faults(results) == {}
     assert share_read_by_plain_transformers(results) > 0.5
