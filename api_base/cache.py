@@ -22,6 +22,7 @@ from pathlib import Path
 
 import filelock
 import platformdirs
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from api_base import sources
@@ -29,6 +30,7 @@ from api_base.kernel import Kernel, KernelConfig
 
 FOLDER_VARIABLE = "GEMM_AMAX_CACHE_DIR"
 COMPILER = "nvidia-cutlass-dsl"
+SUPPORTED_VERSIONS = SpecifierSet(">=4.8,<4.10")  # of the compiler, as in pyproject.toml
 _FLAVOURS = (12, 13)
 _SCRATCH = "building-"  # then the entry's name, a hyphen and random characters
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -102,18 +104,28 @@ def _built_by(entry: Path) -> tuple[Version, int]:
     return Version(version), int(flavour.removeprefix("cu"))
 
 
-def _entries(config: KernelConfig, arch: str, root: Path) -> Iterator[tuple[Path, int]]:
-    """Each intact one with its flavour, the newest compiler's first."""
+def _entries(config: KernelConfig, arch: str, root: Path) -> Iterator[tuple[Path, Version, int]]:
+    """Each intact one with its compiler's version and flavour, the newest first."""
     paths = sorted((root / arch).glob(f"{_stem(config)}-*-cu??.so"), key=_built_by, reverse=True)
-    return ((path, _built_by(path)[1]) for path in paths if _is_intact(path))
+    return ((path, *_built_by(path)) for path in paths if _is_intact(path))
 
 
 def find(config: KernelConfig, arch: str, root: Path) -> Path | None:
-    """The entry built by this host's compiler or, if it has none, the newest that its driver runs."""
-    if _can_build():
-        path = _own_entry(config, arch, root)
-        return path if _is_intact(path) else None
-    return next((path for path, flavour in _entries(config, arch, root) if _driver_runs(flavour)), None)
+    """The entry built by this host's compiler, or else the newest that can take its place.
+
+    An entry needs nothing of the compiler that built it, so any supported version's will do. It must have
+    this flavour, or one folder could not be filled for both. With no compiler, the driver has only to run it.
+    """
+    if not _can_build():
+        return next(
+            (path for path, _, flavour in _entries(config, arch, root) if _driver_runs(flavour)), None
+        )
+    if _is_intact(own := _own_entry(config, arch, root)):
+        return own
+    for path, version, flavour in _entries(config, arch, root):
+        if flavour == compiler_flavour() and version in SUPPORTED_VERSIONS:
+            return path
+    return None
 
 
 def clear_debris(root: Path) -> None:
@@ -153,7 +165,7 @@ def ensure(config: KernelConfig, arch: str, root: Path) -> Path:
         return path
     if _can_build():
         return _build(config, arch, root)
-    if too_new := min((flavour for _, flavour in _entries(config, arch, root)), default=None):
+    if too_new := min((flavour for *_, flavour in _entries(config, arch, root)), default=None):
         raise RuntimeError(
             f"the kernel {config.name} for {arch} in {root} needs a driver for CUDA {too_new}, and this "
             f"host's is older. Update it, or run `python -m gemm_amax build --arch {arch}` with a "

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from api_base import cache
 from gemm_amax import _build
 from gemm_amax_kernels.config.formats import MXFP4, NVFP4
 from gemm_amax_kernels.config.passes import DecodeConfig
-from tests.calls import python
+from tests.calls import ROOT, python
 
 pytestmark = pytest.mark.compiler
 
@@ -117,14 +118,43 @@ def test_a_miss_without_the_compiler_says_what_to_build(tmp_path, monkeypatch):
         cache.ensure(CONFIG, ARCH, tmp_path)
 
 
-def test_the_key_covers_options_target_compiler_and_source(entry, tmp_path, monkeypatch):
+def test_the_key_covers_options_target_and_source(entry, tmp_path, monkeypatch):
     assert cache.find(CONFIG, ARCH, tmp_path) == entry
     assert cache.find(DecodeConfig(MXFP4), ARCH, tmp_path) is None
     assert cache.find(CONFIG, "sm_100a", tmp_path) is None
-    for name, other in [("compiler_version", lambda: "4.9.99"), ("_source_digest", lambda module: b"edited")]:
-        with monkeypatch.context() as patch:
-            patch.setattr(cache, name, other)
-            assert cache.find(CONFIG, ARCH, tmp_path) is None
+    monkeypatch.setattr(cache, "_source_digest", lambda module: b"edited")
+    assert cache.find(CONFIG, ARCH, tmp_path) is None
+
+
+@pytest.mark.parametrize(
+    ("own", "intact", "expected"),
+    [
+        ("4.8.0", ["4.8.0-cu13", "4.9.1-cu13"], "4.8.0-cu13"),
+        ("4.8.0", ["4.9.0-cu13", "4.9.1-cu13", "4.10.0-cu13"], "4.9.1-cu13"),
+        ("4.9.1", ["4.8.0-cu13", "4.9.1-cu12"], "4.8.0-cu13"),
+        ("4.9.1", ["4.7.0-cu13", "4.8.0-cu12", "4.10.0-cu13"], None),
+        ("4.10.0", ["4.9.1-cu13", "4.10.0-cu13"], "4.10.0-cu13"),
+    ],
+)
+def test_an_intact_entry_of_another_supported_version_stands_in(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, own: str, intact: list[str], expected: str | None
+) -> None:
+    def path(compiler: str) -> Path:
+        return tmp_path / ARCH / f"{cache._stem(CONFIG)}-{compiler}.so"
+
+    monkeypatch.setattr(cache, "compiler_version", lambda: own)
+    monkeypatch.setattr(cache, "compiler_flavour", lambda: 13)
+    (tmp_path / ARCH).mkdir()
+    for compiler in (own, "4.9.2"):
+        path(f"{compiler}-cu13").write_bytes(b"damaged")
+    for compiler in intact:
+        path(compiler).write_bytes(hashlib.sha256().digest())
+    assert cache.find(CONFIG, ARCH, tmp_path) == (expected and path(expected))
+
+
+def test_the_supported_versions_are_those_that_pip_may_install() -> None:
+    (declared,) = re.findall(rf'"{cache.COMPILER}([<>=][^;"]*)', (ROOT / "pyproject.toml").read_text("utf-8"))
+    assert declared == cache.SUPPORTED_VERSIONS
 
 
 def with_driver(folder, version):
