@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, get_type_hints
 
 import cutlass
 import cutlass.cute as cute
-from cuda.bindings.driver import CUstream
+from cuda.bindings.driver import CUfunction_attribute, CUstream
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import llvm
+from cutlass._mlir.dialects import cuda, gpu, llvm
 from cutlass.base_dsl.compiler import DumpDir
 from cutlass.runtime import find_runtime_libraries
 from tvm_ffi import libinfo
@@ -27,6 +27,7 @@ from api_base.kernel import KernelConfig
 
 # Without this the host code is tuned to the building CPU, and may not run on the GPU's host.
 _BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
+_CARVEOUT = CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 _DSL_LOCK = threading.Lock()  # tracing goes through process-wide state
 
 
@@ -47,6 +48,17 @@ def _placeholder(kind: Any) -> Any:
     if hasattr(kind, "__supertype__"):  # a NewType of int: an offset or a stride
         return cutlass.Int64(0)
     return {int: cutlass.Int32, float: cutlass.Float32}.get(kind, kind)(0)
+
+
+def _keep_carveout(dsl: Any, module: ir.Module, name: str) -> None:
+    """Has the launcher pass on `preferred_smem_carveout`, which DSL 4.8 notes and then drops."""
+    (device_code,) = (each for each in module.body.operations if isinstance(each, gpu.GPUModuleOp))
+    for op in device_code.regions[0].blocks[0].operations:
+        if isinstance(op, cuda.KernelOp) and _CARVEOUT in (noted := dsl.kernel_info[op.sym_name.value]):
+            percent = ir.IntegerAttr.get(cutlass.Int32.mlir_type, noted[_CARVEOUT])
+            attributes = {each.name: each.attr for each in op.attributes["cu_attrs"]}
+            attributes[str(cuda.CUFunctionAttribute.preferred_shared_memory_carveout)] = percent
+            op.attributes["cu_attrs"] = ir.DictAttr.get(attributes)
 
 
 def _target_baseline_cpu(module: ir.Module) -> None:
@@ -70,8 +82,9 @@ def trace(config: KernelConfig, arch: str, folder: Path) -> Traced:
             function.set_name_prefix(
                 f"gemm_amax_{config.name}", remove_cutlass_symbol=True, keep_mangled_name=False
             )
+        arguments = (_placeholder(p.annotation) for p in parameters)
         compiled = cute.compile[options](
-            module.launch, config, *(_placeholder(p.annotation) for p in parameters)
+            module.launch, config, *arguments, trace_finalize_hooks=_keep_carveout
         )
         _target_baseline_cpu(compiled.ir_module)
         compiled.export_to_c(str(host_object), "with_pointers", export_only_tvm_ffi_symbols=True)

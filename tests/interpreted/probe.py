@@ -9,7 +9,7 @@ from gemm_amax_kernels.arch import memory, ptx
 
 @cute.jit
 def launch(config: Constexpr, words: Int64, stream: CUstream) -> None:
-    kernel(words).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
+    kernel(words).launch(grid=(1, 1, 1), block=(32, 1, 1), preferred_smem_carveout=25, stream=stream)
 
 
 @cute.kernel

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,15 +59,26 @@ def test_an_unused_result_drops_only_a_pure_instruction(probe: Library) -> None:
     assert "12345" in probe.ptx
 
 
-def test_a_launch_that_cuda_refuses_raises(tmp_path: Path) -> None:
+def launch_probe(folder: Path, on_launch: Callable[..., int]) -> None:
+    """`on_launch` takes the place of cudaLaunchKernelExC."""
     from api_base import compiler
 
-    path = compiler.link(with_stand_in(compiler.trace(Probe(), "sm_90a", tmp_path).host_object))
-    kernel, refuse = cache.open_library(path), LAUNCH(lambda *_: 719)
+    path = compiler.link(with_stand_in(compiler.trace(Probe(), "sm_90a", folder).host_object))
+    kernel, callback = cache.open_library(path), LAUNCH(on_launch)
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(str(path)), "interpreter_launch")
-    hook.value = ctypes.cast(refuse, ctypes.c_void_p).value
+    hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    kernel.launch(0, 0)
+
+
+def test_a_launch_that_cuda_refuses_raises(tmp_path: Path) -> None:
     with pytest.raises(Exception, match="719"):  # DSL 4.9 has a class of its own for it
-        kernel.launch(0, 0)
+        launch_probe(tmp_path, lambda *_: 719)
+
+
+def test_the_carveout_reaches_the_driver(tmp_path: Path) -> None:
+    seen = []
+    launch_probe(tmp_path, lambda config, kernel, arguments: seen.append(kernel.contents.carveout) or 0)
+    assert seen == [25]
 
 
 def test_host_code_is_for_a_baseline_cpu(tmp_path: Path) -> None:
