@@ -15,15 +15,17 @@ import importlib.util
 import os
 import platform
 import shutil
+import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
 import platformdirs
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
+from tqdm import tqdm
 
 from api_base import sources
 from api_base.kernel import Kernel, KernelConfig
@@ -200,3 +202,14 @@ def load(config: KernelConfig, arch: str) -> Kernel:
         )
     with tempfile.TemporaryDirectory() as scratch:
         return open_library(ensure(config, arch, Path(scratch)))
+
+
+def load_all(configs: Sequence[KernelConfig], arch: str) -> None:
+    """On a terminal, a bar shows the progress through those that have to be compiled."""
+    is_shown = sys.stderr is not None and sys.stderr.isatty() and _can_build()
+    missing = [each for each in configs if is_shown and not find(each, arch, folder())]
+    if missing:
+        for config in tqdm(missing, "gemm-amax is compiling kernels for its cache", unit="kernel"):
+            load(config, arch)
+    for config in configs:
+        load(config, arch)

@@ -10,8 +10,8 @@ from benchmarks.harness import Absent, Contender
 from benchmarks.operands import Operand
 from benchmarks.oracle import Product
 from gemm_amax import _routes
-from gemm_amax._routes.in_place import StreamingInPlace
-from gemm_amax._routes.streaming import PortableStreaming
+from gemm_amax._core.problem import GemmProblem
+from gemm_amax._routes import narrow
 from gemm_amax.nn import BlockScaledLinear
 
 HUMMING = "humming-kernels"
@@ -39,7 +39,7 @@ class Weights:
         """No public call asks Hopper for this kernel."""
 
         def call(b: gemm_amax.BlockScaledTensor) -> object:
-            with _routes.only("sm_90a", PortableStreaming(same_widths=True)):
+            with _routes.replaced("sm_90a", GemmProblem, lambda kind, _: list(narrow.on_mma_sync(kind))):
                 return gemm_amax.gemm(a, b)
 
         return Contender(PORTABLE, self._replay(call, self._tensors), product.check_c_and_amax)
@@ -50,7 +50,7 @@ class Weights:
 
     def portable_layer(self, x: torch.Tensor, product: Product) -> Contender:
         def call(layer: BlockScaledLinear) -> object:
-            with _routes.only("sm_90a", StreamingInPlace(portable=True)):
+            with _routes.replaced("sm_90a", GemmProblem, lambda kind, _: list(narrow.on_mma_sync(kind))):
                 return layer(x)
 
         layers = list(map(BlockScaledLinear, self._tensors))

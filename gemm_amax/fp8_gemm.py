@@ -8,8 +8,8 @@ import torch
 from api_base import checks
 from gemm_amax._api import gradients, ops
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
-from gemm_amax._api.groupwise import weight_byte
-from gemm_amax._routes.reference.groupwise import LARGEST, encode
+from gemm_amax._api.deepspeed import weight_byte
+from gemm_amax._routes.reference.deepspeed import LARGEST, encode
 
 __all__ = ["matmul_fp8", "quantize_weight"]
 

@@ -7,19 +7,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_wrapper
 from gemm_amax._core import plan
-from gemm_amax._core.route import NEVER
-from gemm_amax._routes.ragged import RaggedFast, RaggedInPlace, RaggedNarrow, RaggedWide
-from gemm_amax._routes.sm90 import wide_costs
-from gemm_amax._routes.sm90.dense import Dense
-from gemm_amax._routes.sm90.folding import Folding
-from gemm_amax._routes.sm90.groupwise import GroupwiseDense
-from gemm_amax._routes.sm90.wide import Wide, WideFast
+from gemm_amax._core.cost import Cost, Option
+from gemm_amax._core.problem import GemmProblem
+from gemm_amax._routes import dense, dequantizing, narrow, wide
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -58,96 +54,109 @@ def forget_plans():
 
 
 @contextlib.contextmanager
-def _with_new_plans():
-    forget_plans()
-    try:
+def _offering(change):
+    """On any GPU, a product's candidates are `change(kind, the usual ones)`."""
+    with contextlib.ExitStack() as stack:
+        for arch in _routes.TABLE.keys() - {"cpu"}:
+            stack.enter_context(_routes.replaced(arch, GemmProblem, change))
         yield
-    finally:
-        forget_plans()
 
 
-# Hopper's kernels that small products would never get. The routes of each, the most wanted first.
-LARGE_KERNELS = {"dense": (Folding, Dense, GroupwiseDense), "wide": (WideFast, Wide)}
+class _Steered(NamedTuple):
+    """A candidate whose cost is `steer(its own cost, problem)`, for the sizes that it takes."""
+
+    candidate: Any
+    steer: Any
+
+    def __getattr__(self, name):
+        return getattr(self.candidate, name)
+
+    def cost(self, problem, device):
+        cost = self.candidate.cost(problem, device)
+        return cost and self.steer(cost, problem)
 
 
-@contextlib.contextmanager
+# Hopper's kernels that small products would never get. The names of each, the most wanted first.
+LARGE_KERNELS = {
+    "dense": ("dense fast one pass", "dense fast", "dense", "dense deepspeed"),
+    "wide": ("wide fast", "wide"),
+}
+
+
 def preferring(kernel):
     """Send every product through this kernel, if it can take it."""
+    names = LARGE_KERNELS[kernel]
 
-    def favoured(estimate, rank):
-        return lambda *arguments: NEVER if estimate(*arguments) == NEVER else rank - 100
+    def favoured(candidate):
+        if (name := candidate.name.removeprefix("fused ")) not in names:
+            return candidate
+        head_start = 1e9 * (len(names) - names.index(name))
+        return _Steered(candidate, lambda cost, _: cost._replace(time=cost.time - head_start))
 
-    with contextlib.ExitStack() as stack:
-        for rank, route in enumerate(LARGE_KERNELS[kernel]):
-            stack.enter_context(mock.patch.object(route, "estimate", favoured(route.estimate, rank)))
-        stack.enter_context(_with_new_plans())
-        yield
+    return _offering(lambda kind, usual: list(map(favoured, usual)))
 
 
 @contextlib.contextmanager
 def on_the_wide_kernel(tile_tokens, clusters, way):
     """As if the GPU held so many clusters. `way` is an index into the ways of sharing the last wave."""
 
-    def choose(sizes, *others):
-        tiles, pairs = math.ceil(sizes.m / tile_tokens), math.ceil(sizes.n / 256)
-        grid = wide_costs.Grid(tiles, pairs, math.ceil(sizes.k / 128), tiles * pairs * sizes.l)
-        sharing = list(wide_costs.sharings(grid, clusters, lead=1))[way]
-        return wide_costs.Choice(0.0, tile_tokens, wide_costs.share_out(grid, sharing, clusters))
+    def steer(cost, problem):
+        m, n, k, l = problem.sizes
+        tiles, pairs = math.ceil(m / tile_tokens), math.ceil(n / 256)
+        grid = wide.Grid(tiles, pairs, math.ceil(k / 128), tiles * pairs * l)
+        sharing = list(wide.sharings(grid, clusters, lead=1))[way]
+        return Cost(0.0, [Option(0.0, (grid, sharing, clusters))])
 
-    with mock.patch.object(wide_costs, "choose", choose), preferring("wide"):
+    def change(kind, usual):
+        own = [each for each in usual if each.name.removeprefix("fused ") in LARGE_KERNELS["wide"]]
+        steered = [_Steered(each, steer) for each in own if each.tile == tile_tokens]
+        return steered + [each for each in usual if each not in own]
+
+    with _offering(change), preferring("wide"):
         yield
 
 
 @contextlib.contextmanager
-def only_route(route):
-    """On any GPU, send every problem of its type through this route."""
-    with contextlib.ExitStack() as stack:
-        for arch in _routes.TABLE.keys() - {"cpu"}:
-            stack.enter_context(_routes.only(arch, route))
+def only_route(name, tile=None, splits=None):
+    """On any GPU, only the candidates of this name take a product, and at least one product must meet them.
+
+    A name for basic products leaves all others alone, and the other way round. So does any `matmul_fp8`.
+    """
+    is_for_basic, met = not name.startswith(("grouped", "fused")), []
+
+    def steer(cost, problem):
+        met.append(problem)
+        return cost if splits is None else Cost(0.0, [Option(0.0, splits)])
+
+    def change(kind, usual):
+        if kind.is_basic != is_for_basic or kind.b.deepspeed:
+            return usual
+        routes = (dense.candidates, narrow.candidates, narrow.on_mma_sync, wide.candidates)
+        others = (each for route in (*routes, dequantizing.candidates) for each in route(kind))
+        own = [each for each in usual if each.name == name] or [each for each in others if each.name == name]
+        return [_Steered(each, steer) for each in own if tile is None or each.tile == tile]
+
+    with _offering(change):
         yield
+    assert met, f"no product met {name}"
 
 
-@contextlib.contextmanager
-def on_the_ragged_kernel(tile_tokens, route=None):
-    route = route or RaggedNarrow()
-    gemms = route._gemms
-
-    def first_with_that_tile(weights):
-        return [config for config in gemms(weights) if config.tile_tokens == tile_tokens][:1]
-
-    with mock.patch.object(route, "_gemms", first_with_that_tile), only_route(route):
-        yield
-
-
-class TwoCrews(RaggedNarrow):
-    def _gemms(self, weights):
-        return [config for config in super()._gemms(weights) if config.two_crews]
-
-
-class TwoCrewsInPlace(RaggedInPlace):
-    def _gemms(self, weights):
-        return [config for config in super()._gemms(weights) if config.two_crews]
-
-
-class TwoCrewsFast(RaggedFast):
-    def _gemms(self, weights):
-        return [config for config in super()._gemms(weights) if getattr(config, "two_crews", False)]
-
-
-def hoppers_ragged_kernels():
-    """A route, a tile, and the kinds of a and b. The portable ones run there too."""
-    narrow = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
-    for route, tiles, pairs in (
-        (RaggedNarrow(), (8, 16, 32, 48, 64), narrow),
-        (TwoCrews(), (8, 8), narrow),
-        (RaggedInPlace(), (8, 8), [(torch.bfloat16, "mxfp4"), (torch.bfloat16, "mxfp8")]),
-        (TwoCrewsInPlace(), (8,), [(torch.bfloat16, "nvfp4")]),
-        (RaggedNarrow(portable=True), (8, 16, 32), narrow),
-        (RaggedWide(), (288, 288), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
-        (RaggedFast(), (64, 64, 288, 288), [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]),
-        (TwoCrewsFast(), (64, 64), [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")]),
+def hoppers_grouped_kernels():
+    """A name, a tile, and the kinds of a and b. Those on mma.sync run there too."""
+    mixed = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
+    fast = [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]
+    for name, tiles, pairs in (
+        ("narrow", (8, 16, 32, 48, 64), mixed),
+        ("narrow paired", (8, 8), mixed),
+        ("narrow in place", (8, 8), [(torch.bfloat16, "mxfp4"), (torch.bfloat16, "mxfp8")]),
+        ("narrow in place paired", (8,), [(torch.bfloat16, "nvfp4")]),
+        ("narrow, mma.sync", (8, 16, 32), mixed),
+        ("wide", (288, 288), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
+        ("narrow fast", (64, 64), fast),
+        ("wide fast", (288, 288), fast),
+        ("narrow fast paired", (64, 64), [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")]),
     ):
-        yield from ((route, tile, pair) for tile, pair in zip(tiles, itertools.cycle(pairs)))
+        yield from ((f"grouped {name}", tile, pair) for tile, pair in zip(tiles, itertools.cycle(pairs)))
 
 
 def python(*arguments, cwd=ROOT, launcher=(), **environment):

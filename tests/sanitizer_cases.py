@@ -10,19 +10,15 @@ from unittest import mock
 import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm90, gemm, gemm_amax_wrapper, grouped_gemm, quantize
-from gemm_amax._routes import ragged_costs
-from gemm_amax._routes.in_place import StreamingInPlace
-from gemm_amax._routes.sm90.fused import FusedFolding
-from gemm_amax._routes.streaming import PortableStreaming
+from gemm_amax._routes import grouped
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.config.wide import TILE_TOKENS
 from tests import quantized, test_fused, test_grouped, test_nn_experts
 from tests.activations import GPT_OSS, activated
 from tests.calls import (
-    hoppers_ragged_kernels,
+    hoppers_grouped_kernels,
     native_class,
-    on_the_ragged_kernel,
     on_the_wide_kernel,
     only_route,
     preferring,
@@ -200,14 +196,14 @@ def run_groups():
         quantized.check_result((c.cpu(), amax.cpu()), test_grouped.reference(a, b, clamped or ends))
 
 
-@mock.patch.object(ragged_costs, "FEW_WAVES", 0)
-def run_ragged_kernels():
-    for route, tile, pair in hoppers_ragged_kernels():
-        print("ragged", type(route).__name__, tile, pair, flush=True)
+@mock.patch.object(grouped, "FEW_WAVES", 0)
+def run_grouped_kernels():
+    for route, tile, pair in hoppers_grouped_kernels():
+        print(route, tile, pair, flush=True)
         a, b, ends = test_grouped.operands([3, 0, 2 * tile + 1, 1], "cpu", pair, n=192, k=1190, unused=2)
         operands = [quantized.as_argument(operand, "cuda") for operand in (a, b)]
         operands.append(torch.tensor(ends, dtype=torch.int32, device="cuda"))
-        with on_the_ragged_kernel(tile, route):
+        with only_route(route, tile):
             options = {"activation": GPT_OSS, "precision": "fast"}
             wide, amax = grouped_gemm(*operands, **options, out_dtype=torch.float32)
             c, _ = grouped_gemm(*operands, **options, out_format="nvfp4", out_amax=amax)
@@ -220,10 +216,12 @@ def run_ragged_kernels():
 
 def run_fused_kernels():
     for (route, pair), tile in zip(test_fused.WIDE[:1] + test_fused.WIDE[3:], (160, 256, 256), strict=True):
-        print("fused", type(route).__name__, tile, pair, flush=True)
+        print(route, tile, pair, flush=True)
         with on_the_wide_kernel(tile, clusters=3, way=-1):
             test_fused.check(route, pair, tile + 5, 320, 330, "cuda", test_fused.OUTPUTS[1:3])
-    test_fused.check(FusedFolding(), ("mxfp8", "mxfp4"), 133, 320, 330, "cuda", test_fused.OUTPUTS[1:4])
+    test_fused.check(
+        "fused dense fast one pass", ("mxfp8", "mxfp4"), 133, 320, 330, "cuda", test_fused.OUTPUTS[1:4]
+    )
 
 
 def run_experts():
@@ -263,14 +261,14 @@ def main():
         with on_the_wide_kernel(tile, clusters, way=-1):
             run_gemms([exact], "exact", quantized.check_result)
             run_gemms([fast], "fast", check_fast)
-    with only_route(PortableStreaming(same_widths=True)):
+    with only_route("narrow, mma.sync"):
         run_gemms(GEMM_CASES[:4], "exact", quantized.check_result)
-    with only_route(StreamingInPlace(portable=True)):
+    with only_route("narrow in place, mma.sync"):
         run_gemms(IN_PLACE_CASES, "exact", quantized.check_result)
     if native_class() is GemmAmaxSm90:
-        with only_route(StreamingInPlace()):
+        with only_route("narrow in place"):
             run_gemms(IN_PLACE_CASES, "exact", quantized.check_result)
-        run_ragged_kernels()
+        run_grouped_kernels()
         run_fused_kernels()
     run_layers()
     run_outputs()

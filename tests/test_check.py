@@ -9,7 +9,7 @@ import torch
 from gemm_amax import _routes
 from gemm_amax._check import report
 from gemm_amax._check.cases import CASES, Case
-from gemm_amax._core.problem import Problem
+from gemm_amax._core.problem import GemmProblem
 from gemm_amax._routes.reference import product
 from tests.calls import python
 
@@ -17,7 +17,7 @@ from tests.calls import python
 def test_it_passes_and_names_every_route(device):
     printed = python("-m", "gemm_amax", "check", **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}))
     arch = _routes.supported_device(torch.empty(0, device=device).device, "test").arch
-    assert all(f"\n{type(route).__name__} " in printed for route in _routes.TABLE[arch].routes)
+    assert all(f"\n{name}  " in printed for name in _routes.names(arch))
     assert printed.endswith("Every route gave the right results.\n")
 
 
@@ -46,15 +46,16 @@ def error(device, size):
     raise RuntimeError("an illegal\nmemory access")
 
 
-def test_each_kind_of_fault_is_reported_by_name_and_the_rest_still_run(capsys):
-    planted = [Case(each.__name__, Problem, each) for each in (one_wrong_value, hang, crash, error)]
+def test_each_kind_of_fault_is_reported_by_name_and_the_rest_still_run(capsys, monkeypatch):
+    planted = [Case(each.__name__, GemmProblem, each) for each in (one_wrong_value, hang, crash, error)]
+    monkeypatch.setattr(_routes, "names", lambda arch: {"reference": GemmProblem})
     assert report.check(torch.device("cpu"), 5, [*planted, CASES[0]]) == 4
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[0].startswith("ReferenceProduct one_wrong_value WRONG error")
+    assert lines[0].startswith("reference one_wrong_value WRONG error")
     assert lines[1:4] == [
-        "ReferenceProduct hang HUNG no result in 5 s",
-        "ReferenceProduct crash CRASHED exit code 7",
-        "ReferenceProduct error FAILED RuntimeError: an illegal memory access",
+        "reference hang HUNG no result in 5 s",
+        "reference crash CRASHED exit code 7",
+        "reference error FAILED RuntimeError: an illegal memory access",
     ]
     assert " ok " in lines[4]
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from gemm_amax import Gated, capabilities, gemm
-from gemm_amax._routes.sm90.fused import FusedFast, FusedFolding, FusedWide
 from gemm_amax_kernels.config.wide import TILE_TOKENS
 from tests import quantized
 from tests.activations import GPT_OSS, activated
@@ -15,11 +14,11 @@ from tests.test_wide import SHARINGS
 
 pytestmark = pytest.mark.gpu
 WIDE = [
-    (FusedWide(), (torch.bfloat16, "nvfp4")),
-    (FusedWide(), ("mxfp8", "mxfp4")),
-    (FusedWide(), (torch.bfloat16, "mxfp8")),
-    (FusedFast(), ("mxfp8", "mxfp4")),
-    (FusedFast(), ("mxfp8", "mxfp8")),
+    ("fused wide", (torch.bfloat16, "nvfp4")),
+    ("fused wide", ("mxfp8", "mxfp4")),
+    ("fused wide", (torch.bfloat16, "mxfp8")),
+    ("fused wide fast", ("mxfp8", "mxfp4")),
+    ("fused wide fast", ("mxfp8", "mxfp8")),
 ]
 OUTPUTS = [(None, None), (GPT_OSS, "mxfp8"), (Gated(), "mxfp8"), (Gated("gelu"), "nvfp4"), ("relu2", "mxfp4")]
 
@@ -44,7 +43,7 @@ def check_outputs(multiply, linear, bound, activation, format):
 def check(route, pair, m, n, k, device, outputs=OUTPUTS[1:]):
     a, b = quantized.exact_operands(m, n, k, pair, device)
     terms = {"bias": normal(n, seed=1, device=device), "alpha": normal(n, seed=2, device=device)}
-    bound = BOUND if type(route) is FusedWide else 2 * FAST_BOUND  # a gate multiplies two sums
+    bound = BOUND if route == "fused wide" else 2 * FAST_BOUND  # a gate multiplies two sums
 
     def multiply(**options):
         return gemm(as_argument(a), b.tensor(), **terms, **options, precision="fast")
@@ -58,7 +57,7 @@ def check(route, pair, m, n, k, device, outputs=OUTPUTS[1:]):
 @pytest.mark.parametrize(
     ("route", "pair"),
     WIDE,
-    ids=lambda value: label(value) if isinstance(value, tuple) else type(value).__name__,
+    ids=label,
 )
 def test_every_tile_of_the_wide_kernel(route, pair, tile):
     for clusters, way in (
@@ -73,10 +72,10 @@ def test_every_tile_of_the_wide_kernel(route, pair, tile):
 @pytest.mark.parametrize(("m", "n"), [(1, 64), (133, 448), (1500, 3136)])
 @pytest.mark.parametrize("pair", [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")], ids=label)
 def test_the_dense_kernel_on_folded_operands(pair, m, n):
-    check(FusedFolding(), pair, m, n, 710, "cuda")
+    check("fused dense fast one pass", pair, m, n, 710, "cuda")
 
 
-@pytest.mark.parametrize("route", [FusedFast(), FusedFolding()], ids=lambda route: type(route).__name__)
+@pytest.mark.parametrize("route", ["fused wide fast", "fused dense fast one pass"])
 def test_a_limit_or_an_offset_alone_makes_a_gate_no_bare_one(route):
     outputs = [(Gated(limit=0.5), "mxfp8"), (Gated(up_offset=1.0), "mxfp8"), (Gated(alpha=1.702), "mxfp8")]
     check(route, ("mxfp8", "mxfp4"), 133, 448, 710, "cuda", outputs)

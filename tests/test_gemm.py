@@ -7,9 +7,6 @@ import pytest
 import torch
 
 from gemm_amax import capabilities, gemm, quantize
-from gemm_amax._routes.dequantizing import Dequantizing
-from gemm_amax._routes.in_place import StreamingInPlace
-from gemm_amax._routes.streaming import PortableStreaming
 from tests import quantized
 from tests.calls import only_route
 from tests.cases import BOUND, MAIN_FORMATS, POISON, UNPACKED_OUTPUTS, bits
@@ -369,7 +366,7 @@ def test_two_layers(format, device):
 def test_plain_a_the_way_blackwell_takes_it(dtype, format, batch):
     a, b = exact_operands(37, 133, 210, (dtype, format), "cuda", batch)
     a, bias = a * (1 + 2**-9), normal(133, device="cuda").float()
-    with only_route(Dequantizing(same_widths=False)):
+    with only_route("dequantizing"):
         result = gemm(a, as_argument(b), bias=bias, alpha=0.3, out_dtype=torch.float32)
     check_within(5e-5, result, product(a, b, bias, 0.3))
 
@@ -380,7 +377,7 @@ def test_plain_a_the_way_blackwell_takes_it(dtype, format, batch):
 @pytest.mark.parametrize("pair", MIXED_WIDTHS, ids=label)
 def test_mixed_widths_the_way_blackwell_takes_them(pair, sides, batch):
     a, b = with_rows_scaled(sides, *exact_operands(37, 133, 210, pair, "cuda", batch))
-    with only_route(Dequantizing(same_widths=False)):
+    with only_route("dequantizing"):
         check(a, b, **per_column(133, "cuda"))
 
 
@@ -391,13 +388,13 @@ def test_mixed_widths_the_way_blackwell_takes_them(pair, sides, batch):
 def test_few_bfloat16_rows_in_one_launch(portable, format, m):
     for n, k, batch in ((136, 416, (3,)), (1029, 2090, ()), (17000, 3000, ())):
         a, b = exact_operands(m, n, k, (torch.bfloat16, format), "cuda", batch)
-        with only_route(StreamingInPlace(portable or capabilities().backend != "sm90")):
+        with only_route("narrow in place" + ", mma.sync" * (portable or capabilities().backend != "sm90")):
             check(a, b, **per_column(n, "cuda"))
 
 
 def check_the_portable_kernel(pair, m, n, k, device):
     a, b = exact_operands(m, n, k, pair, device)
-    with only_route(PortableStreaming(same_widths=True)):
+    with only_route("narrow, mma.sync"):
         check_result(gemm(as_argument(a), as_argument(b)), product(a, b))
 
 

@@ -9,14 +9,11 @@ import torch
 
 from gemm_amax import Gated, GemmAmaxSm90, grouped_gemm, quantize
 from gemm_amax._api import batching
-from gemm_amax._routes.ragged import RaggedFast, RaggedInPlace
 from tests import quantized, test_fused
 from tests.activations import GPT_OSS, activated
 from tests.calls import (
-    TwoCrewsInPlace,
-    hoppers_ragged_kernels,
+    hoppers_grouped_kernels,
     native_class,
-    on_the_ragged_kernel,
     only_route,
 )
 from tests.quantized import (
@@ -127,7 +124,7 @@ def test_fast(pair, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("route", "tile", "pair"), list(hoppers_ragged_kernels()))
+@pytest.mark.parametrize(("route", "tile", "pair"), list(hoppers_grouped_kernels()))
 @pytest.mark.parametrize("k", [1190, 1536], ids=["rows that share a fetch", "rows of whole fetches"])
 def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair, k):
     if native_class() is not GemmAmaxSm90:
@@ -136,17 +133,17 @@ def test_each_of_hoppers_kernels_over_many_tiles(route, tile, pair, k):
     sizes[:18] = [tile + tile * parts // 18 for parts in range(18)]  # a last tile of every width
     a, b, ends = operands(sizes, "cuda", pair, n=1344, k=k, unused=5)
     bias = normal(40, 1344, device="cuda")
-    with on_the_ragged_kernel(tile, route):
+    with only_route(route, tile):
         first, second = (run(a, b, ends, bias=bias, precision="fast") for _ in range(2))
         offs = torch.tensor(ends, dtype=torch.int32, device="cuda")
         multiply = functools.partial(
             grouped_gemm, as_argument(a), b.tensor(), offs, bias=bias, precision="fast"
         )
         for outputs in test_fused.OUTPUTS[:2]:
-            bound = 2 * quantized.FAST_BOUND if isinstance(route, RaggedFast) else 1e-6
+            bound = 2 * quantized.FAST_BOUND if "fast" in route else 1e-6
             test_fused.check_outputs(multiply, reference(a, b, ends, bias), bound, *outputs)
     assert_same_bits(first, second)
-    if isinstance(route, RaggedFast):
+    if "fast" in route:
         check_within(quantized.FAST_BOUND, first, reference(a, b, ends, bias))
     else:
         check_result(first, reference(a, b, ends, bias), torch.float32)
@@ -159,7 +156,7 @@ def check_a_large_scale_in_each_block(device, tile, format, n, k):
     blocks = (7 * weights) % b.scales.shape[-1]
     b.scales[0, weights, blocks] += 8 if format == "mxfp4" else 4  # Small e4m3 elements bear no more.
     b.scales[1, weights[::3], blocks[::3]] = 255
-    with on_the_ragged_kernel(tile, RaggedFast()):
+    with only_route("grouped narrow fast" if tile == 64 else "grouped wide fast", tile):
         c, amax = run(a, b, ends, precision="fast")
     expected = reference(a, b, ends)
     assert torch.equal(c.isnan(), expected.isnan())
@@ -177,7 +174,9 @@ def test_folding_finds_a_weights_largest_scale_wherever_it_lies(tile, format):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("route", [RaggedInPlace(), TwoCrewsInPlace()], ids=["one crew", "two crews"])
+@pytest.mark.parametrize(
+    "route", ["grouped narrow in place", "grouped narrow in place paired"], ids=["one crew", "two crews"]
+)
 @pytest.mark.parametrize("experts", [1, 415, 416, 671, 672, 900])
 def test_each_cta_clamps_the_ends_of_more_experts_than_it_has_threads(route, experts):
     if native_class() is not GemmAmaxSm90:
@@ -308,7 +307,7 @@ def test_bad_arguments(change, message):
 def check_the_common_epilogues(device, tile, route, pair, n, sizes):
     """They are done in registers, and must round the very values that a float32 C gets."""
     a, b, ends = operands(sizes, device, pair, n, 160, unused=2)
-    with on_the_ragged_kernel(tile, route):
+    with only_route(route, tile):
         for activation in (None, GPT_OSS):
             options = {
                 "bias": normal(len(sizes), n).to(device),
@@ -327,5 +326,5 @@ def check_the_common_epilogues(device, tile, route, pair, n, sizes):
 def test_the_common_epilogues_with_whole_and_partial_boxes(n):
     if native_class() is not GemmAmaxSm90:
         pytest.skip("needs Hopper")
-    for route, tile, pair in hoppers_ragged_kernels():
+    for route, tile, pair in hoppers_grouped_kernels():
         check_the_common_epilogues("cuda", tile, route, pair, n, [3, 0, 2 * tile + 33, 20, 32, 37])

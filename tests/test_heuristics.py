@@ -11,16 +11,16 @@ from api_base.kernel import Kernel
 from api_base.launches import Launches
 from api_base.occupancy import resident_clusters
 from gemm_amax import GemmAmax, _routes, capabilities, gemm, grouped_gemm, quantize, stack
-from gemm_amax._api.gemm import PARTNERS
-from gemm_amax._api.product import layer_multiplier
+from gemm_amax._api.product import for_a_layer
 from gemm_amax._api.quantizers import empty_parts, part_shapes
 from gemm_amax._build import ARCHS, all_kernels
-from gemm_amax._core import heuristics
+from gemm_amax._core.formats import PARTNERS
 from gemm_amax._core.plan import InPyTorch
-from gemm_amax._core.problem import Amax, Epilogue, GroupedProblem, Operand, Problem, ProductStrides, Tiling
+from gemm_amax._core.problem import Amax, Epilogue, GemmProblem, Grouping, Operand, ProductStrides, Tiling
+from gemm_amax._routes import dense, static, tcgen05
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
-from gemm_amax_kernels.config.arguments import Activation, Sizes, Strides
+from gemm_amax_kernels.config.arguments import Sizes, Strides
 from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP8
 from tests.calls import compiled, forget_plans
 from tests.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
@@ -64,6 +64,8 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
     for format, dtype in itertools.product(FORMATS, (torch.float32, torch.float16, torch.bfloat16)):
         x = torch.ones(32, 32, dtype=dtype)
         q = quantize(x, format)
+        if q.global_scale is not None:
+            q.global_scale.fill_(1)  # No kernel has run, and a layer checks it.
         quantize(x.T, format).dequantize(dtype)
         for view in (x, x.T):
             quantize(view, format, per_row=True)
@@ -100,7 +102,7 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
 )
 def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
     operand, strides = Operand(E4M3, MXFP8), ProductStrides(*[Strides(8192, 0)] * 3)
-    problem = Problem(
+    problem = GemmProblem(
         Sizes(m, 8192, 8192, 1), strides, operand, operand, Epilogue(BF16, Amax.FRESH), precision == "fast"
     )
     plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
@@ -140,8 +142,8 @@ def test_rows_of_whole_fetches_keep_two_ctas_where_memory_is_slow(configs, n, k)
 def kernel_of_fast_groups(sizes, format="mxfp4", memory_rate=0):
     a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS[format])
     lines = (sizes.k, sizes.k * b.number.bits // 8, 2 * sizes.n)
-    kind = (a, b, Epilogue(BF16, Amax.FRESH), Activation(), None, True, True)
-    problem = GroupedProblem(sizes, ProductStrides(*(Strides(line, 0) for line in lines)), *kind)
+    kind = (a, b, Epilogue(BF16, Amax.FRESH), True, False, Grouping())
+    problem = GemmProblem(sizes, ProductStrides(*(Strides(line, 0) for line in lines)), *kind)
     plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132, memory_rate=memory_rate))
     return plan.launches[-1][0].name
 
@@ -161,7 +163,7 @@ def test_a_layers_workspace_does_not_grow_with_its_weight(configs, monkeypatch, 
     for n in (4096, 128256, 1000000):
         parts = empty_parts(x, part_shapes((n, 4096), FORMATS[format]))[:2]
         signature = (*map(gate.describe_sample, (x, *parts)), None, None)
-        plan = layer_multiplier(signature, format, activations, fast).plan
+        plan = for_a_layer(signature, format, activations, fast).plan
         assert plan.workspace_bytes <= x.nbytes + (65 if fast and m > 1024 else 17) * 2**20
 
 
@@ -171,11 +173,19 @@ def test_row_counts_with_as_many_tiles_share_a_plan(configs, monkeypatch):
     parts = empty_parts(x, part_shapes((1024, 1024), FORMATS["mxfp4"]))[:2]
     plans = set()
     for m in range(1, len(x) + 1):
-        bound = heuristics.bound_of_rows(m)
+        bound = _routes.bound_of_rows(m)
         assert all(m <= bound and -m // tile == -bound // tile for tile in (128, 160, 208, 256))
         signature = (*map(gate.describe_sample, (x[:m], *parts)), None, None)
-        plans.add(layer_multiplier(signature, "mxfp4", None, False).plan)
+        plans.add(for_a_layer(signature, "mxfp4", None, False).plan)
     assert len(plans) < 100
+
+
+def dense_tiling(sizes, request):
+    """The tile and the cluster that Hopper's dense kernel gets."""
+    operand, gpu = Operand(E4M3, MXFP8), device.Device("sm_90a", "a stand-in", 132)
+    problem = GemmProblem(sizes, None, operand, operand, Epilogue(BF16, Amax.MERGED), tiling=request)
+    best = min(dense.candidates(problem), key=lambda candidate: candidate.cost(problem, gpu).time)
+    return (128, best.tile), best.cost(problem, gpu).options[0].schedule
 
 
 def test_a_schedule_covers_c_and_has_no_spare_patch():
@@ -183,8 +193,8 @@ def test_a_schedule_covers_c_and_has_no_spare_patch():
     for _ in range(500):
         sizes = Sizes(*(rng.randint(1, 10 ** rng.randint(1, 5)) for _ in "mnk"), rng.randint(1, 4))
         request = Tiling(*rng.choice([(None, None), *TILES_AND_CLUSTERS]))
-        tile, cluster = heuristics.choose_sm90(sizes, request, 132)
-        plan = heuristics.schedule(sizes, tile, cluster, 66)
+        tile, cluster = dense_tiling(sizes, request)
+        plan = static.schedule(sizes, tile, cluster, 66)
         for size, count, side, ctas in zip(
             sizes, (plan.patches_m, plan.patches_n), tile, cluster, strict=False
         ):
@@ -195,7 +205,7 @@ def test_a_schedule_covers_c_and_has_no_spare_patch():
 
 @pytest.mark.parametrize(("side", "tile"), [(8192, (128, 256)), (4096, (128, 256)), (1024, (128, 128))])
 def test_hopper_takes_the_wide_tile_once_it_fills_the_gpu(side, tile):
-    assert heuristics.choose_sm90(Sizes(side, side, side, 1), Tiling(), 132) == (tile, (2, 1))
+    assert dense_tiling(Sizes(side, side, side, 1), Tiling()) == (tile, (2, 1))
 
 
 @pytest.mark.parametrize(
@@ -230,7 +240,7 @@ def test_capabilities_of_the_cpu_and_of_a_gpu_that_is_not_there():
     ],
 )
 def test_blackwell_follows_a_request_and_completes_it(m, n, asked, expected):
-    assert heuristics.choose_sm100(Sizes(m, n, 4096, 1), asked) == expected
+    assert tcgen05.choose_tiling(Sizes(m, n, 4096, 1), asked) == expected
 
 
 @pytest.mark.gpu

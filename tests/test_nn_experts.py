@@ -150,10 +150,10 @@ def check_the_chain(device, format, dtype, tokens, **sizes):
         x, *routing = routed(device, count, 2, count, dtype, layer.num_experts, layer.hidden_size)
         routing[0][0, 0] = -1
         y = layer(x, *routing)
-        assert layer._kept[1]
+        assert layer._call._latest[1]
         assert_close(y, reference(layer, x, *routing, dtype), BOUND + torch.finfo(dtype).eps / 2)
     assert_same_bits(layer(torch.stack([x, x], -1)[..., 0], *routing), y)
-    assert not layer._kept[1]
+    assert not layer._call._latest[1]
     return layer, (x, *routing), y
 
 

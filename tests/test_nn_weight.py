@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gemm_amax import BlockScaledTensor, cat, gemm, quantize, stack
-from gemm_amax._api import expert_layer
+from gemm_amax._api.experts import chain
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 from tests.quantized import ALL_FORMATS, assert_same_bits, normal, varied
 
@@ -218,7 +218,7 @@ def test_threads_with_other_sizes_each_run_their_own_plan(monkeypatch):
         call(7)
         return interrupt
 
-    monkeypatch.setattr(expert_layer, "plan", Chain)
+    monkeypatch.setattr(chain, "plan", Chain)
     layer, previous = experts(), sys.gettrace()
     sys.settrace(interrupt)
     try:

@@ -5,10 +5,13 @@ import random
 import pytest
 import torch
 
+from api_base.device import Device
 from gemm_amax import capabilities, gemm, quantize
-from gemm_amax._routes.sm90 import folding, wide_costs
+from gemm_amax._core.problem import Amax, Epilogue, GemmProblem, Operand
+from gemm_amax._routes import dense, wide
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.formats import BF16, FORMATS
 from gemm_amax_kernels.config.wide import TILE_TOKENS
 from tests import quantized
 from tests.calls import on_the_wide_kernel, preferring
@@ -108,7 +111,7 @@ def test_both_operands_are_folded_in_one_pass_with_several_rows_to_a_cta(hopper,
 def test_a_weight_folded_in_slabs_gives_the_bits_of_the_whole(hopper, format, monkeypatch):
     weight = quantized.with_global_scales(quantized.exact_operand((1301, 710), format, "cuda"), (1301, 1))
     x, bias = quantized.varied(133, 710).cuda(), normal(1301, device="cuda").bfloat16()
-    monkeypatch.setattr(folding, "SLAB_BYTES", 512 * 736)
+    monkeypatch.setattr(dense, "SLAB_BYTES", 512 * 736)
     with preferring("dense"):
         y = BlockScaledLinear(weight.tensor(), bias, activations="mxfp8", precision="fast")(x)
         whole = gemm(quantize(x, "mxfp8"), weight.tensor(), bias=bias, precision="fast")
@@ -125,8 +128,11 @@ def test_shares_cover_every_step_once_and_leave_no_sharer_idle():
     rng = random.Random(0)
     for _ in range(500):
         sizes = Sizes(*(rng.randint(1, 10 ** rng.randint(1, 5)) for _ in "mnk"), rng.randint(1, 3))
-        sm_count, kind = rng.choice([2, 78, 114, 132]), (rng.choice([8, 16]), rng.choice([4, 8]), 16, False)
-        _, tile, shares = wide_costs.choose(sizes, kind, sm_count)
+        sm_count, operand = rng.choice([2, 78, 114, 132]), Operand.of(FORMATS[rng.choice(["mxfp4", "mxfp8"])])
+        problem = GemmProblem(sizes, None, operand, operand, Epilogue(BF16, Amax.UNWANTED), fast=True)
+        candidate = rng.choice(list(wide.candidates(problem)))
+        option = rng.choice(candidate.cost(problem, Device("sm_90a", "a stand-in", sm_count)).options)
+        tile, shares = candidate.tile, wide.share_out(*option.schedule)
         assert 0 <= shares.token_tiles * tile - sizes.m < tile
         assert 0 <= shares.weight_pairs * 256 - sizes.n < 256
         assert 0 <= shares.steps * 128 - sizes.k < 128

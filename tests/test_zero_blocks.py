@@ -6,11 +6,9 @@ import pytest
 import torch
 
 from gemm_amax import BlockScaledTensor, gemm, grouped_gemm, quantize
-from gemm_amax._routes.ragged import RaggedFast
-from gemm_amax._routes.sm90.fused import FusedFast, FusedFolding
 from gemm_amax.nn import BlockScaledLinear
 from tests import quantized
-from tests.calls import LARGE_KERNELS, on_the_ragged_kernel, only_route, preferring
+from tests.calls import LARGE_KERNELS, only_route, preferring
 from tests.cases import assert_identical, bits
 from tests.quantized import FAST_BOUND, FAST_PAIRS, MX_FORMATS, Plain, check_within, label, normal, product
 
@@ -131,7 +129,7 @@ def test_fast_layer(format, kernel):
 def test_fast_grouped_gemm(pair, side, tile):
     a, b = operands(pair, side, 300, 256)
     experts = Plain(b.format, b.codes[None], b.scales[None]).tensor("cuda")
-    with on_the_ragged_kernel(tile, RaggedFast()):
+    with only_route("grouped narrow fast" if tile == 64 else "grouped wide fast", tile):
         result = grouped_gemm(a.tensor("cuda"), experts, torch.tensor([300]).int().cuda(), **FAST)
     check_within(FAST_BOUND, result, product(a, b).cuda())
 
@@ -139,7 +137,7 @@ def test_fast_grouped_gemm(pair, side, tile):
 @pytest.mark.gpu
 @hopper
 @sides
-@pytest.mark.parametrize("route", [FusedFast(), FusedFolding()], ids=lambda route: type(route).__name__)
+@pytest.mark.parametrize("route", ["fused wide fast", "fused dense fast one pass"])
 def test_fast_gemm_with_an_activation(route, side):
     a, b = operands(("mxfp8", "mxfp8"), side, 300, 256)
     with only_route(route):

@@ -29,6 +29,30 @@ def check_device(name: str, tensor: Any, device: torch.device) -> None:
         raise ValueError(f"{name}: expected the device of the other arguments, {device}, got {tensor.device}")
 
 
+def check_bias(name: str, bias: Any, shape: tuple[int, ...], device: torch.device) -> None:
+    if bias is None:
+        return
+    check_tensor(name, bias, WIDE_DTYPES)
+    check_device(name, bias, device)
+    if bias.shape != shape:
+        raise ValueError(f"{name}: expected shape {shape}, got {tuple(bias.shape)}")
+
+
+def check_options(format: str, activations: str | None, precision: str) -> None:
+    check_format(format)
+    if activations is not None:
+        checks.one_of(f"activations, for {format} weights", activations, (None, *formats.PARTNERS[format]))
+    checks.one_of("precision", precision, PRECISIONS)
+
+
+def in_autocast_dtype(name: str, input: torch.Tensor) -> torch.Tensor:
+    device_type = "cuda" if input.is_cuda else input.device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return input
+    checks.one_of(name, input.dtype, WIDE_DTYPES, "dtype ")
+    return input.to(torch.get_autocast_dtype(device_type))
+
+
 def is_symbolic(number: float) -> bool:
     """Whether torch.compile is tracing for any value of it."""
     return torch.compiler.is_compiling() and not torch.fx.experimental.symbolic_shapes.has_static_value(

@@ -14,7 +14,7 @@ from gemm_amax._api import batching, product, quantizers
 from gemm_amax._core import formats, layouts, validation
 from gemm_amax_kernels.config.formats import ATOM_ROWS, FORMATS
 
-_NAMES = ("a", "b", "a_scales", "b_scales", "a_global", "b_global", "alpha", "bias")
+NAMES = ("a", "b", "a_scales", "b_scales", "a_global", "b_global", "alpha", "bias")
 
 
 class _Parts(NamedTuple):
@@ -68,15 +68,10 @@ def _select(tensor: Tensor, index: Tensor) -> Tensor:
 
 @torch.no_grad()
 def multiply(
-    tensors: Sequence[Any], fast: bool, a_format: str | None, b_format: str, factor: float
+    tensors: Sequence[Any], offs: Tensor, fast: bool, a_format: str | None, b_format: str, factor: float
 ) -> Tensor:
-    """(T, N) in float32, from (a, b, offs, sfa, sfb, a_global, b_global, alpha, bias)."""
-    a, b, offs, sfa, sfb, a_global, b_global, alpha, bias = tensors
-    if offs is None:  # one expert, with every row
-        whole = gate.admit(
-            _NAMES, (a, b[0], sfa, sfb, a_global, b_global, alpha, bias if bias is None else bias[0])
-        )
-        return product.gemm(whole, torch.float32, fast, a_format, b_format, factor)[0]
+    """(T, N) in float32, from the tensors that `NAMES` lists."""
+    a, b, sfa, sfb, a_global, b_global, alpha, bias = tensors
     tokens = _Parts.checked("a", a, sfa, a_global, format=a_format)
     weights = _Parts.checked("b", b, sfb, b_global, format=b_format)
 
@@ -84,7 +79,7 @@ def multiply(
         sides = zip(tokens.gather(rows)[:3], weights.gather(experts)[:3], strict=True)
         # A batch has one bias for all its matrices.
         shared = None if bias is None or len(experts) > 1 else bias.index_select(0, experts)[0]
-        passed = gate.admit(_NAMES, (*(part for pair in sides for part in pair), alpha, shared))
+        passed = gate.admit(NAMES, (*(part for pair in sides for part in pair), alpha, shared))
         c, _ = product.gemm(passed, torch.float32, fast, a_format, b_format, factor)
         return c if bias is None or shared is not None else c.add_(bias.index_select(0, experts)[:, None])
 

@@ -6,8 +6,7 @@ import torch
 
 from api_base import device as devices
 from gemm_amax import _routes
-from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem
-from gemm_amax_kernels.config.formats import BF16, FORMATS, Format
+from gemm_amax_kernels.config.formats import FORMATS
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,6 @@ def capabilities(device: torch.device | str | int | None = None) -> Capabilities
     found = devices.inspect(where)
     if found.arch not in _routes.TABLE or not found.can_load_kernels:
         return Capabilities(found.name, found.arch, None, dict.fromkeys(FORMATS, "unsupported"))
-    support = {name: _support(format, found.arch) for name, format in FORMATS.items()}
-    return Capabilities(found.name, found.arch, _routes.TABLE[found.arch].name, support)
-
-
-def _support(format: Format, arch: str) -> str:
-    operand = Operand.of(format)
-    routes = _routes.serving(arch, Problem, operand, operand, Epilogue(BF16, Amax.FRESH))
-    return "native" if any(route.is_native for route in routes) else "decoded" if routes else "unsupported"
+    backend = _routes.TABLE[found.arch]
+    support = dict.fromkeys(FORMATS, "native" if backend.is_native else "decoded")
+    return Capabilities(found.name, found.arch, backend.name, support)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from api_base.tensors import TensorDesc, aligned
 from gemm_amax._api.quantizers import Quantizer
 from gemm_amax._core import formats, layouts
-from gemm_amax._core.problem import Operand, Problem
+from gemm_amax._core.problem import Extent, GemmProblem, Operand
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import ATOM_ROWS
 
@@ -39,7 +39,7 @@ def _for_each_row(whole: Tensor | None, elements: Tensor) -> Tensor | None:
     )
 
 
-def fit(problem: Problem, quantizer: Quantizer | None, tensors: Sequence[Any]) -> Sequence[Any]:
+def fit(problem: GemmProblem, quantizer: Quantizer | None, tensors: Sequence[Any]) -> Sequence[Any]:
     """`quantizer` is for activations that no route can quantize on their way."""
     a, b, sfa, sfb, a_global, b_global, *others = tensors
     m, n, k, _ = sizes = problem.sizes
@@ -49,7 +49,10 @@ def fit(problem: Problem, quantizer: Quantizer | None, tensors: Sequence[Any]) -
     elif not problem.a.blocking:
         a = a.to(formats.dtype_of(problem.a.number))
         a = a if a.shape[-1] == k else pad(a, (0, k - a.shape[-1]))
+    if problem.groups:  # B is one matrix
+        n, sizes = n * sizes.l, sizes._replace(l=1)
     blocked = _by_batch(sfa, problem.a, m, sizes), _by_batch(sfb, problem.b, n, sizes)
-    wholes = _for_each_row(a_global, a), _for_each_row(b_global, b)
+    is_by_expert = problem.epilogue.b_global == Extent.EACH_EXPERT
+    wholes = _for_each_row(a_global, a), b_global.contiguous() if is_by_expert else _for_each_row(b_global, b)
     others = [each if each is None else each.contiguous() for each in others]
     return aligned(a), aligned(b), *blocked, *wholes, *others

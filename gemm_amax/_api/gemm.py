@@ -12,23 +12,17 @@ from gemm_amax._api import gradients, ops, output, product
 from gemm_amax._api.activation import Activation, as_numbers
 from gemm_amax._api.arguments import (
     PRECISIONS,
-    WIDE_DTYPES,
     as_scalar,
+    check_bias,
     check_device,
     check_number,
     check_tensor,
     is_symbolic,
 )
 from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core.formats import PARTNERS
 
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16)
-# The formats of A that go with each format of B.
-PARTNERS = {
-    "mxfp8": ("mxfp8", "mxfp8_e5m2"),
-    "mxfp8_e5m2": ("mxfp8", "mxfp8_e5m2"),
-    "mxfp4": ("mxfp4", "mxfp8", "mxfp8_e5m2"),
-    "nvfp4": ("nvfp4",),
-}
 
 
 def gemm(
@@ -61,14 +55,8 @@ def gemm(
     if activation is not None or out_format is not None or out_amax is not None:
         wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
         wanted = output.check(wanted, (*a.shape[:-1], n), device)
-        if b.ndim == 2:
-            _check_bias(bias, (n,), device)
-            results = _finished(a, b, None, bias if bias is None else bias[None], alpha, precision, wanted)
-        else:
-            with torch.no_grad():
-                c, _ = gemm(a, b, bias=bias, alpha=alpha, out_dtype=torch.float32, precision=precision)
-            results = output.by_passes(c, wanted)
-        return output.deliver(results, out, sources, "gemm")
+        check_bias("bias", bias, (n,), device)
+        return output.deliver(_fused(a, b, None, bias, alpha, precision, wanted), out, sources, "gemm")
     checks.one_of("precision", precision, PRECISIONS)
     checks.one_of("out_dtype", out_dtype, output.DTYPES)
     if out is not None:
@@ -76,7 +64,7 @@ def gemm(
         out_dtype = out.dtype
     left, sfa, a_format, a_global = _parts(a)
     factor, alpha = _split_alpha(alpha, n, device)
-    _check_bias(bias, (n,), device)
+    check_bias("bias", bias, (n,), device)
     fast, sfb, b_global = precision == "fast", b._blocked_scales, b.global_scale
     tensors = (left, b._elements, sfa, sfb, a_global, b_global, alpha, bias)
 
@@ -115,29 +103,23 @@ def grouped_gemm(
     (experts, n, _), device = b.shape, b.device
     wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
     wanted = output.check(wanted, (a.shape[0], n), device)
-    _check_bias(bias, (experts, n), device)
+    check_bias("bias", bias, (experts, n), device)
     sources = gradients.sources(a=a, b=b, bias=bias, alpha=alpha, out_amax=out_amax)
-    return output.deliver(_finished(a, b, offs, bias, alpha, precision, wanted), out, sources, "grouped_gemm")
+    return output.deliver(_fused(a, b, offs, bias, alpha, precision, wanted), out, sources, "grouped_gemm")
 
 
-def _finished(
+def _fused(
     a: Any, b: BlockScaledTensor, offs: Any, bias: Any, alpha: Any, precision: str, wanted: output.Output
 ) -> tuple[Any, torch.Tensor]:
-    """By the op whose kernels have the whole epilogue. With no `offs`, `b` is one matrix."""
+    """By the op that has groups and the whole epilogue."""
     checks.one_of("precision", precision, PRECISIONS)
-    n, right = b._elements.shape[-2], b._elements[None] if offs is None else b._elements
+    n = b._elements.shape[-2]
     factor, alpha = _split_alpha(alpha, n, b.device)
     left, sfa, a_format, a_global = _parts(a)
     _check_global_scales(a_global, b.global_scale)
-    if left.dim() != 2:
-        if a_global is not None and a_global.numel() != 1:
-            a_global = a_global.expand(*left.shape[:-1], 1).flatten(0, -2)
-        left = left[None].flatten(0, -2)
-    parts = (sfa, a_format, b._blocked_scales, b.format, a_global, b.global_scale, factor, alpha, bias)
+    parts = (sfa, a_format, b._blocked_scales, b.format, a_global, b.global_scale, factor, alpha, bias, offs)
     options = (wanted.bound, wanted.dtype, wanted.format, precision == "fast", *as_numbers(wanted.activation))
-    return output.from_parts(
-        ops.grouped_gemm(left, right, offs, *parts, *options), wanted, (*a.shape[:-1], n)
-    )
+    return output.from_parts(ops.fused_gemm(left, b._elements, *parts, *options), wanted, n)
 
 
 def _parts(a: BlockScaledTensor | torch.Tensor) -> tuple[torch.Tensor, Any, str | None, Any]:
@@ -192,15 +174,6 @@ def _check_global_scales(a_global: Any, b_global: Any) -> None:
     for name, tensor in (("a.global_scale", a_global), ("b.global_scale", b_global)):
         if tensor is not None:
             gate.check_kind(name, tensor)
-
-
-def _check_bias(bias: torch.Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
-    if bias is None:
-        return
-    check_tensor("bias", bias, WIDE_DTYPES)
-    check_device("bias", bias, device)
-    if bias.shape != shape:
-        raise ValueError(f"bias: expected shape {shape}, got {tuple(bias.shape)}")
 
 
 def _split_alpha(alpha: Any, n: int, device: torch.device) -> tuple[float, torch.Tensor | None]:

@@ -15,8 +15,8 @@ from torch import Tensor
 from api_base import checks, gate, torch_compat
 from gemm_amax._api import (
     batched_product,
-    grouped_product,
-    groupwise,
+    deepspeed,
+    fused,
     product,
     quantizers,
     routing,
@@ -77,9 +77,9 @@ def _fake_gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype, *others: Any) -> tu
     return b.new_empty((*a.shape[:-1], b.shape[-2]), dtype=out_dtype), b.new_empty((), dtype=torch.float32)
 
 
-def _fake_grouped_gemm(a: Tensor, b: Tensor, *others: Any) -> grouped_product.Results:
+def _fake_fused_gemm(a: Tensor, b: Tensor, *others: Any) -> fused.Results:
     *_, dtype, format, _, _, is_gated, _, _, _ = others
-    return grouped_product.empty_results(b, (a.shape[0], b.shape[1] // (1 + is_gated)), dtype, format)
+    return fused.empty_results(a, b, dtype, format, is_gated)
 
 
 def _fake_grouped_gradient(
@@ -118,13 +118,13 @@ gemm = _define(
     product.gemm,
     _fake_gemm,
 )
-grouped_gemm = _define(
-    "grouped_gemm(Tensor a, Tensor b, Tensor? offs, Tensor? a_scales, str? a_format, Tensor b_scales, "
-    "str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, Tensor? bias, "
+fused_gemm = _define(
+    "fused_gemm(Tensor a, Tensor b, Tensor? a_scales, str? a_format, Tensor b_scales, str b_format, "
+    "Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, Tensor? bias, Tensor? offs, "
     "Tensor? out_amax, ScalarType out_dtype, str? out_format, bool fast, int function, int is_gated, "
     "float slope, float limit, float up_offset) -> (Tensor, Tensor, Tensor, Tensor)",
-    grouped_product.multiply,
-    _fake_grouped_gemm,
+    fused.multiply,
+    _fake_fused_gemm,
 )
 grouped_gradient = _define(
     "grouped_gradient(Tensor grad, Tensor b, Tensor offs, Tensor b_scales, Tensor? b_global, str format) "
@@ -150,6 +150,6 @@ linear = _define(
 )
 matmul_fp8 = _define(
     "matmul_fp8(Tensor inp, Tensor weight, Tensor scale, SymInt group, bool subnormals) -> Tensor",
-    groupwise.multiply,
+    deepspeed.multiply,
     _fake_matmul_fp8,
 )

@@ -1,6 +1,5 @@
 """What a caller may ask of C: an activation, and then a plain or a block-scaled result."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +8,8 @@ import torch
 from api_base import checks
 from api_base.tensors import TensorDesc
 from gemm_amax._api import gradients
-from gemm_amax._api.activation import Activation, columns_after, finish
+from gemm_amax._api.activation import Activation, columns_after
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_amax, check_device, check_tensor
-from gemm_amax._api.quantize import quantize
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax_kernels.config.formats import FORMATS
 
@@ -57,25 +55,15 @@ def check_out(out: Any, shape: tuple[int, ...], device: torch.device) -> None:
         checks.distinct_elements("out", TensorDesc(shape, out.stride(), out.dtype, device))
 
 
-def by_passes(product: torch.Tensor, output: Output) -> tuple[Any, torch.Tensor]:
-    """C and amax, from a float32 product."""
-    c, amax = finish(product, output.activation, torch.float32 if output.format else output.dtype)
-    if output.format is not None:
-        return dataclasses.replace(quantize(c, output.format, amax=output.bound), dtype=output.dtype), amax
-    return c, amax
-
-
-def from_parts(
-    results: Sequence[torch.Tensor], output: Output, shape: tuple[int, ...]
-) -> tuple[Any, torch.Tensor]:
-    """C and amax, from what the grouped op returns for a product of `shape`."""
-    elements, scales, whole, amax = results
-    c = elements.view(*shape[:-1], elements.shape[-1])
+def from_parts(results: Sequence[torch.Tensor], output: Output, n: int) -> tuple[Any, torch.Tensor]:
+    """C and amax, from what the fused op returns for a product with `n` columns."""
+    c, scales, whole, amax = results
     if output.format is None:
         return c, amax
     kept = whole if FORMATS[output.format].has_global_scale else None
-    columns = columns_after(output.activation, shape[-1])
-    return BlockScaledTensor(c, scales, kept, output.format, columns, output.dtype), amax
+    return BlockScaledTensor(
+        c, scales, kept, output.format, columns_after(output.activation, n), output.dtype
+    ), amax
 
 
 def deliver(

@@ -1,6 +1,7 @@
-"""`gemm` and a layer's product, on the parts of their operands (see `quantizers`), on any device.
+"""A product on the parts of its operands (see `quantizers`), on any device: from their signature to a plan.
 
-Their tensors are (a, b, sfa, sfb, a_global, b_global, alpha, bias), as `Buffers` has them after C and amax.
+Its tensors are (a, b, sfa, sfb, a_global, b_global, alpha, bias), and then the groups' ends and the bound on
+C if it is not basic. That is their order in `Buffers`.
 """
 
 import functools
@@ -17,10 +18,10 @@ from api_base.tensors import TensorDesc, contiguous_strides, describe, padded_li
 from gemm_amax import _routes
 from gemm_amax._api import fitting
 from gemm_amax._api.quantizers import Quantizer
-from gemm_amax._core import formats, heuristics, validation
+from gemm_amax._core import formats, validation
 from gemm_amax._core.plan import Plan, remember
-from gemm_amax._core.problem import Amax, Epilogue, Extent, Operand, Problem, ProductStrides
-from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
+from gemm_amax._core.problem import Amax, Epilogue, Extent, GemmProblem, Grouping, Operand, ProductStrides
+from gemm_amax_kernels.config.arguments import Activation, Bytes, Sizes, Strides
 from gemm_amax_kernels.config.formats import BF16, F32, FORMATS
 
 
@@ -33,119 +34,115 @@ class Options(NamedTuple):
     has_factor: bool = False
     activations: str | None = None  # the format that a plain `a` is to be quantized to
     frugal: bool = False
+    activation: Activation = Activation()
+    out_format: str | None = None
+    groups: Grouping | None = None
 
 
-def _extent(factor: TensorDesc | None) -> Extent:
-    return Extent.ABSENT if factor is None else Extent.ONE if factor.numel == 1 else Extent.EACH_ROW
+def _extent(factor: TensorDesc | None, is_of_experts: bool = False) -> Extent:
+    if factor is None or factor.numel == 1:
+        return Extent.ONE if factor else Extent.ABSENT
+    return Extent.EACH_EXPERT if is_of_experts and factor.shape[1:] == (1, 1) else Extent.EACH_ROW
 
 
-class _Family:
+def _epilogue(options: Options, a_global: Extent, b_global: Any, alpha: Any, bias: Any) -> Epilogue:
+    format = FORMATS.get(options.out_format or "")
+    output = format.element if format else formats.number_of(options.out_dtype)
+    factors = (a_global, _extent(b_global, bool(options.groups)), options.has_factor, _extent(alpha))
+    bias_number = bias and formats.number_of(bias.dtype)
+    return Epilogue(output, options.amax, *factors, bias_number, options.activation, format)
+
+
+class Family:
     """All that does not change with the rows of A, so that a new M is quick to plan."""
 
     def __init__(self, fields: Signature, options: Options, a_dtype: torch.dtype, a_global: Extent) -> None:
-        b, sfb, b_global, alpha, bias = map(describe, fields)
-        format, output = FORMATS[options.b_format], formats.number_of(options.out_dtype)
+        b, sfb, b_global, *others = map(describe, fields)
+        format, groups = FORMATS[options.b_format], options.groups
         _, self.k = validation.check_parts("b", format, b, sfb, b_global)
-        self.batch_rank, self.l, self.n = len(b.shape) - 2, math.prod(b.shape[:-2]), b.shape[-2]
-        self.device = _routes.supported_device(b.device, "gemm")
-        self.b_strides = Strides(b.shape[-1], self.n * b.shape[-1])
-        # TMA stores whole rows only if each starts on a multiple of 16 bytes.
-        self.c_line = Bytes(padded_line(self.n * output.bits // 8))
-        self.is_fit = fitting.is_fit(b, sfb, b_global, self.n, self.l) and all(
-            each.is_contiguous for each in (alpha, bias) if each
+        self.options, self.l, self.n = options, math.prod(b.shape[:-2]), b.shape[-2]
+        self.batch_rank, self.matrices = (0, 1) if groups else (len(b.shape) - 2, self.l)
+        self.device = _routes.supported_device(b.device, "grouped_gemm" if groups else "gemm")
+        b_rows, epilogue = (
+            self.l * self.n if groups else self.n,
+            _epilogue(options, a_global, b_global, *others[:2]),
         )
-        terms = (
-            _extent(b_global),
-            options.has_factor,
-            _extent(alpha),
-            bias and formats.number_of(bias.dtype),
+        self.b_strides = Strides(b.shape[-1], b_rows * b.shape[-1])
+        kind = (Operand.of(format), epilogue, options.fast, options.frugal, groups)
+        self.kind, self.quantize_first = self._with_a(GemmProblem(None, None, None, *kind), a_dtype)  # type: ignore[arg-type]
+        self.planner, self.is_basic = _routes.planner(self.device.arch, self.kind), self.kind.is_basic
+        self.columns = self.n >> options.activation.is_gated
+        line = self.columns * epilogue.output.bits // 8
+        # TMA stores whole rows only if each starts on a multiple of 16 bytes. A fused epilogue needs none.
+        self.c_line = Bytes(padded_line(line) if self.is_basic else line)
+        has_a = bool(options.a_format) or (
+            not self.kind.a.blocking and formats.dtype_of(self.kind.a.number) == a_dtype
         )
-        self.b, self.epilogue = Operand.of(format), Epilogue(output, options.amax, a_global, *terms)
-        self.wishes = (options.fast, options.frugal)
-        self.quantize_first: str | None = None  # to this format, if no route can on its way
-        self.a = self._describe_a(options, a_dtype)
-        self.routes = _routes.load(self.device.arch, Problem, self.a, self.b, self.epilogue, *self.wishes)
-        self.is_fit &= bool(options.a_format) or (
-            not self.a.blocking and formats.dtype_of(self.a.number) == a_dtype
-        )
-        self.takes_a_bound = self.l == 1 and all(route.takes_a_bound for route in self.routes)
+        if epilogue.b_global == Extent.EACH_EXPERT:
+            b_global, others = None, [b_global, *others]
+        are_dense = all(each.is_contiguous for each in others if each)
+        self.is_fit = has_a and are_dense and fitting.is_fit(b, sfb, b_global, b_rows, self.matrices)
+        takes_a_bound = all(candidate.takes_a_bound for candidate in self.planner.candidates)
+        self.takes_a_bound = options.frugal and self.l == 1 and takes_a_bound and self.c_line == line
 
-    def _describe_a(self, options: Options, dtype: torch.dtype) -> Operand:
-        if options.a_format:
-            return Operand.of(FORMATS[options.a_format])
+    def _with_a(self, kind: GemmProblem, dtype: torch.dtype) -> tuple[GemmProblem, str | None]:
+        """And the format to which A has to be quantized first, if no candidate can on its way."""
+        if self.options.a_format:
+            return kind._replace(a=Operand.of(FORMATS[self.options.a_format])), None
         number = formats.number_of(dtype)
-        if not options.activations:
-            return Operand(BF16 if number == F32 else number)  # float16 could overflow
-        format = FORMATS[options.activations]
-        rounded = Operand(number, rounded_to=format)
-        if _routes.serving(self.device.arch, Problem, rounded, self.b, self.epilogue, *self.wishes):
-            return rounded
-        self.quantize_first = format.name
-        if format.has_global_scale:
-            self.epilogue = self.epilogue._replace(a_global=Extent.EACH_ROW)
-        return Operand.of(format)
+        if not self.options.activations:
+            return kind._replace(a=Operand(BF16 if number == F32 else number)), None  # float16 could overflow
+        format = FORMATS[self.options.activations]
+        rounded = kind._replace(a=Operand(number, rounded_to=format))
+        if _routes.planner(self.device.arch, rounded).candidates:
+            return rounded, None
+        epilogue = (
+            kind.epilogue._replace(a_global=Extent.EACH_ROW) if format.has_global_scale else kind.epilogue
+        )
+        return kind._replace(a=Operand.of(format), epilogue=epilogue), format.name
 
-    def problem(self, m: int) -> Problem:
+    def problem(self, m: int, is_a_bound: bool = False) -> GemmProblem:
         """As it is once the tensors are fitted to it."""
-        a_line, c_line = Bytes(self.k * self.a.number.bits // 8), self.c_line
+        a_line, c_line = Bytes(self.k * self.kind.a.number.bits // 8), self.c_line
         strides = ProductStrides(
             Strides(a_line, Bytes(m * a_line)), self.b_strides, Strides(c_line, Bytes(m * c_line))
         )
-        return Problem(Sizes(m, self.n, self.k, self.l), strides, self.a, self.b, self.epilogue, *self.wishes)
+        return GemmProblem._make((Sizes(m, self.n, self.k, self.l), strides, *self.kind[2:-1], is_a_bound))
 
-    def plan_up_to(self, bound: int) -> Plan:
-        return _routes.plan(self.problem(bound)._replace(m_is_a_bound=True), self.device, self.routes)
+    def plan(self, m: int, is_a_bound: bool = False) -> Plan | None:
+        """None for what has to be composed from basic products."""
+        if self.is_basic:
+            return self.planner.plan(self.problem(m, is_a_bound), self.device)
+        return None if self.batch_rank else self.planner.find(self.problem(m), self.device)
 
 
-class Multiplier:
+class Product:
     """A plan for tensors of one signature, and what it takes to run it."""
 
-    _family: _Family | None = None  # if its plans serve many M, and need no copies
-
-    def __init__(self, signature: Signature, options: Options) -> None:
-        a_fields, b, sfa_fields, sfb, global_fields, b_global, alpha, bias = signature
-        a, sfa, a_global = describe(a_fields), None, None
-        if options.a_format:
-            sfa, a_global = describe(sfa_fields), describe(global_fields)
-            validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
-        family = remember(_Family, (b, sfb, b_global, alpha, bias), options, a.dtype, _extent(a_global))
-        m = math.prod(a.shape[family.batch_rank : -1])
-        validation.check_limits(Sizes(m, family.n, family.k, family.l))
-        self._m, self._fit = m, None
-        has_k = options.a_format or a.shape[-1] == family.k
-        if not (family.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, family.l)):
+    def __init__(self, family: Family, a: TensorDesc, sfa: Any = None, a_global: Any = None) -> None:
+        self.family, options, rows = family, family.options, a.shape[:-1]
+        self._m = m = math.prod(rows[family.batch_rank :])
+        if family.is_basic:
+            validation.check_limits((m, family.n, family.k, family.l))
+        self.fit, has_k = None, options.a_format or a.shape[-1] == family.k
+        if not (family.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, family.matrices)):
             quantizer = Quantizer(a, family.quantize_first, "UP", True) if family.quantize_first else None
-            self._fit = functools.partial(fitting.fit, family.problem(m), quantizer)
-        padded_n = family.c_line // options.out_dtype.itemsize
-        shape = (*a.shape[:-1], padded_n)
+            self.fit = functools.partial(fitting.fit, family.problem(m), quantizer)
+        shape = (*rows, family.c_line // options.out_dtype.itemsize)
         self._c = (shape, contiguous_strides(shape), options.out_dtype, a.device, family.device.ordinal)
-        self._columns = None if family.n == padded_n else slice(family.n)
+        self._columns = None if family.columns == shape[-1] else slice(family.columns)
         # A layer meets a new M with each prompt. `run_layer` gives its plan the true one.
-        if options.frugal and m and family.takes_a_bound and not (self._fit or self._columns):
-            self.plan = remember(_Family.plan_up_to, family, heuristics.bound_of_rows(m))
-            self._family = family
+        if m and family.takes_a_bound and not self.fit:
+            self.plan = remember(Family.plan, family, _routes.bound_of_rows(m), True)
         else:
-            self.plan = _routes.plan(family.problem(m), family.device, family.routes)
-
-    def for_other_rows(self, fields: Any) -> "Multiplier | None":
-        """A short cut for a layer's input that differs only in its rows. None if it needs a closer look."""
-        shape, strides, _, _, misalignment = fields
-        m = math.prod(rows := tuple(shape)[:-1])
-        if not self._family or misalignment or not 0 < m <= validation.LARGEST_SIZE:
-            return None
-        if strides != contiguous_strides((*rows, self._family.k)):
-            return None
-        other, c = object.__new__(Multiplier), (*rows, self._family.n)
-        plan = remember(_Family.plan_up_to, self._family, heuristics.bound_of_rows(m))
-        vars(other).update(vars(self), _m=m, _c=(c, contiguous_strides(c), *self._c[2:]), plan=plan)
-        return other
+            self.plan = family.plan(m)
 
     def run(
         self, tensors: Sequence[Any], amax: Tensor | None = None, factor: float = 1.0, c: Tensor | None = None
     ) -> Tensor:
-        """Returns `c`, which must be aligned, if the kernel can write there. Otherwise a new C."""
-        if self._fit:
-            tensors = self._fit(tensors)
+        """Of a basic one. Returns `c`, which must be aligned, if the kernel can write there, or a new C."""
+        if self.fit:
+            tensors = self.fit(tensors)
         if c is None or self._columns:
             c = torch_compat.empty(*self._c)
         self.plan.run((c, amax, *tensors), factor)
@@ -154,12 +151,21 @@ class Multiplier:
     def run_layer(self, tensors: Sequence[Any], at: list[int]) -> Tensor:
         """For a layer's (input, elements, scales, global scale, bias), and their addresses."""
         a, b, sfb, b_global, bias = tensors
-        if self._fit or self._columns:
+        if self.fit or self._columns:
             return self.run((a, b, None, sfb, None, b_global, None, bias))
         c = torch_compat.empty(*self._c)
         addresses = (c.data_ptr(), 0, at[0], at[1], 0, at[2], 0, at[3], 0, at[4], self._m)
         self.plan.run((c, None, a, b, None, sfb, None, b_global, None, bias), 1.0, addresses)
         return c
+
+
+def prepare(signature: Signature, options: Options) -> Product:
+    a_fields, b, sfa_fields, sfb, global_fields, *others = signature
+    a, sfa, a_global = describe(a_fields), None, None
+    if options.a_format:
+        sfa, a_global = describe(sfa_fields), describe(global_fields)
+        validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
+    return Product(remember(Family, (b, sfb, *others), options, a.dtype, _extent(a_global)), a, sfa, a_global)
 
 
 def gemm(
@@ -174,20 +180,15 @@ def gemm(
     tensors, signature, _ = passed
     options = Options(a_format, b_format, out_dtype, fast, Amax.FRESH, factor != 1)
     amax = tensors[1].new_empty((), dtype=torch.float32)
-    return remember(Multiplier, signature, options).run(tensors, amax, factor, c), amax
+    return remember(prepare, signature, options).run(tensors, amax, factor, c), amax
 
 
-def layer_multiplier(signature: Any, format: str, activations: str | None, fast: bool) -> Multiplier:
+def for_a_layer(signature: Any, format: str, activations: str | None, fast: bool) -> Product:
+    """From the signature of (input, elements, scales, global scale, bias)."""
     a, b, sfb, b_global, bias = signature
     options = Options(None, format, a[2], fast, Amax.UNWANTED, False, activations, frugal=True)
-    return Multiplier((a, b, None, sfb, None, b_global, None, bias), options)
-
-
-def differ_only_in_rows(old: Any, new: Any) -> bool:
-    """Of two signatures of a layer's tensors."""
-    (shape, _, dtype, device, _), given = old[0], new[0]
-    return (shape[-1:], dtype, device) == (given[0][-1:], given[2], given[3]) and old[1:] == new[1:]
+    return prepare((a, b, None, sfb, None, b_global, None, bias), options)
 
 
 def linear(passed: Passed, *options: Any) -> Tensor:
-    return remember(layer_multiplier, passed[1], *options).run_layer(passed[0], passed[2])
+    return remember(for_a_layer, passed[1], *options).run_layer(passed[0], passed[2])

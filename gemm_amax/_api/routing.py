@@ -17,11 +17,6 @@ from gemm_amax._core.problem import CombineProblem, ScatterProblem
 _WHO = "BlockScaledExperts"
 
 
-def result_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Of the rows that a layer combines. float16 could overflow before the routing weights are applied."""
-    return dtype if dtype == torch.bfloat16 else torch.float32
-
-
 def empty_scattered(x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, the groups' ends, and the positions."""
     rows = x.new_empty((index.shape[0] * index.shape[1], x.shape[1]))

@@ -14,9 +14,7 @@ from gemm_amax._api.quantize import quantize
 from gemm_amax._core.problem import (
     CombineProblem,
     DequantizeProblem,
-    GroupedProblem,
-    GroupwiseProblem,
-    Problem,
+    GemmProblem,
     QuantizeProblem,
     ScatterProblem,
 )
@@ -119,7 +117,7 @@ def _routing(device: torch.device, size: int) -> Trial:
     return Trial(call, x.double() * (weights.double() * (index < experts)).sum(1, keepdim=True), EXACT)
 
 
-def _groupwise(device: torch.device, size: int) -> Trial:
+def _deepspeed(device: torch.device, size: int) -> Trial:
     weight, x = _normal(size, size).to(torch.float8_e4m3fn).to(device), _normal(5, size).to(device)
     scales = (torch.arange(size * size // 128, device=device) % 3).float().exp2()
     values = (weight.float().view(-1, 128) * scales[:, None]).view(size, size).bfloat16()
@@ -137,11 +135,11 @@ def _dequantizing(format: str, device: torch.device, size: int) -> Trial:
     return Trial(q.to(device).dequantize, values, 0)
 
 
-def _products(problem_type: type, build: Any, *all_options: tuple[str, str, int, str]) -> list[Case]:
+def _products(what: str, build: Any, *all_options: tuple[str, str, int, str]) -> list[Case]:
     return [
         Case(
-            f"{rows} rows, {a} × {b}, {precision}",
-            problem_type,
+            f"{rows} {what}, {a} × {b}, {precision}",
+            GemmProblem,
             functools.partial(build, a, b, rows, precision),
         )
         for a, b, rows, precision in all_options
@@ -150,21 +148,21 @@ def _products(problem_type: type, build: Any, *all_options: tuple[str, str, int,
 
 CASES = [
     *_products(
-        Problem,
+        "rows",
         _product,
         ("bfloat16", "nvfp4", 3, "exact"),
         ("mxfp8", "mxfp4", 20, "exact"),
         ("nvfp4", "nvfp4", 100, "exact"),
         ("mxfp8", "mxfp8", 520, "fast"),
     ),
-    *_products(GroupedProblem, _experts, ("bfloat16", "nvfp4", 12, "exact"), ("mxfp8", "mxfp4", 500, "fast")),
+    *_products("grouped", _experts, ("bfloat16", "nvfp4", 12, "exact"), ("mxfp8", "mxfp4", 500, "fast")),
     Case(
         "520 rows, with a gate, fast",
-        GroupedProblem,
+        GemmProblem,
         functools.partial(_gated, "mxfp8", "mxfp4", 520, "fast"),
     ),
     *(Case("5 of 7 experts", problem_type, _routing) for problem_type in (ScatterProblem, CombineProblem)),
-    Case("matmul_fp8, 5 rows", GroupwiseProblem, _groupwise),
+    Case("matmul_fp8, 5 rows", GemmProblem, _deepspeed),
     *(Case(format, QuantizeProblem, functools.partial(_quantizing, format)) for format in ("mxfp8", "nvfp4")),
     *(
         Case(format, DequantizeProblem, functools.partial(_dequantizing, format))

@@ -11,7 +11,7 @@ from gemm_amax._check import trial
 from gemm_amax._check.cases import CASES, Case
 from gemm_amax._check.trial import Outcome
 
-Job = tuple[int, Case]  # a route's index, and a case for it
+Job = tuple[str, Case]  # the name of some candidates, and a case for them
 _READY = "ready"
 _SECONDS_TO_START = 120
 
@@ -57,23 +57,15 @@ def _outcomes(device: torch.device, jobs: Sequence[Job], seconds: float) -> Iter
 
 
 def check(device: torch.device, seconds: float, cases: Sequence[Case] = CASES) -> int:
-    """Print a line for each route and each case that it takes. Returns the number of faults."""
-    routes = _routes.TABLE[_routes.supported_device(device, "check").arch].routes
-    jobs = [
-        (index, case)
-        for index, route in enumerate(routes)
-        for case in cases
-        if case.problem_type is route.problem_type
-    ]
-    untried, faults = {index for index, _ in jobs}, 0
-    for (index, case), outcome in zip(jobs, _outcomes(device, jobs, seconds), strict=True):
+    """Print a line for each name of candidates and each case that they take. Returns the number of faults."""
+    names = _routes.names(_routes.supported_device(device, "check").arch)
+    jobs = [(name, case) for name, type in names.items() for case in cases if case.problem_type is type]
+    untried, faults = dict.fromkeys(name for name, _ in jobs), 0
+    for (name, case), outcome in zip(jobs, _outcomes(device, jobs, seconds), strict=True):
         if outcome.status != "not taken":
-            untried.discard(index)
+            untried.pop(name, None)
             faults += outcome.status != "ok"
-            print(
-                f"{type(routes[index]).__name__:<21}{case.name:<36}{outcome.status:<8}{outcome.detail}",
-                flush=True,
-            )
-    for index in sorted(untried):
-        print(f"{type(routes[index]).__name__:<21}{'':<36}UNTRIED it took none of the cases")
+            print(f"{name:<32}{case.name:<38}{outcome.status:<8}{outcome.detail}", flush=True)
+    for name in untried:
+        print(f"{name:<70}UNTRIED it took none of the cases")
     return faults + len(untried)

@@ -1,4 +1,4 @@
-"""One case through one route. This changes the table of routes, so it is for a process of its own."""
+"""One case through the candidates of one name. It changes the routes, so it needs a process of its own."""
 
 import time
 from collections.abc import Callable
@@ -9,8 +9,9 @@ import torch
 from api_base.device import Device
 from gemm_amax import _routes
 from gemm_amax._check.cases import Case, Trial
+from gemm_amax._core.cost import Cost
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.route import Route
+from gemm_amax._core.route import Candidate
 
 GPU_SIZE, CPU_SIZE = 2048, 256  # of N and K
 _TIMED_CALLS = 20
@@ -21,30 +22,42 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
-class _Alone(Route[Any]):
-    """It loads only the kernels that its plans take, and notes that it has made one."""
-
-    def __init__(self, route: Route[Any]) -> None:
-        self._route, self.has_planned = route, False
-        vars(self).update(problem_type=route.problem_type, serves=route.serves, estimate=route.estimate)
-
-    def plan(self, problem: Any, device: Device) -> Plan:
-        self.has_planned = True
-        return self._route.plan(problem, device)
+class _NotTaken(Exception):
+    pass
 
 
-def run(device: torch.device, index: int, case: Case) -> Outcome:
-    """`index` is that of a route in the device's table."""
-    arch = _routes.supported_device(device, "check").arch
+class _Alone(NamedTuple):
+    """It loads only the kernels that its plans take, and notes each plan that it makes."""
+
+    candidate: Candidate[Any]
+    planned: list[Any]
+    name: str
+    kernels: tuple[()] = ()
+    takes_a_bound: bool = False
+
+    def cost(self, problem: Any, device: Device) -> Cost | None:
+        return self.candidate.cost(problem, device)
+
+    def plan(self, problem: Any, schedule: Any, device: Device) -> Plan:
+        self.planned.append(problem)
+        return self.candidate.plan(problem, schedule, device)
+
+
+def run(device: torch.device, name: str, case: Case) -> Outcome:
+    arch, planned = _routes.supported_device(device, "check").arch, list[Any]()
     trial = case.build(device, GPU_SIZE if device.type == "cuda" else CPU_SIZE)
-    route = _Alone(_routes.TABLE[arch].routes[index])
-    with _routes.only(arch, route):
+
+    def alone(kind: Any, usual: _routes.Offer) -> _routes.Offer:
+        if not any(each.name == name for each in usual):
+            raise _NotTaken
+        return [_Alone(each, planned, name) for each in usual if each.name == name]
+
+    with _routes.replaced(arch, case.problem_type, alone):
         try:
             result = trial.call()
-        except NotImplementedError:
-            if route.has_planned:
+        except (_NotTaken, NotImplementedError):
+            if planned:
                 raise
-        if not route.has_planned:
             return Outcome("not taken")
         error = _error(trial, result)
         if not error <= trial.bound:

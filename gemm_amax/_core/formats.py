@@ -27,6 +27,13 @@ def dtype_of(number: Number) -> torch.dtype:
 ELEMENTS = {**{dtype_of(number): number for number in (E4M3, E5M2, E2M1)}, torch.uint8: E2M1}
 SCALES = {dtype_of(E8M0): E8M0, torch.uint8: E8M0, torch.int8: E8M0, dtype_of(E4M3): E4M3}
 C_DTYPES = {**{dtype_of(number): number for number in (F32, F16, BF16)}, **ELEMENTS}
+# The formats of A that go with each format of B.
+PARTNERS = {
+    "mxfp8": ("mxfp8", "mxfp8_e5m2"),
+    "mxfp8_e5m2": ("mxfp8", "mxfp8_e5m2"),
+    "mxfp4": ("mxfp4", "mxfp8", "mxfp8_e5m2"),
+    "nvfp4": ("nvfp4",),
+}
 
 
 def number_of(dtype: torch.dtype) -> Number:

@@ -1,7 +1,7 @@
 """What is to be computed, after it has passed its checks, in the terms that every route works in.
 
 A problem's first two fields are its sizes and its strides. The others are its kind, which decides the
-routes that can serve it and the kernels that they need. No problem holds a tensor or an address.
+candidates that can compute it. No problem holds a tensor or an address.
 """
 
 import enum
@@ -11,8 +11,15 @@ from gemm_amax_kernels.config.arguments import Activation, Layout, Sizes, Stride
 from gemm_amax_kernels.config.formats import E5M2, Blocking, Format, Number, Rounding, WeightByte
 
 
+class DeepSpeed(NamedTuple):
+    """`matmul_fp8`'s format: a (K, N) weight, with a float32 scale for each `run` of consecutive bytes."""
+
+    byte: WeightByte
+    run: int
+
+
 class Operand(NamedTuple):
-    """Elements of type `number`, which are plain unless they have a `blocking`.
+    """Elements of type `number`, which are plain unless they have a `blocking` or are in DeepSpeed's format.
 
     A plain A may be `rounded_to` a format on its way, as `quantize(per_row=True)` would.
     """
@@ -21,6 +28,7 @@ class Operand(NamedTuple):
     blocking: Blocking | None = None
     k_major: bool = True
     rounded_to: Format | None = None
+    deepspeed: DeepSpeed | None = None
 
     @classmethod
     def of(cls, format: Format) -> "Operand":
@@ -48,7 +56,10 @@ class Extent(enum.IntEnum):
 
 
 class Epilogue(NamedTuple):
-    """C = sum × (a_global × b_global × factor × alpha) + bias, rounded to `output` once amax is taken."""
+    """C = activation(sum × (a_global × b_global × factor × alpha) + bias).
+
+    Once amax is taken, C is rounded to `output`, which is the element of C's `format` if it has one.
+    """
 
     output: Number
     amax: Amax
@@ -57,10 +68,27 @@ class Epilogue(NamedTuple):
     has_factor: bool = False
     alpha: Extent = Extent.ABSENT
     bias: Number | None = None
+    activation: Activation = Activation()
+    format: Format | None = None
 
     @property
-    def has_terms(self) -> bool:
-        return any(self[2:])
+    def is_affine(self) -> bool:
+        """Whether any factor or a bias applies."""
+        return bool(self.a_global or self.b_global or self.has_factor or self.alpha or self.bias)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether it activates or quantizes, which only some kernels can."""
+        return bool(self.activation.function or self.format)
+
+
+class Grouping(NamedTuple):
+    """The rows of A are sorted into L groups, whose ends only the device knows, and each has its own B.
+
+    A, B and C are then each one matrix, and the bias has a row for each group.
+    """
+
+    follows_a_product: bool = False  # which is grouped too, and all but A was written before that one
 
 
 class Tiling(NamedTuple):
@@ -76,8 +104,8 @@ class ProductStrides(NamedTuple):
     c: Strides
 
 
-class Problem(NamedTuple):
-    """C = A·Bᵀ for each matrix of a batch. C is N-major: an entry that wants it M-major swaps A and B."""
+class GemmProblem(NamedTuple):
+    """C = A·Bᵀ, for each of L matrices or groups. C is N-major: an entry swaps A and B for an M-major one."""
 
     sizes: Sizes
     strides: ProductStrides
@@ -86,12 +114,13 @@ class Problem(NamedTuple):
     epilogue: Epilogue
     fast: bool = False
     frugal: bool = False  # whether the workspace must stay bounded, however large B is
+    groups: Grouping | None = None
     tiling: Tiling = Tiling()
-    m_is_a_bound: bool = False  # M then follows the `Buffers` in each call: see `heuristics.bound_of_rows`
+    m_is_a_bound: bool = False  # each call then gives its own M, which takes as many tiles
 
     @property
     def blocking(self) -> Blocking:
-        """B's, which is never plain."""
+        """Of a block-scaled B."""
         assert self.b.blocking
         return self.b.blocking
 
@@ -99,12 +128,17 @@ class Problem(NamedTuple):
     def layouts(self) -> tuple[Layout, Layout]:
         return self.a.layout(self.strides.a), self.b.layout(self.strides.b)
 
+    @property
+    def is_basic(self) -> bool:
+        """With no groups, no activation and a plain C. Every device has a route for such a problem."""
+        return not (self.groups or self.epilogue.is_fused)
+
 
 class Buffers(NamedTuple):
-    """What the plan of a `Problem` runs on: tensors, or their slots. The factor is the plan's number.
+    """What the plan of a `GemmProblem` runs on: tensors, or their slots. The factor is the plan's number.
 
-    Scales are blocked, matrix by matrix. The last four are contiguous, and float32 but for the bias. A
-    global scale has one value, or one for each row of each matrix.
+    Block scales are blocked, matrix by matrix. All from `a_global` on are contiguous. A global scale is
+    float32, with one value, or one for each group or each row of each matrix.
     """
 
     c: Any
@@ -117,44 +151,10 @@ class Buffers(NamedTuple):
     b_global: Any = None
     alpha: Any = None
     bias: Any = None
-
-
-class GroupedProblem(NamedTuple):
-    """`grouped_gemm`. M counts all rows of A, and L the experts. It runs on `Buffers` and `GroupedBuffers`.
-
-    A, B and C are each one matrix, with no stride between experts. The bias has a row for each. With an
-    `out_format`, the epilogue's output is its element.
-    """
-
-    sizes: Sizes
-    strides: ProductStrides
-    a: Operand
-    b: Operand
-    epilogue: Epilogue
-    activation: Activation
-    out_format: Format | None
-    fast: bool
-    has_ends: bool  # or else it is a `gemm`, with one expert
-    follows_a_product: bool = False  # with ends, and all but A was written before that one
-
-
-class GroupedBuffers(NamedTuple):
-    """All but `ends` are for a block-scaled C."""
-
-    ends: Any
-    sfc: Any
-    c_global: Any
-    bound: Any
-
-
-class GroupwiseProblem(NamedTuple):
-    """`matmul_fp8`. It runs on (c, a, weight, scales), all contiguous, with A's rows padded to 16 bytes."""
-
-    sizes: Sizes
-    strides: ProductStrides
-    number: Number  # of A and C
-    byte: WeightByte
-    group: int
+    ends: Any = None  # of the groups. With none, M is given here if the problem has only a bound on it.
+    c_bound: Any = None  # This and the last two are for a block-scaled C.
+    sfc: Any = None
+    c_global: Any = None
 
 
 class QuantizeProblem(NamedTuple):
@@ -201,12 +201,4 @@ class CombineProblem(NamedTuple):
     follows_a_product: bool = False  # with ends, and all but the rows was written before that
 
 
-AnyProblem = (
-    Problem
-    | GroupedProblem
-    | GroupwiseProblem
-    | QuantizeProblem
-    | DequantizeProblem
-    | ScatterProblem
-    | CombineProblem
-)
+AnyProblem = GemmProblem | QuantizeProblem | DequantizeProblem | ScatterProblem | CombineProblem

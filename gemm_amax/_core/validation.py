@@ -9,7 +9,7 @@ import torch
 from api_base import checks
 from api_base.tensors import TensorDesc
 from gemm_amax._core import formats, layouts
-from gemm_amax._core.problem import Amax, Epilogue, Operand, Problem, ProductStrides, Tiling
+from gemm_amax._core.problem import Amax, Epilogue, GemmProblem, Operand, ProductStrides, Tiling
 from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
 from gemm_amax_kernels.config.formats import BLOCKINGS, E2M1, K_GRANULE, Blocking, Format, Number, ceil_div
 
@@ -31,7 +31,9 @@ def check_tiling(mma_tiler_mn: Any, cluster_shape_mn: Any) -> Tiling:
     return Tiling(tile, cluster)
 
 
-def check_problem(tensors: Sequence[TensorDesc], acc_dtype: Any, sf_vec_size: Any) -> tuple[Problem, bool]:
+def check_problem(
+    tensors: Sequence[TensorDesc], acc_dtype: Any, sf_vec_size: Any
+) -> tuple[GemmProblem, bool]:
     """The operator's problem, and whether A and B are swapped in it.
 
     Cᵀ = B·Aᵀ has the same bytes as C and the other major, so routes need only write N-major.
@@ -56,10 +58,10 @@ def check_problem(tensors: Sequence[TensorDesc], acc_dtype: Any, sf_vec_size: An
         sizes, sides = sizes._replace(m=sizes.n, n=sizes.m), sides[::-1]
     (left, left_strides), (right, right_strides) = sides
     strides = ProductStrides(left_strides, right_strides, _byte_strides(c, c_major))
-    return Problem(sizes, strides, left, right, Epilogue(output, Amax.MERGED)), swapped
+    return GemmProblem(sizes, strides, left, right, Epilogue(output, Amax.MERGED)), swapped
 
 
-def check_limits(sizes: Sizes) -> None:
+def check_limits(sizes: Sequence[int]) -> None:
     if max(sizes) > LARGEST_SIZE:
         raise NotImplementedError(f"M, N, K and L can each be up to {LARGEST_SIZE}, got {tuple(sizes)}")
 

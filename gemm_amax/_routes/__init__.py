@@ -1,8 +1,8 @@
-"""The table of routes for each architecture, and the choice among them."""
+"""From a problem to a plan: the routes of its architecture offer candidates, and the cheapest is planned."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -11,95 +11,13 @@ from api_base.device import CPU, Device
 from api_base.kernel import KernelConfig
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import AnyProblem
-from gemm_amax._core.route import NEVER, Route
-from gemm_amax._routes.dequantizing import Dequantizing
-from gemm_amax._routes.in_place import StreamingInPlace
-from gemm_amax._routes.quantize import Dequantize, Quantize
-from gemm_amax._routes.ragged import RaggedFast, RaggedInPlace, RaggedNarrow, RaggedWide
-from gemm_amax._routes.reference.groupwise import ReferenceGroupwise
-from gemm_amax._routes.reference.product import ReferenceProduct
-from gemm_amax._routes.reference.quantize import ReferenceDequantize, ReferenceQuantize
-from gemm_amax._routes.reference.routing import ReferenceCombine, ReferenceScatter
-from gemm_amax._routes.routing import Combine, Scatter
-from gemm_amax._routes.sm90.dense import Dense
-from gemm_amax._routes.sm90.folding import Folding
-from gemm_amax._routes.sm90.fused import FusedFast, FusedFolding, FusedWide
-from gemm_amax._routes.sm90.groupwise import GroupwiseDense, GroupwiseStreaming
-from gemm_amax._routes.sm90.wide import Wide, WideFast
-from gemm_amax._routes.sm100.dense import Tcgen05
-from gemm_amax._routes.sm100.ragged import RaggedTcgen05
-from gemm_amax._routes.sm100.swapped import Swapped
-from gemm_amax._routes.streaming import PortableStreaming, Streaming
+from gemm_amax._core.route import Candidate
+from gemm_amax._routes.narrow import FEW_TILES
+from gemm_amax._routes.table import TABLE, kinds
+from gemm_amax_kernels.config.narrow import TILE_TOKENS as NARROW_TILES
+from gemm_amax_kernels.config.wide import TILE_TOKENS as WIDE_TILES
 
-
-class Backend(NamedTuple):
-    name: str
-    routes: Sequence[Route[Any]]
-
-
-_REFERENCE: list[Route[Any]] = [
-    ReferenceProduct(),
-    ReferenceGroupwise(),
-    ReferenceQuantize(),
-    ReferenceDequantize(),
-    ReferenceScatter(),
-    ReferenceCombine(),
-]
-_ROUTING: list[Route[Any]] = [Scatter(), Combine(), ReferenceScatter(), ReferenceCombine()]
-_HOPPER: list[Route[Any]] = [
-    Dense(),
-    Folding(),
-    Streaming(),
-    StreamingInPlace(),
-    Wide(),
-    WideFast(),
-    RaggedInPlace(),
-    RaggedNarrow(),
-    RaggedWide(),
-    RaggedFast(),
-    FusedWide(),
-    FusedFast(),
-    FusedFolding(),
-    GroupwiseDense(),
-    GroupwiseStreaming(),
-    ReferenceGroupwise(),
-    Quantize(native_fp4=False),
-    Dequantize(),
-    *_ROUTING,
-]
-_BLACKWELL: list[Route[Any]] = [
-    Swapped(),
-    Tcgen05(),
-    PortableStreaming(same_widths=False),
-    StreamingInPlace(portable=True),
-    Dequantizing(same_widths=False),
-    RaggedTcgen05(),
-    RaggedNarrow(portable=True),
-    ReferenceGroupwise(),
-    Quantize(native_fp4=True),
-    Dequantize(),
-    *_ROUTING,
-]
-# RTX 50, RTX PRO 6000 and DGX Spark, which have neither wgmma nor tensor memory.
-_SMALL_BLACKWELL: list[Route[Any]] = [
-    PortableStreaming(same_widths=True),
-    StreamingInPlace(portable=True),
-    Dequantizing(same_widths=True),
-    ReferenceProduct(),  # for many rows of the operator's E8M0 blocks of 16, which no format has
-    RaggedNarrow(portable=True),
-    ReferenceGroupwise(),
-    Quantize(native_fp4=True),
-    Dequantize(),
-    *_ROUTING,
-]
-TABLE = {
-    CPU: Backend("reference", _REFERENCE),
-    "sm_90a": Backend("sm90", _HOPPER),
-    "sm_100a": Backend("sm100", _BLACKWELL),
-    "sm_103a": Backend("sm100", _BLACKWELL),
-    "sm_120a": Backend("sm120", _SMALL_BLACKWELL),
-    "sm_121a": Backend("sm120", _SMALL_BLACKWELL),
-}
+Offer = list[Candidate[Any]]
 ADVICE = "Move them to a supported GPU, or to the CPU for the reference."
 
 
@@ -109,49 +27,83 @@ def supported_device(where: torch.device, who: str) -> Device:
     return found
 
 
+def candidates(arch: str, kind: AnyProblem) -> Offer:
+    return [candidate for route in TABLE[arch].routes[type(kind)] for candidate in route(kind)]
+
+
+def _kernels(offered: Iterable[Candidate[Any]]) -> list[KernelConfig]:
+    return list(dict.fromkeys(config for candidate in offered for config in candidate.kernels))
+
+
 def all_kernels(arch: str) -> list[KernelConfig]:
-    return list(dict.fromkeys(config for route in TABLE[arch].routes for config in route.all_kernels()))
+    return _kernels(candidate for kind in kinds() for candidate in candidates(arch, kind))
+
+
+def bound_of_rows(m: int) -> int:
+    """The most rows that take as many tiles as `m` do, so that one plan serves them all.
+
+    The narrow kernel counts its tiles as it is launched. They matter to the choice alone, and only if few.
+    """
+    tiles = (*WIDE_TILES, next((tile for tile in NARROW_TILES if FEW_TILES * tile >= m), NARROW_TILES[-1]))
+    return m + min([-m % tile for tile in tiles])
+
+
+def names(arch: str) -> dict[str, type]:
+    """Of all candidates, each with its type of problem."""
+    return {candidate.name: type(kind) for kind in kinds() for candidate in candidates(arch, kind)}
+
+
+class Planner:
+    """For all problems of one kind. Its first plan loads every candidate, so that a new M never waits."""
+
+    def __init__(self, arch: str, problem_type: Any, *kind: Any) -> None:
+        self._arch, self._is_loaded = arch, False
+        self.candidates = candidates(arch, problem_type(None, None, *kind))
+
+    def choose(self, problem: AnyProblem, target: Device) -> tuple[Candidate[Any], Any] | None:
+        """The cheapest candidate, or the first of equals, and its schedule. None if none takes the sizes."""
+        # No kernel ever gets an empty problem.
+        offered = candidates(CPU, problem) if 0 in problem.sizes else self.candidates
+        least, chosen = float("inf"), None
+        for candidate in offered:
+            if (cost := candidate.cost(problem, target)) and cost.time < least:
+                least, chosen = cost.time, (candidate, cost.options[0].schedule)
+        return chosen
+
+    def find(self, problem: AnyProblem, target: Device) -> Plan | None:
+        if not (chosen := self.choose(problem, target)):
+            return None
+        if not self._is_loaded:
+            cache.load_all(_kernels(self.candidates), self._arch)
+            self._is_loaded = True
+        return chosen[0].plan(problem, chosen[1], target)
+
+    def plan(self, problem: AnyProblem, target: Device) -> Plan:
+        if (found := self.find(problem, target)) is None:
+            raise NotImplementedError(f"the sizes {tuple(problem.sizes)} are beyond the kernels for {target}")
+        return found
+
+
+def planner(arch: str, kind: AnyProblem) -> Planner:
+    return remember(Planner, arch, type(kind), *kind[2:])
+
+
+def plan(problem: AnyProblem, target: Device) -> Plan:
+    return planner(target.arch, problem).plan(problem, target)
 
 
 @contextlib.contextmanager
-def only(arch: str, route: Route[Any]) -> Iterator[None]:
-    """For checks and benchmarks: the whole process sends every problem of its type through this route."""
+def replaced(arch: str, problem_type: type, change: Callable[[Any, Offer], Offer]) -> Iterator[None]:
+    """For checks and benchmarks: in the whole process, the candidates are `change(kind, the usual ones)`."""
     backend = TABLE[arch]
-    others = [each for each in backend.routes if each.problem_type is not route.problem_type]
-    TABLE[arch] = backend._replace(routes=[route, *others])
+
+    def changed(kind: AnyProblem) -> Offer:
+        return change(kind, [each for route in backend.routes[problem_type] for each in route(kind)])
+
+    TABLE[arch] = backend._replace(routes={**backend.routes, problem_type: [changed]})
     remember.cache_clear()
     try:
         yield
     finally:
         TABLE[arch] = backend
         remember.cache_clear()
-
-
-def serving(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
-    """The routes for problems of this kind, whatever their sizes and strides."""
-    routes = [route for route in TABLE[arch].routes if route.problem_type is problem_type]
-    return [route for route in routes if route.serves(problem_type(None, None, *kind))]
-
-
-def load(arch: str, problem_type: Any, *kind: Any) -> list[Route[Any]]:
-    """The same, with every kernel that they may need."""
-    routes = serving(arch, problem_type, *kind)
-    for route in routes:
-        for config in route.kernels(problem_type(None, None, *kind)):
-            cache.load(config, arch)
-    return routes
-
-
-def plan(problem: AnyProblem, target: Device, routes: Sequence[Route[Any]] | None = None) -> Plan:
-    """By the one that is estimated to be quickest, among those that `load` gives. Of equals, the first."""
-    if routes is None:
-        routes = remember(load, target.arch, type(problem), *problem[2:])
-    if 0 in problem.sizes:  # no kernel ever gets an empty problem
-        routes = [route for route in _REFERENCE if route.problem_type is type(problem)]
-    least, chosen = NEVER, None
-    for route in routes:
-        if (time := route.estimate(problem, target)) < least:
-            least, chosen = time, route
-    if chosen is None:
-        raise NotImplementedError(f"the sizes {tuple(problem.sizes)} are beyond the kernels for {target}")
-    return chosen.plan(problem, target)

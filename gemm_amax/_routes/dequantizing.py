@@ -7,15 +7,13 @@ from typing import Any
 import torch
 
 from api_base.device import Device
-from api_base.kernel import KernelConfig
 from api_base.launches import Launches
 from api_base.tensors import aligned
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
-from gemm_amax._core.problem import Amax, Buffers, DequantizeProblem, Operand, Problem
-from gemm_amax._core.route import LAST_RESORT, Route
-from gemm_amax._routes import slots
-from gemm_amax._routes.quantize import Dequantize
+from gemm_amax._core.problem import Buffers, DequantizeProblem, GemmProblem, Operand
+from gemm_amax._core.route import LIBRARY, Untimed
+from gemm_amax._routes import quantize, slots
 from gemm_amax._routes.reference import product
 from gemm_amax._routes.slots import AT
 from gemm_amax_kernels.config.arguments import Sizes, Strides
@@ -32,13 +30,17 @@ def _decoding(operand: Operand, sizes: Any = None) -> DequantizeProblem:
     return DequantizeProblem(sizes, None, _FORMATS[operand.number, operand.blocking], BF16)
 
 
+def _dequantizer(operand: Operand) -> Untimed:
+    return quantize.dequantizers(_decoding(operand))[0]
+
+
 class _Decoder:
     """From parts of an operand to (batches, rows, K) values. The epilogue applies its global scale."""
 
     def __init__(self, operand: Operand, strides: Strides, rows: int, sizes: Sizes, device: Device) -> None:
         self._layout, self._k = (operand, strides, rows, sizes), ceil_div(sizes.k, K_GRANULE) * K_GRANULE
         self._plan = functools.cache(
-            lambda count: Dequantize().plan(_decoding(operand, (count, self._k)), device)
+            lambda count: _dequantizer(operand).plan(_decoding(operand, (count, self._k)), None, device)
         )
 
     def __call__(
@@ -81,10 +83,10 @@ def _windows(batches: slice, columns: slice, m: int) -> Iterator[Window]:
         yield Window(spans[0], Span(row, min(rows, m - row)), spans[1])
 
 
-def _finishing(problem: Problem, window: Window, device: Device) -> Launches:
+def _finishing(problem: GemmProblem, window: Window, device: Device) -> Launches:
     """It takes the sums in A's place. The first of all clears a fresh amax."""
     epilogue, is_first = problem.epilogue, not any(span.first for span in window)
-    buffers = (AT.a, AT.c, slots.amax(epilogue), slots.terms(epilogue))
+    buffers = (AT.a, AT.c, slots.amax(epilogue), slots.affine(epilogue))
     launch = (
         FinishConfig(),
         *buffers,
@@ -93,7 +95,7 @@ def _finishing(problem: Problem, window: Window, device: Device) -> Launches:
         OUTPUTS.index(epilogue.output),
         window,
     )
-    return Launches(device, [launch], cleared=AT.amax if is_first and epilogue.amax == Amax.FRESH else 0)
+    return Launches(device, [launch], cleared=slots.amax_to_clear(epilogue) if is_first else 0)
 
 
 def _sums(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -105,47 +107,31 @@ def _sums(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return torch.where(sums.isinf(), sums, sums + torch.bmm(low, weights, out_dtype=torch.float32))
 
 
-class Dequantizing(Route[Problem]):
-    problem_type = Problem
+def _plan(problem: GemmProblem, device: Device) -> Plan:
+    m, n, _, l = sizes = problem.sizes
+    decode_a = _Decoder(problem.a, problem.strides.a, m, sizes, device)
+    decode_b = _Decoder(problem.b, problem.strides.b, n, sizes, device)
+    slabs = [
+        (slab, [(window.rows, _finishing(problem, window, device)) for window in _windows(*slab, m)])
+        for slab in _slabs(sizes)
+    ]
 
-    def __init__(self, same_widths: bool) -> None:
-        """Without `same_widths`, it leaves operands of one blocking to the tensor cores that take them."""
-        self._same_widths = same_widths
+    def multiply(tensors: Sequence[Any], factor: float) -> None:
+        given = Buffers(*tensors)
+        tokens = decode_a(given.a, given.sfa, slice(0, l), slice(0, m))
+        for (batches, columns), windows in slabs:
+            weights = decode_b(given.b, given.sfb, batches, columns).mT
+            for rows, finishing in windows:
+                sums = _sums(tokens[batches].narrow(1, *rows), weights).contiguous()
+                finishing.run(given._replace(a=sums), factor)
 
-    def serves(self, problem: Problem) -> bool:
-        a, b = problem.a, problem.b
-        is_known = all((each.number, each.blocking) in _FORMATS for each in (a, b) if each.blocking)
-        return is_known and not a.rounded_to and (self._same_widths or a.blocking != b.blocking)
+    return InPyTorch(multiply)
 
-    def kernels(self, problem: Problem) -> list[KernelConfig]:
-        scaled = [each for each in (problem.a, problem.b) if each.blocking]
-        return [
-            FinishConfig(),
-            *(config for each in scaled for config in Dequantize().kernels(_decoding(each))),
-        ]
 
-    def all_kernels(self) -> list[KernelConfig]:
-        return [FinishConfig()]
-
-    def estimate(self, problem: Problem, device: Device) -> float:
-        return LAST_RESORT
-
-    def plan(self, problem: Problem, device: Device) -> Plan:
-        m, n, _, l = sizes = problem.sizes
-        decode_a = _Decoder(problem.a, problem.strides.a, m, sizes, device)
-        decode_b = _Decoder(problem.b, problem.strides.b, n, sizes, device)
-        slabs = [
-            (slab, [(window.rows, _finishing(problem, window, device)) for window in _windows(*slab, m)])
-            for slab in _slabs(sizes)
-        ]
-
-        def multiply(tensors: Sequence[Any], factor: float) -> None:
-            given = Buffers(*tensors)
-            tokens = decode_a(given.a, given.sfa, slice(0, l), slice(0, m))
-            for (batches, columns), windows in slabs:
-                weights = decode_b(given.b, given.sfb, batches, columns).mT
-                for rows, finishing in windows:
-                    sums = _sums(tokens[batches].narrow(1, *rows), weights).contiguous()
-                    finishing.run(given._replace(a=sums), factor)
-
-        return InPyTorch(multiply)
+def candidates(kind: GemmProblem) -> list[Untimed]:
+    scaled = [each for each in (kind.a, kind.b) if each.blocking]
+    is_known = kind.b.blocking and all((each.number, each.blocking) in _FORMATS for each in scaled)
+    if not (is_known and kind.is_basic) or kind.a.rounded_to:
+        return []
+    decoders = [config for each in scaled for config in _dequantizer(each).kernels]
+    return [Untimed("dequantizing", _plan, [*decoders, FinishConfig()], LIBRARY)]

@@ -2,12 +2,11 @@
 
 from api_base import launches
 from api_base.device import Device
-from api_base.kernel import KernelConfig
 from api_base.launches import Launches
 from api_base.tensors import ALIGNMENT
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import CombineProblem, ScatterProblem
-from gemm_amax._core.route import NEVER, Route
+from gemm_amax._core.route import Untimed
 from gemm_amax_kernels.config.formats import BF16, F32, WIDE, ceil_div
 from gemm_amax_kernels.routing.config import FEW_CHOICES, THREADS, Choices, RoutingConfig, Rows
 
@@ -21,46 +20,30 @@ def _rows(problem: ScatterProblem | CombineProblem) -> Rows:
     return Rows(tokens, k, row_bytes // ALIGNMENT)
 
 
-def _estimate(problem: ScatterProblem | CombineProblem) -> float:
+def _fits(problem: ScatterProblem | CombineProblem) -> bool:
     tokens, k, chunks = _rows(problem)
-    fits = max(tokens * k, chunks, tokens * ceil_div(chunks, THREADS)) <= _LARGEST_COUNT
-    return 0.0 if fits and problem.sizes[2] % ALIGNMENT == 0 else NEVER
+    is_small = max(tokens * k, chunks, tokens * ceil_div(chunks, THREADS)) <= _LARGEST_COUNT
+    return is_small and problem.sizes[2] % ALIGNMENT == 0
 
 
-class Scatter(Route[ScatterProblem]):
-    problem_type = ScatterProblem
-
-    def kernels(self, problem: ScatterProblem) -> list[KernelConfig]:
-        return self.all_kernels()
-
-    def all_kernels(self) -> list[KernelConfig]:
-        return [_SORT, _SCATTER, _DEAL]
-
-    def estimate(self, problem: ScatterProblem, device: Device) -> float:
-        return _estimate(problem)
-
-    def plan(self, problem: ScatterProblem, device: Device) -> Plan:
-        (x, index, rows, ends, positions), (tokens, k, _, experts) = launches.addresses(5), problem.sizes
-        choices = Choices(tokens * k, experts, problem.index_bytes)
-        if choices.total <= FEW_CHOICES and experts * FEW_CHOICES <= _LARGEST_COUNT:
-            return Launches(device, [(_DEAL, x, index, rows, ends, positions, choices, _rows(problem))])
-        sort = (_SORT, index, ends, positions, choices)
-        return Launches(device, [sort, (_SCATTER, x, positions, rows, _rows(problem))])
+def _plan_scatter(problem: ScatterProblem, device: Device) -> Plan:
+    (x, index, rows, ends, positions), (tokens, k, _, experts) = launches.addresses(5), problem.sizes
+    choices = Choices(tokens * k, experts, problem.index_bytes)
+    if choices.total <= FEW_CHOICES and experts * FEW_CHOICES <= _LARGEST_COUNT:
+        return Launches(device, [(_DEAL, x, index, rows, ends, positions, choices, _rows(problem))])
+    sort = (_SORT, index, ends, positions, choices)
+    return Launches(device, [sort, (_SCATTER, x, positions, rows, _rows(problem))])
 
 
-class Combine(Route[CombineProblem]):
-    problem_type = CombineProblem
+def _plan_combine(problem: CombineProblem, device: Device) -> Plan:
+    types = WIDE.index(problem.weight), WIDE.index(problem.output)
+    arguments = (*launches.addresses(4), _rows(problem), *types, int(problem.follows_a_product))
+    return Launches(device, [(_COMBINES[problem.rows], *arguments)])
 
-    def kernels(self, problem: CombineProblem) -> list[KernelConfig]:
-        return [_COMBINES[problem.rows]]
 
-    def all_kernels(self) -> list[KernelConfig]:
-        return list(_COMBINES.values())
+def scatters(kind: ScatterProblem) -> list[Untimed]:
+    return [Untimed("scatter", _plan_scatter, [_SORT, _SCATTER, _DEAL], fits=_fits)]
 
-    def estimate(self, problem: CombineProblem, device: Device) -> float:
-        return _estimate(problem)
 
-    def plan(self, problem: CombineProblem, device: Device) -> Plan:
-        types = WIDE.index(problem.weight), WIDE.index(problem.output)
-        arguments = (*launches.addresses(4), _rows(problem), *types, int(problem.follows_a_product))
-        return Launches(device, [(_COMBINES[problem.rows], *arguments)])
+def combines(kind: CombineProblem) -> list[Untimed]:
+    return [Untimed("combine", _plan_combine, [_COMBINES[kind.rows]], fits=_fits)]

@@ -3,18 +3,18 @@
 import functools
 
 from api_base import launches
-from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, Problem
-from gemm_amax_kernels.config.arguments import Affine, Bytes, Sizes
-from gemm_amax_kernels.config.formats import OUTPUTS
+from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, GemmProblem
+from gemm_amax_kernels.config.arguments import Activation, Affine, Bytes, ScaleRule, Sizes
+from gemm_amax_kernels.config.formats import K_GRANULE, OUTPUTS, Rounding
+from gemm_amax_kernels.config.grouped import LANE_COLUMNS, Target
 
-*_BUFFERS, _ROWS = launches.addresses(len(Buffers._fields) + 1)
-AT = Buffers(*_BUFFERS)
+AT = Buffers(*launches.addresses(len(Buffers._fields)))
 NULL = Bytes(0)
-NO_TERMS = Affine()
+LARGEST_COUNT = 2**30  # of rows and of tiles, in a kernel with a fused epilogue. It adds to them in 31 bits.
 
 
-def sizes(problem: Problem) -> Sizes:
-    return problem.sizes._replace(m=_ROWS) if problem.m_is_a_bound else problem.sizes
+def sizes(problem: GemmProblem) -> Sizes:
+    return problem.sizes._replace(m=AT.ends) if problem.m_is_a_bound else problem.sizes
 
 
 def amax(epilogue: Epilogue) -> int:
@@ -26,10 +26,15 @@ def amax_to_prepare(epilogue: Epilogue) -> tuple[int, int]:
     return amax(epilogue), int(epilogue.amax == Amax.FRESH)
 
 
+def amax_to_clear(epilogue: Epilogue) -> int:
+    """For a plan that has no such launch."""
+    return AT.amax if epilogue.amax == Amax.FRESH else NULL
+
+
 @functools.cache
-def terms(epilogue: Epilogue) -> Affine:
-    if not epilogue.has_terms:
-        return NO_TERMS
+def affine(epilogue: Epilogue) -> Affine:
+    if not epilogue.is_affine:
+        return Affine()
     return Affine(
         1,
         launches.NUMBER,
@@ -44,11 +49,28 @@ def terms(epilogue: Epilogue) -> Affine:
     )
 
 
-def from_column(terms: Affine, column: int) -> Affine:
+def from_column(whole: Affine, column: int) -> Affine:
     """For a launch that computes one matrix from this column on."""
-    bias_bytes = OUTPUTS[terms.bias_type].bits // 8 if terms.bias else 0
-    return terms._replace(
-        b_global=Bytes(terms.b_global + 4 * terms.b_step * column),
-        alpha=Bytes(terms.alpha + 4 * terms.alpha_step * column),
-        bias=Bytes(terms.bias + bias_bytes * column),
+    bias_bytes = OUTPUTS[whole.bias_type].bits // 8 if whole.bias else 0
+    return whole._replace(
+        b_global=Bytes(whole.b_global + 4 * whole.b_step * column),
+        alpha=Bytes(whole.alpha + 4 * whole.alpha_step * column),
+        bias=Bytes(whole.bias + bias_bytes * column),
     )
+
+
+def can_fuse(problem: GemmProblem) -> bool:
+    """Whether a row of C is made of what the fused epilogue stores at once: a lane's columns, or a block."""
+    granule = (K_GRANULE if problem.epilogue.format else LANE_COLUMNS) << problem.epilogue.activation.is_gated
+    return problem.sizes.n % granule == 0 and max(problem.sizes) <= LARGEST_COUNT
+
+
+def fused(problem: GemmProblem, scaling: Affine) -> tuple[Affine, Activation, Target]:
+    """The arguments of the fused epilogue."""
+    epilogue, format = problem.epilogue, problem.epilogue.format
+    c = (AT.c, problem.strides.c.line, OUTPUTS.index(epilogue.output), AT.amax)
+    if format is None:
+        return scaling, epilogue.activation, Target(*c, NULL, NULL, NULL, ScaleRule(0, 0.0, 0))
+    bound, whole = (AT.c_bound, AT.c_global) if format.has_global_scale else (NULL, NULL)
+    rule = ScaleRule.of(Rounding.UP, format.element)
+    return scaling, epilogue.activation, Target(*c, AT.sfc, bound, whole, rule)

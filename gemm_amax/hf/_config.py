@@ -8,8 +8,8 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from api_base import checks
+from gemm_amax._api.arguments import check_options
 from gemm_amax._api.quantize import ROUNDINGS
-from gemm_amax.nn._checks import check_options
 
 METHOD = "gemm_amax"
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from gemm_amax._api.gemm import PARTNERS
+from gemm_amax._core.formats import PARTNERS
 from gemm_amax.hf._config import AsStored
 
 ByLayer = dict[str, dict[str, Any]]

@@ -11,12 +11,11 @@ from tqdm.auto import tqdm
 
 from api_base import checks, torch_compat
 from gemm_amax._api import parallel
-from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
+from gemm_amax._api.arguments import WIDE_DTYPES, check_options, check_tensor
 from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax._api.quantize import ROUNDINGS
 from gemm_amax.float8 import _fsdp
 from gemm_amax.nn import _adapters, _dense, _guard, _misfits
-from gemm_amax.nn._checks import check_options
 from gemm_amax.nn._choose import choose, heads
 from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._joined import shared_amax

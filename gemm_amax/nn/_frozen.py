@@ -19,7 +19,7 @@ from gemm_amax.nn._origin import Origin
 from gemm_amax.nn._weight import BlockScaledWeight, parts, sharding
 from gemm_amax.nn._weight.values import FROZEN
 
-_PLANS = ("_kept", "_repeat")  # attributes that hold native code, and can be neither copied nor pickled
+_PLANS = ("_call",)  # attributes that hold native code, and can be neither copied nor pickled
 
 
 class StoredPart:

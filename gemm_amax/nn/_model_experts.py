@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gemm_amax._api import batching
 from gemm_amax._api.activation import FUNCTIONS, Activation, Gated, activate
+from gemm_amax._api.experts import Settings
 from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax.nn._experts import BlockScaledExperts
 from gemm_amax.nn._origin import Origin
@@ -43,21 +44,16 @@ class ModelExperts(BlockScaledExperts):
         self.activation, self._origin = found, origin
         self._modules = dense._modules  # such as a norm, with parameters of its own
 
+    def _settings(self) -> Settings:
+        own = self._activate if self.activation is None else None
+        norm = self._normalize if getattr(self._origin.module, "has_post_expert_norm", False) else None
+        return Settings(self.activation, self.activations, self.precision, own, norm)
+
     def _activate(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.activation is None:
-            return _models_activation(self._origin.module)(values.to(dtype)).float()
-        return activate(values, self.activation)
+        return _models_activation(self._origin.module)(values.to(dtype)).float()
 
-    def _has_norm(self) -> bool:
-        return getattr(self._origin.module, "has_post_expert_norm", False)
-
-    def _is_all_kernels(self) -> bool:
-        return super()._is_all_kernels() and not self._has_norm()
-
-    def _after_down(self, values: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
+    def _normalize(self, values: Tensor, offs: Tensor, dtype: torch.dtype) -> Tensor:
         dense: Any = self._origin.module
-        if not self._has_norm():
-            return values
         experts = batching.expert_of_each_row(offs, len(values)).clamp(max=self.num_experts - 1)
         return dense._apply_post_expert_norm(values.to(dtype), experts).to(values.dtype)
 

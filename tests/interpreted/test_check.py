@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from gemm_amax import _routes
-from gemm_amax._api import grouped_product
 from gemm_amax._build import ARCHS
 from gemm_amax._check import trial
 from gemm_amax._check.cases import CASES
@@ -33,16 +32,12 @@ def test_every_route_takes_a_case(cases, blackwell, arch, monkeypatch):
     def reached(*arguments):
         raise Reached
 
-    def not_composed(*arguments):
-        raise NotImplementedError
-
     blackwell.arch = arch
     monkeypatch.setattr(trial._Alone, "plan", reached)
-    monkeypatch.setattr(grouped_product, "_by_passes", not_composed)  # or a case that is not taken would run
-    for index, route in enumerate(_routes.TABLE[arch].routes):
-        own = [case for case in cases if case.problem_type is route.problem_type]
+    for name, problem_type in _routes.names(arch).items():
+        own = [case for case in cases if case.problem_type is problem_type]
         with pytest.raises(Reached):
-            [trial.run(CPU, index, case) for case in own]
+            [trial.run(CPU, name, case) for case in own]
 
 
 @pytest.mark.slow
@@ -51,7 +46,7 @@ def test_every_route_takes_a_case(cases, blackwell, arch, monkeypatch):
 def test_it_passes_on_blackwell(cases, blackwell, arch, monkeypatch):
     blackwell.arch = arch
     monkeypatch.setattr(trial, "_microseconds", lambda *_: 0.0)
-    for index, route in enumerate(_routes.TABLE[arch].routes):
-        own = [case for case in cases if case.problem_type is route.problem_type]
-        statuses = {trial.run(CPU, index, case).status for case in own}
-        assert statuses - {"not taken"} == {"ok"}, type(route).__name__
+    for name, problem_type in _routes.names(arch).items():
+        own = [case for case in cases if case.problem_type is problem_type]
+        statuses = {trial.run(CPU, name, case).status for case in own}
+        assert statuses - {"not taken"} == {"ok"}, name

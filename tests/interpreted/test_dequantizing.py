@@ -22,7 +22,7 @@ from tests.quantized import (
 )
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler, pytest.mark.usefixtures("cublas")]
-ROUTE = dequantizing.Dequantizing(same_widths=True)
+ROUTE = "dequantizing"
 
 
 def names(gpu):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gemm_amax import gemm
-from gemm_amax._core import heuristics
+from gemm_amax._routes import tcgen05
 from gemm_amax_kernels.config.tcgen05 import GemmConfig
 from tests.interpreted.edits import editing, replace
 from tests.quantized import check_result, exact_operands, label, normal, product
@@ -19,7 +19,7 @@ BF16, SLOW = torch.bfloat16, pytest.mark.slow
 def check(gpu, k, tile=(128, 128), kind="mxfp8", dtype=BF16, batch=(), m=130, n=8):
     a, b = exact_operands(m, n, k, (kind, "mxfp4"), "cpu", batch)
     bias = normal(n, seed=1)
-    with mock.patch.object(heuristics, "choose_sm100", return_value=(tile, (tile[0] // 128, 1))):
+    with mock.patch.object(tcgen05, "choose_tiling", return_value=(tile, (tile[0] // 128, 1))):
         check_result(gemm(a.tensor(), b.tensor(), bias=bias, out_dtype=dtype), product(a, b, bias), dtype)
     assert [(type(each), each.padded, each.tile_m, each.tile_n) for each in gpu.configs] == [
         (GemmConfig, "b", *tile)

@@ -3,18 +3,16 @@
 import itertools
 import math
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 from gemm_amax import Gated, gemm, grouped_gemm, quantize
-from gemm_amax._routes import ragged
 from gemm_amax_kernels.config.grouped import RaggedConfig
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
-from tests.calls import TwoCrews, TwoCrewsFast, TwoCrewsInPlace, on_the_ragged_kernel
+from tests.calls import only_route
 from tests.cases import assert_identical
 from tests.interpreted.edits import editing, replace
 from tests.quantized import assert_same_bits, check_result, check_within, label, normal, with_global_scales
@@ -30,7 +28,7 @@ def kernels(gpu):
     return [config for config in gpu.configs if isinstance(config, RaggedConfig)]
 
 
-def check_terms(gpu, sizes, pair, tile, dtype, route=None, n=72, k=160):
+def check_terms(gpu, sizes, pair, tile, dtype, route="grouped narrow", n=72, k=160):
     """Each CTA gets several tiles, and most experts start inside a tile."""
     gpu.sm_count = 1
     a, b, ends = operands(sizes, "cpu", pair, n, k, unused=2)
@@ -38,8 +36,9 @@ def check_terms(gpu, sizes, pair, tile, dtype, route=None, n=72, k=160):
         "bias": normal(len(sizes), n).to(dtype if dtype.itemsize > 1 else F32),
         "alpha": normal(n, seed=2),
     }
-    with on_the_ragged_kernel(tile, route):
-        check_result(run(a, b, ends, dtype, **terms), reference(a, b, ends, **terms), dtype)
+    with only_route(route, tile):
+        result = run(a, b, ends, dtype, **terms, precision="fast")
+    check_result(result, reference(a, b, ends, **terms), dtype)
     assert [config.tile_tokens for config in kernels(gpu)] == [tile]
 
 
@@ -62,42 +61,41 @@ def test_on_hopper(hopper, pair, tile, dtype):
 @pytest.mark.parametrize(
     ("pair", "tile", "dtype", "route"),
     [
-        pytest.param((BF16, "nvfp4"), 288, BF16, ragged.RaggedWide(), marks=SLOW),
-        pytest.param(("nvfp4", "nvfp4"), 288, F16, ragged.RaggedWide(), marks=SLOW),
-        pytest.param((BF16, "mxfp8"), 288, F32, ragged.RaggedWide(), marks=SLOW),
-        pytest.param(("mxfp8", "mxfp8"), 288, BF16, ragged.RaggedFast(), marks=SLOW),
+        pytest.param((BF16, "nvfp4"), 288, BF16, "grouped wide", marks=SLOW),
+        pytest.param(("nvfp4", "nvfp4"), 288, F16, "grouped wide", marks=SLOW),
+        pytest.param((BF16, "mxfp8"), 288, F32, "grouped wide", marks=SLOW),
+        pytest.param(("mxfp8", "mxfp8"), 288, BF16, "grouped wide fast", marks=SLOW),
     ],
-    ids=lambda value: type(value).__name__ if isinstance(value, ragged.RaggedWide) else label(value),
+    ids=label,
 )
 def test_the_wide_main_loops(hopper, pair, tile, dtype, route):
     """These scales are so close that folding loses nothing, and the interpreter's FP8 sums keep all bits."""
-    with mock.patch.object(route, "serves", return_value=True):
-        check_terms(hopper, [3, 0, tile + 3 * tile // 5], pair, tile, dtype, route, n=136)
+    check_terms(hopper, [3, 0, tile + 3 * tile // 5], pair, tile, dtype, route, n=136)
 
 
 @pytest.mark.parametrize(
     ("route", "pair"),
-    [(ragged.RaggedFast(), ("mxfp8", "mxfp4")), pytest.param(TwoCrewsFast(), ("mxfp8", "mxfp8"), marks=SLOW)],
+    [
+        ("grouped narrow fast", ("mxfp8", "mxfp4")),
+        pytest.param("grouped narrow fast paired", ("mxfp8", "mxfp8"), marks=SLOW),
+    ],
     ids=["one crew", "two crews"],
 )
 def test_the_narrow_fast_loop_in_every_width(hopper, route, pair):
-    with mock.patch.object(route, "serves", return_value=True):
-        check_terms(hopper, [17, 0, 32, 33, 48, 49, 65], pair, 64, BF16, route, n=8, k=288)
+    check_terms(hopper, [17, 0, 32, 33, 48, 49, 65], pair, 64, BF16, route, n=8, k=288)
 
 
 def test_the_narrow_fast_loop_on_rows_of_whole_fetches(hopper):
     """They are read in plain order, and a narrow tile's with another policy for L2."""
-    route = ragged.RaggedFast()
-    with mock.patch.object(route, "serves", return_value=True):
-        check_terms(hopper, [24, 25, 65], ("mxfp8", "mxfp4"), 64, BF16, route, n=8, k=768)
+    route = "grouped narrow fast"
+    check_terms(hopper, [24, 25, 65], ("mxfp8", "mxfp4"), 64, BF16, route, n=8, k=768)
 
 
 @SLOW
 def test_the_wide_fast_loop_in_every_width(hopper):
-    route = ragged.RaggedFast()
-    with mock.patch.object(route, "serves", return_value=True):
-        sizes = [1, 97, 145, 193, 209, 225, 241, 257, 273]
-        check_terms(hopper, sizes, ("mxfp8", "mxfp4"), 288, BF16, route, n=8, k=160)
+    route = "grouped wide fast"
+    sizes = [1, 97, 145, 193, 209, 225, 241, 257, 273]
+    check_terms(hopper, sizes, ("mxfp8", "mxfp4"), 288, BF16, route, n=8, k=160)
 
 
 @pytest.mark.parametrize(("tile", "format"), [(288, "mxfp4"), pytest.param(64, "mxfp8", marks=SLOW)])
@@ -112,7 +110,7 @@ def test_a_wide_tiles_boxes_stop_at_the_end_of_its_group(hopper, activation):
     """Another CTA has the next group, so a box that ran on would be a race."""
     hopper.sm_count = 2
     a, b, ends = operands([97, 200, 1], "cpu", n=64, k=32)
-    with on_the_ragged_kernel(288, ragged.RaggedWide()):
+    with only_route("grouped wide", 288):
         wide, amax = run(a, b, ends, activation=activation)
         assert_same_bits(run(a, b, ends, BF16, activation=activation), (wide.bfloat16(), amax))
     check_within(1e-6, (wide, amax), activated(reference(a, b, ends), activation))
@@ -123,14 +121,14 @@ def test_in_place_the_ctas_claim_their_tiles_unless_the_waves_are_few(hopper, ex
     """Each claim but a CTA's last gets a tile, and its first tile takes none."""
     hopper.sm_count = 2
     a, b, ends = operands([1] * experts, "cpu", (BF16, "mxfp4"), n=128, k=32)
-    with on_the_ragged_kernel(8, TwoCrewsInPlace()):
+    with only_route("grouped narrow in place paired", 8):
         check_result(run(a, b, ends), reference(a, b, ends), F32)
     assert hopper.traces[-1].count("atom") == claims
 
 
 def test_two_crews_share_the_steps_of_each_tile(hopper):
     """With three steps, they take turns at starting a tile."""
-    check_terms(hopper, [3, 0, 9], (BF16, "mxfp4"), 8, BF16, TwoCrews(), k=352)
+    check_terms(hopper, [3, 0, 9], (BF16, "mxfp4"), 8, BF16, "grouped narrow paired", k=352)
 
 
 GROUPS = {
@@ -146,14 +144,14 @@ GROUPS = {
 @pytest.mark.parametrize("name", GROUPS)
 def test_shapes_of_groups(hopper, name):
     a, b, ends = operands(GROUPS[name], "cpu", n=8, k=32, unused=1)
-    with on_the_ragged_kernel(8):
+    with only_route("grouped narrow", 8):
         check_result(run(a, b, ends), reference(a, b, ends), F32)
 
 
 @pytest.mark.parametrize("given", SENSELESS, ids=str)
 def test_senseless_ends_are_clamped(hopper, given):
     a, b, _ = operands([10, 0, 0], "cpu", n=8, k=32)
-    with on_the_ragged_kernel(8):
+    with only_route("grouped narrow", 8):
         check_result(run(a, b, given), reference(a, b, SENSELESS[given]), F32)
 
 
@@ -239,7 +237,7 @@ def test_gemm_with_a_gate_is_one_group(hopper, kind, tile):
     a = with_global_scales(a, (3, 1, 1)) if kind == "nvfp4" else a
     b, bias = quantized.exact_operand((64, 32), "nvfp4", "cpu", seed=1), normal(64)
     arguments, options = (quantized.as_argument(a), b.tensor()), {"bias": bias, "activation": GPT_OSS}
-    with on_the_ragged_kernel(tile):
+    with only_route("grouped narrow", tile):
         wide = gemm(*arguments, **options, out_dtype=F32)
         quantized.quantize(wide[0], "mxfp8").check(gemm(*arguments, **options, out_format="mxfp8")[0])
     check_within(1e-6, wide, activated(quantized.product(a, b, bias), GPT_OSS))
@@ -303,7 +301,7 @@ def test_a_layer_on_hopper(hopper):
 )
 def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, pair, tile, dtype):
     blackwell.arch, blackwell.relaxed = arch, Relaxed.NOTHING
-    check_terms(blackwell, [3, 0, tile + 1, 1], pair, tile, dtype, ragged.RaggedNarrow(portable=True))
+    check_terms(blackwell, [3, 0, tile + 1, 1], pair, tile, dtype, "grouped narrow, mma.sync")
 
 
 def test_a_layer_on_blackwell(blackwell):
@@ -332,6 +330,6 @@ def test_planted_faults_are_caught(hopper, fault):
         1,
         lambda ptx: re.sub(pattern, replacement, ptx) if "mbarrier" in ptx else ptx,
     )
-    with on_the_ragged_kernel(16), pytest.raises(Fault) as caught:
+    with only_route("grouped narrow", 16), pytest.raises(Fault) as caught:
         run(*operands([1, 2], "cpu", (F16, "mxfp8"), n=192, k=544))
     assert caught.value.kind in (kinds if isinstance(kinds, tuple) else [kinds])

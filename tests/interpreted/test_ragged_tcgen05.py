@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gemm_amax import Gated, gemm, grouped_gemm, quantize
-from gemm_amax._routes.sm100 import ragged
+from gemm_amax._routes import tcgen05
 from gemm_amax_kernels.config.native import NativeConfig
 from gemm_amax_kernels.config.passes import RealignConfig
 from tests import quantized
@@ -22,7 +22,7 @@ from tools.ptx_interpreter import Fault, Kind
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 NVFP4, MIXED, MXFP4 = ("nvfp4", "nvfp4"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp4")
-NARROW, WIDE, PAIR = ragged.TILES
+NARROW, WIDE, PAIR = tcgen05.GROUPED_TILES
 
 
 def slow(*values):
@@ -30,7 +30,7 @@ def slow(*values):
 
 
 def on(tile):
-    return mock.patch.object(ragged, "choose_tile", return_value=tile)
+    return mock.patch.object(tcgen05, "choose_grouped_tile", return_value=tile)
 
 
 @pytest.fixture

@@ -1,14 +1,9 @@
 """The streaming kernel. Hopper has given the oracle's bits on such sums, so its cases calibrate the MMAs."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 from gemm_amax import gemm
-from gemm_amax._routes.in_place import StreamingInPlace
-from gemm_amax._routes.sm90 import costs
-from gemm_amax._routes.streaming import PortableStreaming, Streaming
 from gemm_amax.nn import BlockScaledLinear
 from tests import test_gemm
 from tests.calls import only_route
@@ -22,10 +17,7 @@ pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 def check(m, n, k, pair, tile, splits, route, batch=()):
     a, b = exact_operands(m, n, k, pair, "cpu", batch)
     terms = {"bias": normal(n, seed=1), "alpha": normal(n, seed=2)}
-    with (
-        only_route(route),
-        mock.patch.object(costs, "streaming", return_value=costs.Streaming(0, tile, splits)),
-    ):
+    with only_route(route, tile, splits):
         check_result(gemm(as_argument(a), as_argument(b), **terms), product(a, b, **terms))
 
 
@@ -39,7 +31,7 @@ def check(m, n, k, pair, tile, splits, route, batch=()):
     ids=label,
 )
 def test_on_hopper(hopper, m, pair, tile, splits, instruction):
-    check(m, 136, 416, pair, tile, splits, Streaming())
+    check(m, 136, 416, pair, tile, splits, "narrow")
     assert hopper.traces[-1].count(instruction)
 
 
@@ -54,7 +46,7 @@ def test_on_hopper(hopper, m, pair, tile, splits, instruction):
     ids=label,
 )
 def test_bfloat16_rows_are_read_where_they_lie(hopper, m, k, format, tile, splits, batch):
-    check(m, 40, k, (torch.bfloat16, format), tile, splits, StreamingInPlace(), batch)
+    check(m, 40, k, (torch.bfloat16, format), tile, splits, "narrow in place", batch)
     assert [config.in_place for config in hopper.configs] == [True]
 
 
@@ -71,7 +63,7 @@ def test_bfloat16_rows_are_read_where_they_lie(hopper, m, k, format, tile, split
 )
 def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, m, pair, tile, splits, batch):
     blackwell.arch, blackwell.relaxed = arch, Relaxed.NOTHING
-    check(m, 136, 416, pair, tile, splits, PortableStreaming(same_widths=True), batch)
+    check(m, 136, 416, pair, tile, splits, "narrow, mma.sync", batch)
     assert blackwell.traces[-1].count("mma.sync")
 
 
@@ -86,14 +78,14 @@ def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, m, pair, tile, s
 )
 def test_nor_does_it_in_place(blackwell, arch, m, format, tile, splits):
     blackwell.arch, blackwell.relaxed = arch, Relaxed.NOTHING
-    check(m, 40, 1184, (torch.bfloat16, format), tile, splits, StreamingInPlace(portable=True))
+    check(m, 40, 1184, (torch.bfloat16, format), tile, splits, "narrow in place, mma.sync")
 
 
 @pytest.mark.parametrize("edit", [drop, drop_wait], ids=["no fence", "no wait for the tokens"])
 def test_planted_faults_in_the_reordering_are_caught(hopper, edit):
     hopper.edit = editing(edit("fence.proxy.async"), "in_place")
     with pytest.raises(Fault):
-        check(9, 40, 416, (torch.bfloat16, "nvfp4"), 16, 1, StreamingInPlace())
+        check(9, 40, 416, (torch.bfloat16, "nvfp4"), 16, 1, "narrow in place")
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import torch
 
 from api_base.device import Device
 from gemm_amax import GemmAmax, gemm
-from gemm_amax._routes.sm100 import swapped
+from gemm_amax._routes import tcgen05
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.config.swapped import SwappedConfig
 from tests import test_numbers
@@ -30,7 +30,7 @@ def slow(*values):
 
 
 def splitting(splits):
-    return mock.patch.object(swapped, "choose_splits", return_value=splits)
+    return mock.patch.object(tcgen05, "choose_splits", return_value=splits)
 
 
 def check(gpu, m, k, pair, splits, dtype=BF16, batch=(), n=139):
@@ -95,7 +95,7 @@ def test_the_operator(blackwell, case):
 
 
 def test_special_values(blackwell):
-    with only_route(swapped.Swapped()):
+    with only_route("tcgen05 swapped"):
         test_numbers.test_an_old_nan_stays(-0x400000, Case(8, 40, 128), "cpu")
     problem = Case(2, 8, 128).build("cpu")
     problem.fill("a", math.nan)
@@ -107,7 +107,7 @@ def test_special_values(blackwell):
     ("tiles", "steps", "splits"), [(32, 16, 4), (48, 16, 3), (224, 16, 1), (148, 56, 1), (32, 1, 1)], ids=str
 )
 def test_k_is_split_to_fill_the_gpu(tiles, steps, splits):
-    assert swapped.choose_splits(tiles, steps, Device("sm_100a", "B200", 148)) == splits
+    assert tcgen05.choose_splits(tiles, steps, Device("sm_100a", "B200", 148)) == splits
 
 
 def test_a_layer_with_quantized_activations(blackwell):

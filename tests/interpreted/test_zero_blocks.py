@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from gemm_amax import grouped_gemm
-from gemm_amax._routes.ragged import RaggedFast
-from tests.calls import on_the_ragged_kernel
+from tests.calls import only_route
 from tests.quantized import FAST_BOUND, Plain, check_within, product, with_blocks_of_zeros
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -15,6 +14,6 @@ pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 def test_they_do_not_set_the_scale_that_the_others_are_folded_to(hopper, format):
     a, b = with_blocks_of_zeros((5, 256), "mxfp8"), with_blocks_of_zeros((32, 256), format, seed=1)
     experts, offs = Plain(format, b.codes[None], b.scales[None]).tensor(), torch.tensor([5]).int()
-    with on_the_ragged_kernel(64, RaggedFast()):
+    with only_route("grouped narrow fast"):
         result = grouped_gemm(a.tensor(), experts, offs, out_dtype=torch.float32, precision="fast")
     check_within(FAST_BOUND, result, product(a, b))

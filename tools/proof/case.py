@@ -4,8 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from gemm_amax._core import heuristics
-from gemm_amax._routes import groups
+from gemm_amax._routes import grouped, static
 from gemm_amax_kernels.config.arguments import (
     FUNCTIONS,
     Activation,
@@ -56,7 +55,7 @@ class Case:
 
     @property
     def schedule(self) -> Schedule:
-        return heuristics.schedule(self.sizes, (CTA_ROWS, self.config.tile_n), self.cluster, self.clusters)
+        return static.schedule(self.sizes, (CTA_ROWS, self.config.tile_n), self.cluster, self.clusters)
 
     @property
     def output(self) -> Number:
@@ -135,7 +134,7 @@ class RaggedCase(Case):
 
     def launch_arguments(self) -> dict[str, Any]:
         n, entries, null = self.sizes.n, len(self.table) - 1, Bytes(0)
-        patches = groups.patches(n, self.config.tile_n)
+        patches = grouped.tiles_across(n, self.config.tile_n)
         c = (
             ADDRESSES["c"],
             Bytes(self.c_strides.line >> self.finishes),

@@ -8,8 +8,8 @@ import torch
 from api_base.device import Device
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
-from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, Operand, Problem
-from gemm_amax._core.route import LAST_RESORT, Route
+from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, GemmProblem, Operand
+from gemm_amax._core.route import REFERENCE, Untimed
 from gemm_amax_kernels.config.arguments import Sizes, Strides
 from gemm_amax_kernels.config.formats import ceil_div
 
@@ -41,7 +41,7 @@ def _values(
     return values * factors[..., :k]
 
 
-def _sums(problem: Problem, given: Buffers) -> torch.Tensor:
+def _sums(problem: GemmProblem, given: Buffers) -> torch.Tensor:
     """(L, M, N) in float32."""
     m, n, _, l = sizes = problem.sizes
     if 0 in sizes:
@@ -51,7 +51,7 @@ def _sums(problem: Problem, given: Buffers) -> torch.Tensor:
     return (a @ b.mT).float()
 
 
-def _with_terms(sums: torch.Tensor, epilogue: Epilogue, given: Buffers, factor: float) -> torch.Tensor:
+def _affine(sums: torch.Tensor, epilogue: Epilogue, given: Buffers, factor: float) -> torch.Tensor:
     """With the roundings of the kernels. float64 stands in for their fused multiply-add."""
     (l, m, n), scale = sums.shape, sums.new_ones(())
     if epilogue.a_global == Extent.EACH_ROW:
@@ -65,10 +65,10 @@ def _with_terms(sums: torch.Tensor, epilogue: Epilogue, given: Buffers, factor: 
     return (sums.double() * scale + (0.0 if given.bias is None else given.bias)).float()
 
 
-def _finish(problem: Problem, sums: torch.Tensor, given: Buffers, factor: float) -> None:
+def _finish(problem: GemmProblem, sums: torch.Tensor, given: Buffers, factor: float) -> None:
     """The epilogue: from (L, M, N) sums in float32, to C and amax."""
     epilogue = problem.epilogue
-    result = _with_terms(sums, epilogue, given, factor) if epilogue.has_terms else sums
+    result = _affine(sums, epilogue, given, factor) if epilogue.is_affine else sums
     if result.numel():
         rounded = formats.narrow(result, epilogue.output)
         l, m, stored_n = rounded.shape
@@ -78,18 +78,16 @@ def _finish(problem: Problem, sums: torch.Tensor, given: Buffers, factor: float)
         given.amax.copy_(largest if epilogue.amax == Amax.FRESH else torch.maximum(given.amax, largest))
 
 
-class ReferenceProduct(Route[Problem]):
-    problem_type = Problem
+def _plan(problem: GemmProblem, device: Device) -> Plan:
+    def multiply(tensors: Sequence[Any], factor: float) -> None:
+        given = Buffers(*tensors)
+        _finish(problem, _sums(problem, given), given, factor)
 
-    def serves(self, problem: Problem) -> bool:
-        return not problem.a.rounded_to
+    return InPyTorch(multiply)
 
-    def estimate(self, problem: Problem, device: Device) -> float:
-        return 2 * LAST_RESORT
 
-    def plan(self, problem: Problem, device: Device) -> Plan:
-        def multiply(tensors: Sequence[Any], factor: float) -> None:
-            given = Buffers(*tensors)
-            _finish(problem, _sums(problem, given), given, factor)
-
-        return InPyTorch(multiply)
+def candidates(kind: GemmProblem) -> list[Untimed]:
+    """An entry quantizes A first, and composes what is not basic from such products."""
+    is_empty = kind.sizes and 0 in kind.sizes  # It has nothing to quantize.
+    takes_it = kind.is_basic and kind.b.blocking and (is_empty or not kind.a.rounded_to)
+    return [Untimed("reference", _plan, rank=REFERENCE)] if takes_it else []

@@ -9,7 +9,7 @@ from api_base.device import Device
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
-from gemm_amax._core.route import Route
+from gemm_amax._core.route import REFERENCE, Untimed
 from gemm_amax_kernels.config.formats import (
     E2M1,
     E4M3,
@@ -98,34 +98,34 @@ def dequantize(
     return (values if whole is None else values * whole).to(dtype)
 
 
-class ReferenceQuantize(Route[QuantizeProblem]):
-    problem_type = QuantizeProblem
+def _plan_quantize(problem: QuantizeProblem, device: Device) -> Plan:
+    rows, k, _ = problem.sizes
 
-    def plan(self, problem: QuantizeProblem, device: Device) -> Plan:
-        rows, k, _ = problem.sizes
+    def run(tensors: Sequence[Any], _: float) -> None:
+        values, amax, elements, blocked, whole = tensors
+        whole = whole.copy_(global_scale(amax).view_as(whole)) if problem.format.has_global_scale else None
+        stored, codes = quantize(values[..., :k], problem.format, problem.rounding, whole)
+        elements.copy_(stored)
+        blocked.copy_(layouts.block(codes.reshape(1, rows, codes.shape[-1])))
 
-        def run(tensors: Sequence[Any], _: float) -> None:
-            values, amax, elements, blocked, whole = tensors
-            whole = (
-                whole.copy_(global_scale(amax).view_as(whole)) if problem.format.has_global_scale else None
-            )
-            stored, codes = quantize(values[..., :k], problem.format, problem.rounding, whole)
-            elements.copy_(stored)
-            blocked.copy_(layouts.block(codes.reshape(1, rows, codes.shape[-1])))
-
-        return InPyTorch(run)
+    return InPyTorch(run)
 
 
-class ReferenceDequantize(Route[DequantizeProblem]):
-    problem_type = DequantizeProblem
+def _plan_dequantize(problem: DequantizeProblem, device: Device) -> Plan:
+    rows, k = problem.sizes
+    blocks = k // problem.format.blocking.size
 
-    def plan(self, problem: DequantizeProblem, device: Device) -> Plan:
-        rows, k = problem.sizes
-        blocks = k // problem.format.blocking.size
+    def run(tensors: Sequence[Any], _: float) -> None:
+        elements, blocked, whole, values = tensors
+        codes = layouts.unblock(blocked, 1, rows, blocks).reshape(*elements.shape[:-1], blocks)
+        values.copy_(dequantize(elements, codes, whole, problem.format, values.dtype))
 
-        def run(tensors: Sequence[Any], _: float) -> None:
-            elements, blocked, whole, values = tensors
-            codes = layouts.unblock(blocked, 1, rows, blocks).reshape(*elements.shape[:-1], blocks)
-            values.copy_(dequantize(elements, codes, whole, problem.format, values.dtype))
+    return InPyTorch(run)
 
-        return InPyTorch(run)
+
+def quantizers(kind: QuantizeProblem) -> list[Untimed]:
+    return [Untimed("reference quantize", _plan_quantize, rank=REFERENCE)]
+
+
+def dequantizers(kind: DequantizeProblem) -> list[Untimed]:
+    return [Untimed("reference dequantize", _plan_dequantize, rank=REFERENCE)]

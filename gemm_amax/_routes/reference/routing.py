@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from api_base.device import Device
-from gemm_amax._core.plan import InPyTorch, Plan
+from gemm_amax._core.plan import InPyTorch
 from gemm_amax._core.problem import CombineProblem, ScatterProblem
-from gemm_amax._core.route import LAST_RESORT, Route
+from gemm_amax._core.route import REFERENCE, Untimed
 
 
 def of_choices(rows: Tensor, positions: Tensor) -> Tensor:
@@ -35,21 +34,9 @@ def _combine(tensors: Sequence[Any], _: float) -> None:
     )
 
 
-class ReferenceScatter(Route[ScatterProblem]):
-    problem_type = ScatterProblem
-
-    def estimate(self, problem: ScatterProblem, device: Device) -> float:
-        return LAST_RESORT
-
-    def plan(self, problem: ScatterProblem, device: Device) -> Plan:
-        return InPyTorch(_scatter)
+def scatters(kind: ScatterProblem) -> list[Untimed]:
+    return [Untimed("reference scatter", lambda *_: InPyTorch(_scatter), rank=REFERENCE)]
 
 
-class ReferenceCombine(Route[CombineProblem]):
-    problem_type = CombineProblem
-
-    def estimate(self, problem: CombineProblem, device: Device) -> float:
-        return LAST_RESORT
-
-    def plan(self, problem: CombineProblem, device: Device) -> Plan:
-        return InPyTorch(_combine)
+def combines(kind: CombineProblem) -> list[Untimed]:
+    return [Untimed("reference combine", lambda *_: InPyTorch(_combine), rank=REFERENCE)]

@@ -1,4 +1,4 @@
-"""The product of 16-bit activations and (K, N) fp8 weights that are scaled in groups."""
+"""The product of 16-bit activations and a (K, N) weight in DeepSpeed's format."""
 
 import torch
 from torch.nn.functional import pad
@@ -8,9 +8,9 @@ from api_base.tensors import ALIGNMENT, aligned, describe, padded_line
 from gemm_amax import _routes
 from gemm_amax._core import formats, validation
 from gemm_amax._core.plan import Plan, remember
-from gemm_amax._core.problem import GroupwiseProblem, ProductStrides
+from gemm_amax._core.problem import Amax, DeepSpeed, Epilogue, GemmProblem, Operand, ProductStrides
 from gemm_amax_kernels.config.arguments import Bytes, Sizes, Strides
-from gemm_amax_kernels.config.formats import WeightByte
+from gemm_amax_kernels.config.formats import E4M3, WeightByte
 
 
 def weight_byte(dtype: torch.dtype, subnormals: bool) -> WeightByte:
@@ -28,7 +28,10 @@ def _plan(signature: Signature, group: int, subnormals: bool) -> Plan:
     strides = ProductStrides(*(Strides(line, line) for line in lines))
     number, byte = formats.number_of(inp.dtype), weight_byte(weight.dtype, subnormals)
     device = _routes.supported_device(inp.device, "matmul_fp8")
-    return _routes.plan(GroupwiseProblem(sizes, strides, number, byte, group), device)
+    b = Operand(E4M3, k_major=False, deepspeed=DeepSpeed(byte, group))
+    return _routes.plan(
+        GemmProblem(sizes, strides, Operand(number), b, Epilogue(number, Amax.UNWANTED)), device
+    )
 
 
 def multiply(passed: Passed, group: int, subnormals: bool) -> torch.Tensor:
@@ -38,5 +41,5 @@ def multiply(passed: Passed, group: int, subnormals: bool) -> torch.Tensor:
     c = inp.new_empty((inp.shape[0], weight.shape[1]))
     if padding := -inp.shape[1] % (ALIGNMENT // 2):
         inp = pad(inp, (0, padding))
-    plan.run((c, aligned(inp), aligned(weight), scale.contiguous()))
+    plan.run((c, None, aligned(inp), aligned(weight), None, scale.contiguous()))
     return c

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from api_base.device import CPU, Device
-from gemm_amax._core.plan import InPyTorch, Plan
-from gemm_amax._core.problem import GroupwiseProblem
-from gemm_amax._core.route import LAST_RESORT, Route
+from api_base.device import CPU
+from gemm_amax._core.plan import InPyTorch
+from gemm_amax._core.problem import GemmProblem
+from gemm_amax._core.route import LIBRARY, Untimed
 from gemm_amax_kernels.config.formats import WeightByte
 
 MANTISSA_BITS = 3
@@ -41,22 +41,19 @@ def encode(values: torch.Tensor, byte: WeightByte) -> torch.Tensor:
     return codes.to(torch.uint8) | (values.signbit().to(torch.uint8) << 7)
 
 
-class ReferenceGroupwise(Route[GroupwiseProblem]):
-    """On a GPU it serves what no kernel does, and there cuBLAS multiplies."""
+def candidates(kind: GemmProblem) -> list[Untimed]:
+    """On a GPU this takes what no kernel does, and there cuBLAS multiplies."""
+    if not kind.b.deepspeed:
+        return []
+    byte, run = kind.b.deepspeed
 
-    problem_type = GroupwiseProblem
+    def multiply(tensors: Sequence[Any], factor: float) -> None:
+        c, _, padded, weight, _, scale = tensors
+        runs = decode(weight, byte).reshape(-1, run) * scale.reshape(-1, 1)
+        a, scaled = padded[:, : len(weight)], runs.to(c.dtype).reshape(weight.shape)
+        if c.device.type == CPU:
+            c.copy_((a.double() @ scaled.double()).float())
+        else:
+            c.copy_(torch.mm(a, scaled, out_dtype=torch.float32))
 
-    def estimate(self, problem: GroupwiseProblem, device: Device) -> float:
-        return LAST_RESORT
-
-    def plan(self, problem: GroupwiseProblem, device: Device) -> Plan:
-        def multiply(tensors: Sequence[Any], _: float) -> None:
-            c, padded, weight, scale = tensors
-            groups = decode(weight, problem.byte).reshape(-1, problem.group) * scale.reshape(-1, 1)
-            a, scaled = padded[:, : problem.sizes.k], groups.to(c.dtype).reshape(weight.shape)
-            if c.device.type == CPU:
-                c.copy_((a.double() @ scaled.double()).float())
-            else:
-                c.copy_(torch.mm(a, scaled, out_dtype=torch.float32))
-
-        return InPyTorch(multiply)
+    return [Untimed("reference deepspeed", lambda *_: InPyTorch(multiply), rank=LIBRARY)]

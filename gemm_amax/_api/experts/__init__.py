@@ -1,0 +1,93 @@
+"""A layer of experts' call. It belongs to no module: whoever has the weights keeps one `Experts` beside them.
+
+`layer` has the steps. `eager` takes them one by one, and `chain` plans them all at once where it can.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from api_base import gate
+from gemm_amax._api.arguments import (
+    WIDE_DTYPES,
+    check_bias,
+    check_device,
+    check_options,
+    check_tensor,
+    in_autocast_dtype,
+)
+from gemm_amax._api.experts import chain, eager, layer
+from gemm_amax._api.experts.layer import Matrix, Settings
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core.plan import remember
+
+__all__ = ["Experts", "Matrix", "Settings"]
+
+
+class Experts:
+    """A call like its latest one needs no checks but the gate's. Threads may share one."""
+
+    _latest: tuple[Any, chain.Chain | None] = (None, None)  # what that call was like, and its plans
+
+    def __call__(
+        self, x: Tensor, index: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, settings: Settings
+    ) -> Tensor:
+        call = (x, index, weights)
+        if not gate.is_watched() and (y := self._by_chain(call, gate_up, down, settings)) is not None:
+            return y
+        _check(*call, gate_up, down, settings)
+        x = in_autocast_dtype("hidden_states", x)
+        steps = eager.Eager(settings, x.dtype, eager.needs_gradient(x, gate_up.bias, down.bias))
+        matrices = _plain(gate_up), _plain(down)
+        return layer.run(steps, x, index, weights, *matrices, settings.activation, x.dtype)
+
+    def _by_chain(self, call: Any, gate_up: Matrix, down: Matrix, settings: Settings) -> Tensor | None:
+        """None if anything but the first product's epilogue has to come between the launches."""
+        if settings.activations or settings.activate or settings.after_down:
+            return None
+        passed = gate.inspect((*call, *_parts(gate_up), *_parts(down)))
+        if not passed or eager.needs_gradient(*passed[0]) or torch.is_autocast_enabled("cuda"):
+            return None
+        likeness = (passed[1], (gate_up.weight.format, down.weight.format), settings)
+        known, plans = self._latest  # read once, since another thread may replace it
+        if known != likeness:
+            x, index, weights = call
+            _check(x, index, weights, gate_up, down, settings)
+            plans = remember(chain.plan, *likeness)
+            self._latest = likeness, plans
+        return plans.run(passed) if plans else None
+
+
+def _parts(matrix: Matrix) -> tuple[Any, ...]:
+    weight, bias = matrix
+    return weight._elements, weight._blocked_scales, weight.global_scale, bias
+
+
+def _plain(matrix: Matrix) -> Matrix:
+    """A layer's weight is a parameter too, which `grouped_gemm` need not know."""
+    weight, (elements, scales, whole, bias) = matrix.weight, _parts(matrix)
+    return Matrix(BlockScaledTensor(elements, scales, whole, weight.format, weight._k, weight.dtype), bias)
+
+
+def _check(
+    x: Tensor, index: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, settings: Settings
+) -> None:
+    device, hidden = down.weight._elements.device, gate_up.weight._k
+    for name, tensor, dtypes in (
+        ("hidden_states", x, WIDE_DTYPES),
+        ("top_k_index", index, (torch.int32, torch.int64)),
+        ("top_k_weights", weights, WIDE_DTYPES),
+    ):
+        check_tensor(name, tensor, dtypes)
+        check_device(name, tensor, device)
+    if x.dim() != 2 or x.shape[1] != hidden:
+        raise ValueError(f"hidden_states: expected shape (T, {hidden}), got {tuple(x.shape)}")
+    if index.dim() != 2 or index.shape[0] != x.shape[0]:
+        raise ValueError(f"top_k_index: expected shape ({len(x)}, k), got {tuple(index.shape)}")
+    if weights.shape != index.shape:
+        expected, got = tuple(index.shape), tuple(weights.shape)
+        raise ValueError(f"top_k_weights: expected the shape of top_k_index, {expected}, got {got}")
+    for name, (weight, bias) in (("gate_up_bias", gate_up), ("down_bias", down)):
+        check_options(weight.format, settings.activations, settings.precision)
+        check_bias(name, bias, tuple(weight._elements.shape[:-1]), device)

@@ -1,0 +1,65 @@
+"""The steps of a layer of experts, in their order and with their dtypes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from gemm_amax._api.activation import Activation
+from gemm_amax._api.tensor import BlockScaledTensor
+
+Value = TypeVar("Value")  # a tensor, or what stands for one in a plan
+Weights = TypeVar("Weights", contravariant=True)
+
+
+class Matrix(NamedTuple):
+    """(E, N, K), and (E, N)."""
+
+    weight: BlockScaledTensor
+    bias: Tensor | None = None
+
+
+class Settings(NamedTuple):
+    """The first three are `BlockScaledExperts`'. The others are for a model's own code, and get x's dtype."""
+
+    activation: Activation
+    activations: str | None = None
+    precision: str = "exact"
+    activate: Callable[[Tensor, Any], Tensor] | None = None  # of float32, in place of `activation`
+    after_down: Callable[[Tensor, Tensor, Any], Tensor] | None = None  # of the rows and the groups' ends
+
+
+class Steps(Protocol[Value, Weights]):
+    def scatter(self, x: Value, index: Value, matrix: Weights) -> tuple[Value, Value, Value]:
+        """The rows in the order of the matrix's experts, the groups' ends, and each choice's position."""
+
+    def up(
+        self, rows: Value, matrix: Weights, ends: Value, activation: Activation, dtype: torch.dtype
+    ) -> Value:
+        """In any form that `down` takes as it would take `dtype`."""
+
+    def down(self, inner: Value, matrix: Weights, ends: Value, dtype: torch.dtype) -> Value: ...
+
+    def combine(self, rows: Value, positions: Value, weights: Value, dtype: torch.dtype) -> Value: ...
+
+
+def operand_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == torch.float32 else dtype
+
+
+def run(
+    steps: Steps[Value, Weights],
+    x: Value,
+    index: Value,
+    weights: Value,
+    gate_up: Weights,
+    down: Weights,
+    activation: Activation,
+    dtype: torch.dtype,
+) -> Value:
+    rows, ends, positions = steps.scatter(x, index, gate_up)
+    inner = steps.up(rows, gate_up, ends, activation, operand_dtype(dtype))
+    # float16 could overflow before the routing weights are applied.
+    outer = steps.down(inner, down, ends, dtype if dtype == torch.bfloat16 else torch.float32)
+    return steps.combine(outer, positions, weights, dtype)

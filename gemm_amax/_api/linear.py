@@ -1,0 +1,142 @@
+"""A linear layer's call. It belongs to no module: whoever has a weight keeps one `Linear` beside it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from api_base import gate
+from api_base.tensors import describe
+from gemm_amax._api import ops, product
+from gemm_amax._api.arguments import (
+    WIDE_DTYPES,
+    check_bias,
+    check_device,
+    check_options,
+    check_tensor,
+    in_autocast_dtype,
+)
+from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._core.plan import remember
+
+# The weight's format and K, and the layer's `activations` and `precision`.
+Settings = tuple[str, int, str | None, str]
+
+
+class _Latest(NamedTuple):
+    """A call that has passed its checks. Once it has come twice, `lookalikes` know it again."""
+
+    settings: Settings
+    product: product.Product
+    signature: Any
+    lookalikes: gate.Lookalikes | None = None
+    has_gradient: bool = False
+
+
+class Linear:
+    """It checks only what has changed since its latest call. Threads may share one."""
+
+    _latest: _Latest | None = None  # read once in a call, and replaced whole
+
+    def __call__(
+        self,
+        input: Tensor,
+        weight: BlockScaledTensor,
+        bias: Tensor | None = None,
+        activations: str | None = None,
+        precision: str = "exact",
+    ) -> Tensor:
+        tensors = (input, weight._elements, weight._blocked_scales, weight.global_scale, bias)
+        settings = (weight.format, weight._k, activations, precision)
+        # One guard stands for all the questions below. In a model, where the CPU's caches are cold, each
+        # call into torch that this spares is worth a microsecond.
+        if not torch.compiler.is_dynamo_compiling() and (latest := self._latest):
+            known, prepared, _, lookalikes, has_gradient = latest
+            if (
+                lookalikes
+                and settings == known
+                and not (has_gradient and torch.is_grad_enabled())
+                and (addresses := lookalikes.addresses(tensors))
+            ):
+                return prepared.run_layer(tensors, addresses)
+        if not isinstance(input, Tensor):
+            _check(tensors, settings)
+        input = in_autocast_dtype("input", input)
+        tensors = (input, *tensors[1:])
+        if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
+            _check(tensors, settings)
+            return _WithGradient.apply(*tensors, settings, self)
+        return self._multiply(tensors, settings)
+
+    def _multiply(self, tensors: Sequence[Any], settings: Settings) -> Tensor:
+        format, _, activations, precision = settings
+        if gate.is_watched() or not (passed := gate.inspect(tensors)):
+            _check(tensors, settings)
+            return ops.linear(*tensors, format, activations, precision == "fast")
+        (input, *_, bias), signature, addresses = passed
+        latest = self._latest
+        if not (latest and settings == latest.settings and _differ_only_in_rows(latest.signature, signature)):
+            _check(tensors, settings)
+            prepared = remember(product.for_a_layer, signature, format, activations, precision == "fast")
+            self._latest = _Latest(settings, prepared, signature)
+        elif signature[0] != latest.signature[0]:
+            prepared = remember(_for_input, latest.product.family, signature[0])
+            self._latest = _Latest(settings, prepared, signature)
+        else:
+            prepared = latest.product
+            if not (input.requires_grad or torch.is_autocast_enabled(input.device.type)):
+                lookalikes, has_gradient = (
+                    gate.Lookalikes(tensors, addresses),
+                    bias is not None and bias.requires_grad,
+                )
+                self._latest = _Latest(settings, prepared, signature, lookalikes, has_gradient)
+        return prepared.run_layer(tensors, addresses)
+
+
+def _for_input(family: product.Family, fields: Any) -> product.Product:
+    return product.Product(family, describe(fields))
+
+
+def _differ_only_in_rows(old: Any, new: Any) -> bool:
+    (shape, _, dtype, device, _), given = old[0], new[0]
+    return (shape[-1:], dtype, device) == (given[0][-1:], given[2], given[3]) and old[1:] == new[1:]
+
+
+def _check(tensors: Sequence[Any], settings: Settings) -> None:
+    (input, elements, _, _, bias), (format, k, activations, precision) = tensors, settings
+    check_tensor("input", input, WIDE_DTYPES)
+    if input.shape[-1] != k:
+        raise ValueError(f"input: expected shape (..., {k}), got {tuple(input.shape)}")
+    check_options(format, activations, precision)
+    check_device("input", input, elements.device)
+    check_bias("bias", bias, tuple(elements.shape[:-1]), input.device)
+
+
+class _WithGradient(torch.autograd.Function):
+    """The gradient of a dense layer with the dequantized weight. It passes straight through x's rounding."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        elements: Tensor,
+        scales: Tensor,
+        whole: Any,
+        bias: Any,
+        settings: Settings,
+        call: Linear,
+    ) -> Tensor:
+        ctx.save_for_backward(elements, scales, whole)
+        ctx.kind = settings[:2]
+        # Autograd forbids changing a view made here in place, as an activation function may.
+        return call._multiply((x, elements, scales, whole, bias), settings).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            x_grad = grad @ BlockScaledTensor(*ctx.saved_tensors, *ctx.kind).dequantize(grad.dtype)
+        if ctx.needs_input_grad[4]:
+            bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
+        return x_grad, None, None, None, bias_grad, None, None

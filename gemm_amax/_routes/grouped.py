@@ -1,0 +1,173 @@
+"""The grouped scheduler under the narrow and the wide main loop: a table of tiles, and then the product.
+
+The host never learns the groups' sizes, so a cost is that of rows that each go to a random expert.
+"""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+from api_base.device import Device
+from api_base.kernel import KernelConfig
+from api_base.launches import WORKSPACE, Launch, Launches
+from gemm_amax._core import cost
+from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import Amax, Extent, GemmProblem
+from gemm_amax._routes import operands, slots
+from gemm_amax._routes.slots import AT, NULL
+from gemm_amax_kernels.config.arguments import Bytes
+from gemm_amax_kernels.config.formats import ATOM_ROWS, BF16, ceil_div
+from gemm_amax_kernels.config.grouped import (
+    Groups,
+    InPlaceConfig,
+    NarrowConfig,
+    NarrowFastConfig,
+    Pitches,
+    RaggedConfig,
+    RaggedWideConfig,
+    Work,
+)
+from gemm_amax_kernels.config.narrow import TILE_WEIGHTS
+from gemm_amax_kernels.config.passes import ClearConfig, TableConfig, TileList, TokensConfig
+from gemm_amax_kernels.config.rows import RowsConfig
+from gemm_amax_kernels.config.weights import STEP_K
+
+FEW_WAVES = 2  # In so few, dynamic scheduling gains nothing.
+_LAST_WAVE = 0.6  # by which dynamically scheduled CTAs end later than an even share would
+_QUINTILES = (-1.3, -0.5, 0, 0.5, 1.3)  # their middles, in standard deviations
+_COUNTER_BYTES = 4
+
+
+def tiles_across(n: int, columns: int = TILE_WEIGHTS) -> int:
+    """The most of this width that an expert's rows can touch, since each starts at an atom."""
+    return ceil_div(n + ATOM_ROWS - math.gcd(n, ATOM_ROWS), columns)
+
+
+@functools.lru_cache(64)  # candidates have the same tiles, and a layer's two products the same groups
+def likely_tiles(groups: Groups) -> float:
+    """Of tokens. The groups' sizes vary by the root of their mean."""
+    used = groups.experts * (1 - (1 - 1 / groups.experts) ** groups.rows)
+    mean = groups.rows / used
+    spread = math.sqrt(mean * (1 - 1 / groups.experts))
+    sizes = [min(groups.rows, max(1, mean + each * spread)) for each in _QUINTILES]
+    return used * sum(math.ceil(size * groups.parts / groups.tile_lines) for size in sizes) / len(sizes)
+
+
+def pitches(problem: GemmProblem) -> Pitches:
+    n, epilogue = problem.sizes.n, problem.epilogue
+    global_values = {Extent.EACH_ROW: n, Extent.EACH_EXPERT: 1}.get(epilogue.b_global, 0)
+    return Pitches(Bytes(4 * global_values), Bytes(n * epilogue.bias.bits // 8 if epilogue.bias else 0))
+
+
+def listing(table: int, groups: Groups) -> Launch:
+    """It fills the table, and clears amax."""
+    return TableConfig(), AT.ends, table, AT.amax, groups
+
+
+def _groups(problem: GemmProblem, gemm: RaggedConfig) -> Groups:
+    return Groups(problem.sizes.l, problem.sizes.m, operands.parts(problem), gemm.tile_tokens)
+
+
+def _waves(problem: GemmProblem, gemm: RaggedConfig, tiles: float, device: Device) -> float:
+    return tiles * tiles_across(problem.sizes.n) / (device.sm_count * gemm.ctas_per_sm)
+
+
+def _options(problem: GemmProblem, name: str, gemm: RaggedConfig, device: Device) -> list[cost.Option]:
+    """The one schedule, or none for sizes that the kernel cannot take."""
+    (m, n, k, experts), groups = problem.sizes, _groups(problem, gemm)
+    counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * tiles_across(n))
+    if max(counts) > slots.LARGEST_COUNT or not (
+        slots.can_fuse(problem) and operands.can_reorder(problem, m)
+    ):
+        return []
+    tiles, width, row = likely_tiles(groups), gemm.tile_tokens, f"{name} {gemm.tile_tokens}"
+    if isinstance(gemm, (NarrowFastConfig, RaggedWideConfig)):
+        width = next((each for each in gemm.widths if each >= m / tiles), width)
+    # Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used.
+    if isinstance(gemm, NarrowConfig) and gemm.ctas_per_sm == 2 and problem.strides.b.line % gemm.fetch_bytes:
+        row += ", refetching"
+    waves = _waves(problem, gemm, tiles, device)
+    waves = gemm.ctas_per_sm * (waves + _LAST_WAVE if waves > FEW_WAVES else math.ceil(waves))
+    read = min(experts, tiles) * operands.weight_bytes(problem)
+    return cost.ranked([(None, [cost.Effort(row, waves, ceil_div(k, STEP_K), width, 0, 0, read)])], device)
+
+
+def _product(
+    problem: GemmProblem, gemm: RaggedConfig, tokens: operands.Tokens, groups_at: int, device: Device
+) -> Launch:
+    groups, across, strides = _groups(problem, gemm), tiles_across(problem.sizes.n), tokens.strides
+    ctas = min(groups.most_tiles * across, device.sm_count * gemm.ctas_per_sm)
+    work = Work(ctas, across, groups.parts, strides.line, strides, problem.strides.b, pitches(problem))
+    # The scales of A's rows are applied even if it is not active.
+    epilogue = slots.fused(problem, tokens.affine._replace(active=int(problem.epilogue.is_affine)))
+    return gemm, tokens.address, AT.b, AT.sfb, groups_at, *epilogue, problem.sizes, work
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A first launch lists the tiles. It is also the pass over A, if there is one."""
+
+    name: str
+    gemm: RaggedConfig
+    rewriting: TokensConfig | RowsConfig | None
+    most_mean_rows: float = math.inf  # of a group
+    takes_a_bound = False
+
+    @property
+    def tile(self) -> int:
+        return self.gemm.tile_tokens
+
+    @property
+    def kernels(self) -> list[KernelConfig]:
+        first = dataclasses.replace(self.rewriting, lists_tiles=True) if self.rewriting else TableConfig()
+        return [first, self.gemm]
+
+    def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
+        m, _, _, experts = problem.sizes
+        if m > self.most_mean_rows * experts or not (
+            options := _options(problem, self.name, self.gemm, device)
+        ):
+            return None
+        return cost.total(options, [operands.rewriting(problem, m, BF16)] if self.rewriting else [], device)
+
+    def plan(self, problem: GemmProblem, schedule: None, device: Device) -> Plan:
+        # The pass knows nothing of groups, and leaves amax to the listing.
+        epilogue = problem.epilogue._replace(amax=Amax.UNWANTED)
+        rows = problem._replace(sizes=problem.sizes._replace(l=1), epilogue=epilogue)
+        if isinstance(self.rewriting, TokensConfig):
+            tokens = operands.for_narrow(rows, self.rewriting)
+        else:
+            tokens = operands.for_wide(rows, self.rewriting, device)
+        groups, table = _groups(problem, self.gemm), WORKSPACE + tokens.workspace_bytes
+        first = listing(table, groups)
+        if tokens.launches:
+            first = (self.kernels[0], *tokens.launches[0][1:-1], TileList(*first[1:]))
+        launches = [first, _product(problem, self.gemm, tokens, table, device)]
+        return Launches(device, launches, tokens.workspace_bytes + groups.table_bytes)
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """Each CTA lists the tiles in its shared memory, and reorders A on its way."""
+
+    name: str
+    gemm: InPlaceConfig
+    tile, takes_a_bound = 8, False
+
+    @property
+    def kernels(self) -> list[KernelConfig]:
+        return [ClearConfig(), self.gemm]
+
+    def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
+        fits = _groups(problem, self.gemm).table_bytes <= self.gemm.table_bytes
+        options = _options(problem, self.name, self.gemm, device) if fits else []
+        return cost.total(options, [], device) if options else None
+
+    def plan(self, problem: GemmProblem, schedule: None, device: Device) -> Plan:
+        product = _product(problem, self.gemm, operands.in_place(problem), AT.ends, device)
+        waves = _waves(problem, self.gemm, likely_tiles(_groups(problem, self.gemm)), device)
+        counter = WORKSPACE if waves > FEW_WAVES else NULL
+        clearing = [(ClearConfig(), AT.amax, counter)] if problem.epilogue.amax or counter else []
+        follows = int(bool(problem.groups and problem.groups.follows_a_product))
+        return Launches(device, [*clearing, (*product, counter, follows)], _COUNTER_BYTES if counter else 0)

@@ -1,0 +1,162 @@
+"""The route for few rows of A: B is read as it is stored and decoded in registers, and a cluster splits K."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from api_base.device import Device
+from api_base.kernel import KernelConfig
+from api_base.launches import Launches
+from api_base.occupancy import resident_clusters
+from gemm_amax._core import cost
+from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import Amax, GemmProblem, Tiling
+from gemm_amax._core.route import Candidate
+from gemm_amax._routes import grouped, operands, slots
+from gemm_amax._routes.slots import AT
+from gemm_amax_kernels.config.formats import E4M3, OUTPUTS, ceil_div
+from gemm_amax_kernels.config.grouped import InPlaceConfig, NarrowConfig, NarrowFastConfig
+from gemm_amax_kernels.config.narrow import (
+    IN_PLACE_TILE_TOKENS,
+    MAX_SPLITS,
+    PORTABLE_TILE_TOKENS,
+    TILE_TOKENS,
+    TILE_WEIGHTS,
+    GroupwiseWeights,
+    StreamConfig,
+    Work,
+)
+from gemm_amax_kernels.config.weights import STEP_K
+
+# Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
+_MOST_ROWS_ON_MMA_SYNC = 128
+# With more tiles of tokens than this, and several waves, a larger tile always wins.
+FEW_TILES, _SEVERAL_WAVES = 8, 4
+_ANY_ROWS = 2**63
+
+
+def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[GemmProblem]]:
+    if kind.b.deepspeed:
+        decoder = GroupwiseWeights(kind.b.deepspeed.byte)
+        for tile in () if mma_sync else TILE_TOKENS:
+            gemm = StreamConfig(decoder, tile, kind.a.number)
+            yield SplitK("narrow deepspeed", tile, gemm, None, tile == TILE_TOKENS[-1])
+    elif not kind.is_basic:
+        yield from _grouped_on_mma_sync(kind) if mma_sync else _grouped(kind)
+    # Asking for a tile or a cluster shape is asking for the dense kernel.
+    elif (
+        kind.a.k_major and kind.b.k_major and kind.tiling == Tiling() and not (mma_sync and kind.a.rounded_to)
+    ):
+        weights, suffix = operands.weights(kind), ", mma.sync" * mma_sync
+        tiles, most = (PORTABLE_TILE_TOKENS, _MOST_ROWS_ON_MMA_SYNC) if mma_sync else (TILE_TOKENS, _ANY_ROWS)
+        for tile in tiles:
+            gemm = StreamConfig(weights, tile, portable=mma_sync)
+            yield SplitK(f"narrow{suffix}", tile, gemm, operands.narrow_pass(kind), tile == tiles[-1], most)
+        for tile in IN_PLACE_TILE_TOKENS if kind.a == operands.IN_PLACE else ():
+            gemm = StreamConfig(weights, tile, portable=mma_sync, in_place=True)
+            yield SplitK(f"narrow in place{suffix}", tile, gemm, None, True, IN_PLACE_TILE_TOKENS[-1])
+
+
+def on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    """For any GPU: with no wgmma, and within SM120's shared memory."""
+    return candidates(kind, mma_sync=True)
+
+
+def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    """Of the narrow kernels, only these have the fused epilogue. So they also take a product with no groups.
+
+    A paired one has two consumer groups in a CTA, in place of two CTAs on an SM.
+    """
+    weights, reordering = operands.weights(kind), operands.narrow_pass(kind)
+    pairings = ((False, ""), (True, " paired"))
+    for paired, suffix in pairings if kind.a == operands.IN_PLACE else ():
+        yield grouped.InPlace(f"grouped narrow in place{suffix}", InPlaceConfig(weights, 8, two_crews=paired))
+    for tile in (8, 16, 32, 48, 64):
+        yield grouped.Listed("grouped narrow", NarrowConfig(weights, tile), reordering)
+    yield grouped.Listed("grouped narrow paired", NarrowConfig(weights, 8, two_crews=True), reordering)
+    for paired, suffix in pairings if kind.groups and E4M3 in operands.mma_types(kind) else ():
+        gemm = NarrowFastConfig(weights, two_crews=paired)
+        yield grouped.Listed(f"grouped narrow fast{suffix}", gemm, operands.rows_pass(kind.a, E4M3))
+
+
+def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    for tile in (8, 16, 32):
+        gemm = NarrowConfig(operands.weights(kind), tile, portable=True)
+        yield grouped.Listed(
+            "grouped narrow, mma.sync", gemm, operands.narrow_pass(kind), _MOST_ROWS_ON_MMA_SYNC
+        )
+
+
+@functools.cache
+def _resident_clusters(device: Device) -> list[int]:
+    return [resident_clusters(device, (splits, 1)) for splits in range(1, MAX_SPLITS + 1)]
+
+
+@functools.lru_cache(4096)  # many M have the same count of tiles
+def splits_of_k(
+    row: str, tiles: int, k_tiles: int, tokens: int, read: int, device: Device, most: int = MAX_SPLITS
+) -> list[cost.Option]:
+    """Each size of cluster that the device has room for."""
+    options = []
+    for splits, clusters in enumerate(_resident_clusters(device)[: min(k_tiles, most)], 1):
+        if clusters:
+            waves, own = ceil_div(tiles, clusters), ceil_div(k_tiles, splits)
+            effort = cost.Effort(row, waves, own, tokens, waves * (splits > 1), waves * splits, read)
+            options.append((splits, [effort]))
+    return cost.ranked(options, device)
+
+
+@dataclass(frozen=True)
+class SplitK:
+    """With no pass `before` it, the kernel reads A where it lies."""
+
+    name: str
+    tile: int
+    gemm: StreamConfig
+    before: KernelConfig | None
+    has_any_tiles: bool  # or it is left out where a larger tile must win, so that a new M is quick to plan
+    most_rows: int = _ANY_ROWS
+    takes_a_bound = True
+
+    @property
+    def kernels(self) -> list[KernelConfig]:
+        return [self.before, self.gemm] if self.before else [self.gemm]
+
+    def _fits(self, problem: GemmProblem, parts: int) -> bool:
+        m, n, k, l = problem.sizes
+        if not self.before:
+            return not problem.b.deepspeed or operands.fits_deepspeed(problem)
+        # With a tiny K, the padding of the tokens could outgrow the dense route's workspace.
+        is_wasteful = parts == 1 and m * operands.reordered_line(problem) > 2 * (m + n) * k
+        return not is_wasteful and operands.can_reorder(problem, l * m)
+
+    def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
+        m, n, k, l = problem.sizes
+        if m > self.most_rows:
+            return None
+        parts = operands.parts(problem) if self.before else 1
+        token_tiles = ceil_div(m * parts, self.tile)
+        tiles = token_tiles * ceil_div(n, TILE_WEIGHTS) * l
+        is_outdone = token_tiles > FEW_TILES and tiles > _SEVERAL_WAVES * device.sm_count
+        if (is_outdone and not self.has_any_tiles) or not self._fits(problem, parts):
+            return None
+        reordered = 0 if self.before or problem.b.deepspeed else m  # by the kernel itself
+        counts = (tiles, ceil_div(k, STEP_K), reordered, l * operands.weight_bytes(problem))
+        before = [cost.of_a_pass(3 * l * m * parts * k, "pass" if self.before else "A in place")]
+        if not self.before and problem.epilogue.amax == Amax.FRESH:
+            before.append(cost.CLEARING)
+        return cost.total(splits_of_k(f"{self.name} {self.tile}", *counts, device), before, device)
+
+    def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:
+        strides, epilogue, tokens = (
+            problem.strides,
+            problem.epilogue,
+            operands.for_narrow(problem, self.before),
+        )
+        parts, output = operands.parts(problem) if self.before else 1, OUTPUTS.index(epilogue.output)
+        run = problem.b.deepspeed.run if problem.b.deepspeed else 0
+        work = Work(splits, parts, run, output, tokens.strides, strides.b, strides.c)
+        buffers = (tokens.address, AT.b, AT.sfb, AT.c, slots.amax(epilogue))
+        gemm = (self.gemm, *buffers, tokens.affine, slots.sizes(problem), work)
+        cleared = 0 if self.before else slots.amax_to_clear(epilogue)
+        return Launches(device, [*tokens.launches, gemm], tokens.workspace_bytes, cleared)

@@ -1,1 +1,0 @@
-"""The routes of Blackwell's block-scaled tensor cores. None has been timed, so the first that can wins."""

@@ -1,1 +1,0 @@
-"""Hopper's routes. Its tensor cores know nothing of block scales, so each decodes or folds them first."""

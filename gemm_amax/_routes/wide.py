@@ -1,0 +1,159 @@
+"""The route for many rows of A: B is read as it is stored, and decoded or folded in registers."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from api_base.device import Device
+from api_base.kernel import KernelConfig
+from api_base.launches import WORKSPACE, Launches
+from gemm_amax._core import cost
+from gemm_amax._core.plan import Plan
+from gemm_amax._core.problem import Amax, GemmProblem, Tiling
+from gemm_amax._core.route import Candidate
+from gemm_amax._routes import grouped, operands, slots
+from gemm_amax._routes.slots import AT
+from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, OUTPUTS, ceil_div
+from gemm_amax_kernels.config.fused import FusedWideConfig
+from gemm_amax_kernels.config.grouped import RaggedWideConfig
+from gemm_amax_kernels.config.rows import RowsConfig
+from gemm_amax_kernels.config.wide import (
+    PAIR,
+    STEP_K,
+    TILE_TOKENS,
+    TILE_WEIGHTS,
+    Shares,
+    WideConfig,
+    Work,
+    partial_bytes,
+)
+
+_LEAVING = 0.0105  # µs for each token of a tile, in which a CTA writes its partial sums
+_BAND_TILES = 8
+
+
+def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    """Asking for a tile or a cluster shape is asking for the dense kernel."""
+    is_fused = kind.epilogue.is_fused
+    if kind.tiling != Tiling() or (kind.epilogue.output == E2M1 and not is_fused):
+        return
+    for mma in operands.mma_types(kind):
+        name, weights, before = (
+            "wide" + " fast" * (mma == E4M3),
+            operands.weights(kind),
+            operands.wide_pass(kind, mma),
+        )
+        if kind.groups:
+            yield grouped.Listed(f"grouped {name}", RaggedWideConfig(weights, operand=mma), before)
+            continue
+        stores = _stores(kind)
+        for tile in TILE_TOKENS:
+            gemm = (FusedWideConfig if is_fused else WideConfig)(weights, tile, mma)
+            rows = (f"{name} fp{kind.b.number.bits} {tile}", *stores)
+            yield StreamK("fused " * is_fused + name, tile, gemm, before, rows)
+
+
+def _stores(kind: GemmProblem) -> list[str]:
+    """The rows of the cost table for what the epilogue does beyond storing 16 bits."""
+    bits = 16 if kind.epilogue.is_fused else kind.epilogue.output.bits
+    return ["wide, amax"] * bool(kind.epilogue.amax) + [f"wide, {bits}-bit C"] * (bits != 16)
+
+
+class Grid(NamedTuple):
+    token_tiles: int
+    weight_pairs: int
+    k_tiles: int
+    cluster_tiles: int
+
+
+class Sharing(NamedTuple):
+    """Stream-K `groups`, whose `members` share some cluster `tiles`. The last has `lead` k-tiles more."""
+
+    groups: int = 0
+    members: int = 1
+    tiles: int = 0
+    lead: int = 0
+
+
+def sharings(grid: Grid, clusters: int, lead: int) -> Iterator[Sharing]:
+    """Ways to deal with a last wave that would leave clusters idle."""
+    yield Sharing()
+    if rest := grid.cluster_tiles % clusters:
+        if (members := min(clusters // rest, grid.k_tiles - lead)) > 1:
+            yield Sharing(rest, members, 1, lead)
+        if clusters % rest and rest * grid.k_tiles >= clusters:
+            yield Sharing(1, clusters, rest)
+
+
+def share_out(grid: Grid, sharing: Sharing, clusters: int) -> Shares:
+    groups, members, tiles, lead = sharing
+    whole, sharers, span = grid.cluster_tiles - groups * tiles, groups * members, tiles * grid.k_tiles
+    used = max(min(whole, clusters), sharers)
+    return Shares(used, *grid[:3], whole, sharers, members, span, *divmod(span - lead, members), _BAND_TILES)
+
+
+@functools.lru_cache(4096)  # many M have the same count of tiles
+def _options(rows: tuple[str, ...], tile: int, grid: Grid, read: int, device: Device) -> list[cost.Option]:
+    clusters, options = device.sm_count // PAIR, []
+    for sharing in sorted(sharings(grid, clusters, round(tile * _LEAVING / cost.CONSTANTS[rows[0]].k_tile))):
+        groups, members, tiles, lead = sharing
+        waves = ceil_div(grid.cluster_tiles - groups * tiles, clusters)
+        k_tiles, partials = float(waves * grid.k_tiles), 0
+        if groups:
+            waves += 1
+            k_tiles += (
+                (grid.k_tiles - lead) / members if tiles == 1 else ceil_div(tiles * grid.k_tiles, members)
+            )
+            partials = members - 1 if tiles == 1 else ceil_div(members, tiles)
+        loop = cost.Effort(rows[0], waves, k_tiles / waves, 0, int(groups > 0), partials, read)
+        stores = [cost.Effort(row, waves, 0, tile, launches=0) for row in rows[1:]]
+        options.append(((grid, sharing, clusters), [loop, *stores]))
+    return cost.ranked(options, device)
+
+
+@dataclass(frozen=True)
+class StreamK:
+    """With no pass `before` it, the kernel reads A where it lies."""
+
+    name: str
+    tile: int
+    gemm: WideConfig
+    before: RowsConfig | None
+    rows: tuple[str, ...]  # of the cost table
+    takes_a_bound = True
+
+    @property
+    def kernels(self) -> list[KernelConfig]:
+        return [self.before, self.gemm] if self.before else [self.gemm]
+
+    def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
+        m, n, k, l = problem.sizes
+        if l * m > operands.LARGEST_COUNT or (problem.epilogue.is_fused and not slots.can_fuse(problem)):
+            return None
+        tiles, pairs = ceil_div(m, self.tile), ceil_div(n, PAIR * TILE_WEIGHTS)
+        grid = Grid(tiles, pairs, ceil_div(k, STEP_K), tiles * pairs * l)
+        if self.before:
+            before = [operands.rewriting(problem, l * m, self.before.operand)]
+        else:
+            before = [cost.CLEARING] * (problem.epilogue.amax == Amax.FRESH)
+        options = _options(self.rows, self.tile, grid, l * operands.weight_bytes(problem), device)
+        return cost.total(options, before, device)
+
+    def plan(self, problem: GemmProblem, schedule: tuple[Grid, Sharing, int], device: Device) -> Plan:
+        strides, epilogue, shares = problem.strides, problem.epilogue, share_out(*schedule)
+        tokens = operands.for_wide(problem, self.before, device)
+        finish: list[Any]
+        if epilogue.is_fused:  # The scales of A's rows are applied even if it is not active.
+            output, finish = (
+                BF16,
+                [*slots.fused(problem, tokens.affine._replace(active=int(epilogue.is_affine)))],
+            )
+        else:
+            output, finish = epilogue.output, [AT.c, slots.amax(epilogue), tokens.affine]
+        partials, line = WORKSPACE + tokens.workspace_bytes, tokens.strides.line
+        work = Work(OUTPUTS.index(output), line, partials, tokens.strides, strides.b, strides.c)
+        gemm = (self.gemm, tokens.address, AT.b, AT.sfb, *finish, slots.sizes(problem), work, shares)
+        workspace_bytes = tokens.workspace_bytes + shares.sharers * PAIR * partial_bytes(self.tile)
+        cleared = 0 if self.before else slots.amax_to_clear(epilogue)
+        return Launches(device, [*tokens.launches, gemm], workspace_bytes, cleared)
