@@ -58,9 +58,6 @@ def of_a_pass(moved_bytes: float, row: str = "pass", launches: float = 1) -> Eff
     return Effort(row, 1, moved_bytes / 1e6, 0, 0, 0, moved_bytes, launches)
 
 
-CLEARING = Effort("clearing amax")  # by a memset, which keeps the kernel from starting early
-
-
 class Option(NamedTuple):
     """One way to schedule a kernel. That is a run-time argument, such as the number of splits."""
 

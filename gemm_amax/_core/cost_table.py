@@ -1,14 +1,21 @@
 """The constants of `cost.formula`, in µs. `python -m benchmarks.fit_costs` measures and rewrites them.
 
-A row is a kernel with one tile, or a pass, whose k-tile is a megabyte. Only Hopper has been timed. The rows
-for mma.sync are those of its kernels, and tcgen05's is a guess that only orders the splits of K.
+A row is a kernel with one tile, a pass, whose k-tile is a megabyte, or a memset of amax, which keeps the next
+kernel from starting early. Only Hopper has been timed. The rows for mma.sync are estimates from its kernels,
+and tcgen05's is a guess that only orders the splits of K.
 """
 
 # start, fixed, fixed_per_token, k_tile, k_tile_per_token, split, partial, memory
 TABLE: dict[str, tuple[float, ...]] = {
     "pass": (1, 0, 0, 0.25, 0, 0, 0, 0),
-    "A in place": (0, 0, 0, 0.25, 0, 0, 0, 0),
-    "clearing amax": (3, 0, 0, 0, 0, 0, 0, 0),
+    "narrow, reading A": (1, 0, 0, 0.25, 0, 0, 0, 0),
+    "narrow in place, reading A": (0, 0, 0, 0.25, 0, 0, 0, 0),
+    "narrow deepspeed, reading A": (0, 0, 0, 0.25, 0, 0, 0, 0),
+    "narrow, mma.sync, reading A": (1, 0, 0, 0.25, 0, 0, 0, 0),
+    "narrow in place, mma.sync, reading A": (0, 0, 0, 0.25, 0, 0, 0, 0),
+    "narrow in place, clearing amax": (3, 0, 0, 0, 0, 0, 0, 0),
+    "narrow in place, mma.sync, clearing amax": (3, 0, 0, 0, 0, 0, 0, 0),
+    "wide, clearing amax": (3, 0, 0, 0, 0, 0, 0, 0),
     "narrow 8": (2, 1, 0, 0.36, 0, 0, 0.1, 0),
     "narrow 16": (2, 1.1, 0, 0.39, 0, 0, 0.1, 0),
     "narrow 32": (2, 1.6, 0, 0.45, 0, 0, 0.1, 0),

@@ -142,9 +142,9 @@ class SplitK:
             return None
         reordered = 0 if self.before or problem.b.deepspeed else m  # by the kernel itself
         counts = (tiles, ceil_div(k, STEP_K), reordered, l * operands.weight_bytes(problem))
-        before = [cost.of_a_pass(3 * l * m * parts * k, "pass" if self.before else "A in place")]
+        before = [cost.of_a_pass(3 * l * m * parts * k, f"{self.name}, reading A")]
         if not self.before and problem.epilogue.amax == Amax.FRESH:
-            before.append(cost.CLEARING)
+            before.append(cost.Effort(f"{self.name}, clearing amax"))
         return cost.total(splits_of_k(f"{self.name} {self.tile}", *counts, device), before, device)
 
     def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:

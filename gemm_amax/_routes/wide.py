@@ -136,7 +136,7 @@ class StreamK:
         if self.before:
             before = [operands.rewriting(problem, l * m, self.before.operand)]
         else:
-            before = [cost.CLEARING] * (problem.epilogue.amax == Amax.FRESH)
+            before = [cost.Effort("wide, clearing amax")] * (problem.epilogue.amax == Amax.FRESH)
         options = _options(self.rows, self.tile, grid, l * operands.weight_bytes(problem), device)
         return cost.total(options, before, device)
 
