@@ -12,9 +12,9 @@ import torch
 from api_base import checks
 from gemm_amax._api import gradients, ops
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
-from gemm_amax._api.tensor import BlockScaledTensor, assemble
 from gemm_amax._core import formats
 from gemm_amax._routes.reference import quantize as reference
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble
 from gemm_amax_kernels.config.formats import FORMATS, MXFP8, Format, Rounding, ceil_div
 
 __all__ = [

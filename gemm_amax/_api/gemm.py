@@ -19,8 +19,8 @@ from gemm_amax._api.arguments import (
     check_tensor,
     is_symbolic,
 )
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core.formats import PARTNERS
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 _PLAIN_DTYPES = (torch.bfloat16, torch.float16)
 

@@ -17,8 +17,8 @@ from gemm_amax._api.arguments import (
     check_tensor,
     in_autocast_dtype,
 )
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core.plan import remember
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 # The weight's format and K, and the layer's `activations` and `precision`.
 Settings = tuple[str, int, str | None, str]

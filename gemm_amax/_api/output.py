@@ -10,7 +10,7 @@ from api_base.tensors import TensorDesc
 from gemm_amax._api import gradients
 from gemm_amax._api.activation import Activation, columns_after
 from gemm_amax._api.arguments import WIDE_DTYPES, as_scalar, check_amax, check_device, check_tensor
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax_kernels.config.formats import FORMATS
 
 DTYPES = (*WIDE_DTYPES, torch.float8_e4m3fn, torch.float8_e5m2)

@@ -12,7 +12,7 @@ from gemm_amax._api.arguments import (
     check_format,
     check_tensor,
 )
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 ROUNDINGS = {"rceil": "UP", "floor": "FLOOR", "mse": "MSE"}
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
 from gemm_amax._checkpoint.readers import E8M0_ONE, inverted
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax_kernels.config.formats import FORMATS
 
 _NAMES = {

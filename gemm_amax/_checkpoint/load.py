@@ -8,9 +8,9 @@ from typing import cast
 from tqdm.auto import tqdm
 
 from api_base import checks
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint.checkpoint import Checkpoint
 from gemm_amax._checkpoint.sources import find_sources
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 _SECONDS_BEFORE_PROGRESS = 2
 

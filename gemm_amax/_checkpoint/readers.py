@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 
 from api_base import checks
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import stored
 from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
 from gemm_amax._checkpoint.scales import check_block_scales, check_scales
 from gemm_amax._core import formats
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax_kernels.config.formats import FORMATS, MXFP4, MXFP8, ceil_div
 
 # Dtypes, as safetensors spells them.

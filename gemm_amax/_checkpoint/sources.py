@@ -7,12 +7,12 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import configs, conventions, foreign, stored, swizzling
 from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL, Names
 from gemm_amax._checkpoint.readers import E8M0, FP4, FP8
 from gemm_amax._checkpoint.settings import Settings
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 _MODELOPT_GLOBAL = "weight_scale_2"
 # What DeepSeek, its followers and Mistral call `weight_scale`. All of them multiply.

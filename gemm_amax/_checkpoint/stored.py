@@ -14,9 +14,9 @@ import torch
 
 from api_base import checks
 from gemm_amax._api.arguments import check_tensor
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint.scales import check_block_scales, check_scales
 from gemm_amax._core import formats
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax_kernels.config.formats import FORMATS, ceil_div
 
 VERSIONS = (1, 2)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from api_base import torch_compat
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.hf import _manifest, _offload, _rows, _shards
 from gemm_amax.hf._config import AsStored
 from gemm_amax.hf._contents import Contents

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_amax._api.tensor import BlockScaledTensor, assemble
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble
 
 
 class Supply(NamedTuple):

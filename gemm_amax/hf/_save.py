@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from api_base import checks
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import compressed, stored
 from gemm_amax._checkpoint.compressed import Compressed
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
 from gemm_amax._checkpoint.settings import GLOBAL_SCALES
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.hf import _compressed_config, _mapping, _options, _rows, _saved_names
 from gemm_amax.nn import _dense
 from gemm_amax.nn._frozen import FrozenWeights

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from api_base import checks
 from api_base.torch_compat import is_dtensor
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._weight import sharding
 

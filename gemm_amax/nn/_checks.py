@@ -7,7 +7,7 @@ from torch import Tensor
 
 from api_base import checks
 from gemm_amax._api.quantize import quantize
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 
 def largest(name: str, dense: Tensor) -> float:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gemm_amax._api.joining import stack
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.joining import stack
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.float8 import Float8Linear
 from gemm_amax.nn._checks import quantize_weight
 from gemm_amax.nn._frozen import FrozenWeights

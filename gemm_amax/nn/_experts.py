@@ -9,7 +9,7 @@ from api_base import checks
 from gemm_amax._api.activation import Activation, Gated, columns_after
 from gemm_amax._api.arguments import check_device, check_options
 from gemm_amax._api.experts import Experts, Matrix, Settings
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart
 from gemm_amax.nn._weight import BlockScaledWeight
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from api_base import checks, gate
 from api_base.torch_compat import is_dtensor
 from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import stored
 from gemm_amax._checkpoint.scales import check_scales
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn import _adapters, _guard, _misfits, _state
 from gemm_amax.nn._origin import Origin
 from gemm_amax.nn._weight import BlockScaledWeight, parts, sharding

@@ -9,8 +9,8 @@ from api_base import checks, torch_compat
 from gemm_amax._api import parallel
 from gemm_amax._api.arguments import WIDE_DTYPES, check_options, check_tensor
 from gemm_amax._api.linear import Linear
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import compressed, stored
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._checks import quantize_weight
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart
 from gemm_amax.nn._weight import BlockScaledWeight

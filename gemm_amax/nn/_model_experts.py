@@ -14,7 +14,7 @@ from torch import Tensor
 from gemm_amax._api import batching
 from gemm_amax._api.activation import FUNCTIONS, Activation, Gated, activate
 from gemm_amax._api.experts import Settings
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._experts import BlockScaledExperts
 from gemm_amax.nn._origin import Origin
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from api_base import checks, torch_compat
 from api_base.torch_compat import is_dtensor
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._checkpoint import stored
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._weight import parts, sharding
 
 

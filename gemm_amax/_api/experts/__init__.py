@@ -19,8 +19,8 @@ from gemm_amax._api.arguments import (
 )
 from gemm_amax._api.experts import chain, eager, layer
 from gemm_amax._api.experts.layer import Matrix, Settings
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._core.plan import remember
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 __all__ = ["Experts", "Matrix", "Settings"]
 

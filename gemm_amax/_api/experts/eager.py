@@ -10,8 +10,8 @@ from gemm_amax._api.activation import Activation, activate, columns_after
 from gemm_amax._api.experts.layer import Matrix, Settings, operand_dtype
 from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
-from gemm_amax._api.tensor import BlockScaledTensor
 from gemm_amax._routes.reference.routing import of_choices
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax_kernels.config.formats import FORMATS, K_GRANULE
 
 

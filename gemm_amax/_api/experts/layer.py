@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gemm_amax._api.activation import Activation
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 
 Value = TypeVar("Value")  # a tensor, or what stands for one in a plan
 Weights = TypeVar("Weights", contravariant=True)

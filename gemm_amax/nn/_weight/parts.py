@@ -10,8 +10,8 @@ from torch import Tensor
 from api_base import gate
 from api_base.tensors import ALIGNMENT
 from gemm_amax._api.arguments import as_global_scale
-from gemm_amax._api.tensor import BlockScaledTensor, assemble
 from gemm_amax._core import formats
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble
 from gemm_amax_kernels.config.formats import FORMATS, ceil_div
 
 Parts = tuple[Tensor, Tensor, Tensor | None]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from api_base import torch_compat
 from gemm_amax._api.arguments import WIDE_DTYPES
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._weight import parts
 from gemm_amax.nn._weight.tensor import BlockScaledWeight
 from gemm_amax.nn._weight.values import FROZEN, Values, by_values

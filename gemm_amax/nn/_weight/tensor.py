@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_amax._api.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._weight import parts, sharding
 from gemm_amax.nn._weight.values import FROZEN, Values, without_memory
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from api_base import checks, gate, torch_compat
-from gemm_amax._api import gradients, indexing, ops, saved
+from gemm_amax._api import gradients, ops
 from gemm_amax._api.arguments import (
     WIDE_DTYPES,
     as_global_scale,
@@ -18,6 +18,7 @@ from gemm_amax._api.arguments import (
     check_tensor,
 )
 from gemm_amax._core import formats, layouts
+from gemm_amax._tensor import indexing, saving
 from gemm_amax_kernels.config.formats import E8M0, FORMATS, K_GRANULE, Format, ceil_div
 
 
@@ -35,7 +36,7 @@ class BlockScaledTensor(gradients.Derived):
     global_scale: torch.Tensor | None
     format: str
     _k: int
-    dtype: torch.dtype = saved.UNKNOWN_DTYPE
+    dtype: torch.dtype = saving.UNKNOWN_DTYPE
 
     __iter__ = None  # or `__getitem__` would make it pass for a list of its rows
 
@@ -136,10 +137,10 @@ class BlockScaledTensor(gradients.Derived):
     def __getstate__(self) -> dict[str, Any]:
         parts = {"data": self.data.view(torch.uint8), "scales": self.scales.view(torch.uint8)}
         others = {"format": self.format, "global_scale": self.global_scale, "k": self._k}
-        return saved.write(parts | others, self.dtype)
+        return saving.write(parts | others, self.dtype)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arguments, k, dtype = saved.read(state)
+        arguments, k, dtype = saving.read(state)
         vars(self).update(vars(BlockScaledTensor(*_taken_in(*arguments))), _k=k, dtype=dtype)
 
 
@@ -150,7 +151,7 @@ torch.serialization.add_safe_globals([BlockScaledTensor])
 
 def _context(q: BlockScaledTensor) -> list[Any]:
     """torch.export writes it as JSON."""
-    return [q.format, q._k, saved.DTYPE_NAMES[q.dtype]]
+    return [q.format, q._k, saving.DTYPE_NAMES[q.dtype]]
 
 
 def register_with_pytree(cls: type[BlockScaledTensor], serialized_name: str) -> None:
@@ -158,7 +159,7 @@ def register_with_pytree(cls: type[BlockScaledTensor], serialized_name: str) -> 
 
     def unflatten(parts: Iterable[Any], context: list[Any]) -> BlockScaledTensor:
         (elements, scales, whole), (format, k, dtype) = parts, context
-        return cls(elements, scales, whole, format, k, saved.DTYPES[dtype])
+        return cls(elements, scales, whole, format, k, saving.DTYPES[dtype])
 
     torch_compat.register_pytree_node(
         cls,

@@ -9,7 +9,7 @@ import torch
 from api_base import checks
 from gemm_amax._api import gradients
 from gemm_amax._api.arguments import as_global_scale, check_device
-from gemm_amax._api.tensor import BlockScaledTensor, assemble
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble
 
 Join = Callable[[list[torch.Tensor]], torch.Tensor]
 
