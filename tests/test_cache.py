@@ -1,6 +1,7 @@
 """The kernel cache, with the real compiler. No GPU is needed: libraries are loaded but not launched."""
 
 import hashlib
+import io
 import os
 import re
 import subprocess
@@ -54,6 +55,21 @@ def traces(monkeypatch):
     seen, trace = [], compiler.trace
     monkeypatch.setattr(compiler, "trace", lambda *arguments: seen.append(arguments) or trace(*arguments))
     return seen
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_terminal_shows_the_progress_of_compiling(entry, tmp_path, monkeypatch, traces, is_terminal):
+    stderr = io.StringIO()
+    stderr.isatty = lambda: is_terminal
+    monkeypatch.setattr(sys, "stderr", stderr)
+    monkeypatch.setenv(cache.FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setattr(cache, "load", cache.load.__wrapped__)
+    cache.load_all([CONFIG], ARCH)
+    assert not stderr.getvalue()
+    cache.load_all([CONFIG, DecodeConfig(MXFP4)], ARCH)
+    assert len(traces) == 1
+    shown = stderr.getvalue()
+    assert re.search(r"compiling kernels.* 0/1 .* 1/1 ", shown, re.DOTALL) if is_terminal else not shown
 
 
 def test_a_second_process_neither_compiles_nor_imports_the_compiler(entry, tmp_path):
