@@ -111,7 +111,7 @@ def _call(case: Case, weights: Weights) -> None:
     device, b = weights.elements.device, weights.tensor(b_format, case.shape)
     x = torch.randn(rows, k, dtype=torch.bfloat16, device=device)
     if entry == "layer":
-        Linear()(x, b, None, a_format, precision)
+        Linear().run(x, b, None, a_format, precision)
     elif entry == "matmul_fp8":
         matmul_fp8(x, weights.elements[: k * n].view(k, n), torch.ones(k * n // 128, device=device), 128)
     elif entry == "experts":

@@ -303,7 +303,7 @@ def warm_up(layer, x):
     """Until the layer knows this call without asking what watches it."""
     for _ in range(2):
         layer(x)
-    assert layer._call._latest.lookalikes
+    assert layer._call._repeated
 
 
 def test_a_layer_that_knows_its_call_still_notices_autocast_gradients_and_modes(device):

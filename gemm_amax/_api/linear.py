@@ -1,7 +1,7 @@
 """A linear layer's call. It belongs to no module: whoever has a weight keeps one `Linear` beside it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,22 +24,15 @@ from gemm_amax._tensor.tensor import BlockScaledTensor
 Settings = tuple[str, int, str | None, str]
 
 
-class _Latest(NamedTuple):
-    """A call that has passed its checks. Once it has come twice, `lookalikes` know it again."""
-
-    settings: Settings
-    product: product.Product
-    signature: Any
-    lookalikes: gate.Lookalikes | None = None
-    has_gradient: bool = False
-
-
 class Linear:
     """It checks only what has changed since its latest call. Threads may share one."""
 
-    _latest: _Latest | None = None  # read once in a call, and replaced whole
+    # Its latest call's settings, signature and product. Once that call has come twice, also what knows it
+    # again, and whether its bias has a gradient. Each is read once in a call, and replaced whole.
+    _latest: tuple[Any, Any, Any] = (None, None, None)
+    _repeated: tuple[Settings, product.Product, gate.Lookalikes, bool] | None = None
 
-    def __call__(
+    def run(
         self,
         input: Tensor,
         weight: BlockScaledTensor,
@@ -51,11 +44,10 @@ class Linear:
         settings = (weight.format, weight._k, activations, precision)
         # One guard stands for all the questions below. In a model, where the CPU's caches are cold, each
         # call into torch that this spares is worth a microsecond.
-        if not torch.compiler.is_dynamo_compiling() and (latest := self._latest):
-            known, prepared, _, lookalikes, has_gradient = latest
+        if not torch.compiler.is_dynamo_compiling() and (repeated := self._repeated):
+            known, prepared, lookalikes, has_gradient = repeated
             if (
-                lookalikes
-                and settings == known
+                settings == known
                 and not (has_gradient and torch.is_grad_enabled())
                 and (addresses := lookalikes.addresses(tensors))
             ):
@@ -75,22 +67,17 @@ class Linear:
             _check(tensors, settings)
             return ops.linear(*tensors, format, activations, precision == "fast")
         (input, *_, bias), signature, addresses = passed
-        latest = self._latest
-        if not (latest and settings == latest.settings and _differ_only_in_rows(latest.signature, signature)):
-            _check(tensors, settings)
-            prepared = remember(product.for_a_layer, signature, format, activations, precision == "fast")
-            self._latest = _Latest(settings, prepared, signature)
-        elif signature[0] != latest.signature[0]:
-            prepared = remember(_for_input, latest.product.family, signature[0])
-            self._latest = _Latest(settings, prepared, signature)
-        else:
-            prepared = latest.product
-            if not (input.requires_grad or torch.is_autocast_enabled(input.device.type)):
-                lookalikes, has_gradient = (
-                    gate.Lookalikes(tensors, addresses),
-                    bias is not None and bias.requires_grad,
-                )
-                self._latest = _Latest(settings, prepared, signature, lookalikes, has_gradient)
+        known, latest, prepared = self._latest
+        if settings != known or signature != latest:
+            if settings == known and _differ_only_in_rows(latest, signature):
+                prepared = remember(_for_input, prepared.family, signature[0])
+            else:
+                _check(tensors, settings)
+                prepared = remember(product.for_a_layer, signature, format, activations, precision == "fast")
+            self._latest, self._repeated = (settings, signature, prepared), None
+        elif not (input.requires_grad or torch.is_autocast_enabled(input.device.type)):
+            has_gradient = bias is not None and bias.requires_grad
+            self._repeated = settings, prepared, gate.Lookalikes(tensors, addresses), has_gradient
         return prepared.run_layer(tensors, addresses)
 
 

@@ -1,5 +1,6 @@
 """How long a launch takes, in µs: one formula, on the constants of `cost_table`. Only the order matters."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -47,11 +48,10 @@ def formula(effort: Effort, c: Constants, memory_rate: float, larger: Callable[.
 
 
 def microseconds(efforts: Iterable[Effort], device: Device) -> float:
-    """Rounded, so that equal times tie."""
-    total, rate = 0.0, device.memory_rate or float("inf")
+    time, rate = 0.0, device.memory_rate or math.inf
     for effort in efforts:
-        total += formula(effort, CONSTANTS[effort.row], rate)
-    return round(total, 6)
+        time += formula(effort, CONSTANTS[effort.row], rate)
+    return time
 
 
 def of_a_pass(moved_bytes: float, row: str = "pass", launches: float = 1) -> Effort:
@@ -75,8 +75,8 @@ class Cost(NamedTuple):
 
 
 def ranked(schedules: Iterable[tuple[Any, Sequence[Effort]]], device: Device) -> list[Option]:
-    """The quickest first. Equals keep their order."""
-    options = [Option(microseconds(efforts, device), schedule, efforts) for schedule, efforts in schedules]
+    """The quickest first. Times are rounded, so that equals tie and keep their order."""
+    options = [Option(round(microseconds(efforts, device), 6), each, efforts) for each, efforts in schedules]
     return sorted(options, key=itemgetter(0))
 
 

@@ -79,7 +79,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         parameters = self._parameters  # A module's attributes are slow to read.
         weight, bias = parameters.get("weight"), parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if type(weight) is BlockScaledWeight:
-            return self._call(input, weight, bias, self.activations, self.precision)
+            return self._call.run(input, weight, bias, self.activations, self.precision)
         if not torch_compat.is_dtensor(weight):
             return self._on_this_rank(input, bias)
         sharding = parallel.sharding_of(weight)
@@ -87,7 +87,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         return parallel.linear(self._on_this_rank, input, bias, sharding, self.out_features)
 
     def _on_this_rank(self, input: Tensor, bias: Tensor | None) -> Tensor:
-        return self._call(input, self._local("weight"), bias, self.activations, self.precision)
+        return self._call.run(input, self._local("weight"), bias, self.activations, self.precision)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_call": Linear()})

@@ -30,7 +30,7 @@ class Experts:
 
     _latest: tuple[Any, chain.Chain | None] = (None, None)  # what that call was like, and its plans
 
-    def __call__(
+    def run(
         self, x: Tensor, index: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, settings: Settings
     ) -> Tensor:
         call = (x, index, weights)
