@@ -34,13 +34,11 @@ def multiply(passed: Passed, a_format: str | None, b_format: str, factor: float,
     whole = (None, False, Activation(*numbers), format, None if ends is None else Grouping())
     options = product.Options(a_format, b_format, dtype, fast, Amax.FRESH, factor != 1, *whole)
     prepared = remember(product.prepare, signature, options)
-    if prepared.plan is None or prepared.family.is_basic:
+    if prepared.plan is None or prepared.template.is_basic:  # The op can be called for a basic one.
         return _by_passes(tensors, options, factor)
     c, sfc, c_global, amax = results = empty_results(a, b, dtype, format, options.activation.is_gated)
-    if (
-        format
-        and sfc.numel() * FORMATS[format].blocking.size != prepared.family.columns * c.shape[:-1].numel()
-    ):
+    values = c.shape[:-1].numel() * prepared.template.columns
+    if format and sfc.numel() * FORMATS[format].blocking.size != values:
         sfc.zero_()  # the padding
     prepared.plan.run((c, amax, *(prepared.fit(tensors) if prepared.fit else tensors), sfc, c_global), factor)
     return results

@@ -70,7 +70,7 @@ class Linear:
         known, latest, prepared = self._latest
         if settings != known or signature != latest:
             if settings == known and _differ_only_in_rows(latest, signature):
-                prepared = remember(_for_input, prepared.family, signature[0])
+                prepared = remember(_for_input, prepared.template, signature[0])
             else:
                 _check(tensors, settings)
                 prepared = remember(product.for_a_layer, signature, format, activations, precision == "fast")
@@ -81,8 +81,8 @@ class Linear:
         return prepared.run_layer(tensors, addresses)
 
 
-def _for_input(family: product.Family, fields: Any) -> product.Product:
-    return product.Product(family, describe(fields))
+def _for_input(template: product.Template, fields: Any) -> product.Product:
+    return product.Product(template, describe(fields))
 
 
 def _differ_only_in_rows(old: Any, new: Any) -> bool:

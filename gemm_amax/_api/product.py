@@ -20,7 +20,16 @@ from gemm_amax._api import fitting
 from gemm_amax._api.quantizers import Quantizer
 from gemm_amax._core import formats, validation
 from gemm_amax._core.plan import Plan, remember
-from gemm_amax._core.problem import Amax, Epilogue, Extent, GemmProblem, Grouping, Operand, ProductStrides
+from gemm_amax._core.problem import (
+    ANY,
+    Amax,
+    Epilogue,
+    Extent,
+    GemmProblem,
+    Grouping,
+    Operand,
+    ProductStrides,
+)
 from gemm_amax_kernels.config.arguments import Activation, Bytes, Sizes, Strides
 from gemm_amax_kernels.config.formats import BF16, F32, FORMATS
 
@@ -45,61 +54,57 @@ def _extent(factor: TensorDesc | None, is_of_experts: bool = False) -> Extent:
     return Extent.EACH_EXPERT if is_of_experts and factor.shape[1:] == (1, 1) else Extent.EACH_ROW
 
 
-def _epilogue(options: Options, a_global: Extent, b_global: Any, alpha: Any, bias: Any) -> Epilogue:
-    format = FORMATS.get(options.out_format or "")
+def _kind(arch: str, options: Options, a_dtype: torch.dtype, a_global: Extent, *others: Any) -> GemmProblem:
+    """From the descriptions of B's global scale, alpha and the bias."""
+    (b_global, alpha, bias, *_), format = others, FORMATS.get(options.out_format or "")
     output = format.element if format else formats.number_of(options.out_dtype)
     factors = (a_global, _extent(b_global, bool(options.groups)), options.has_factor, _extent(alpha))
-    bias_number = bias and formats.number_of(bias.dtype)
-    return Epilogue(output, options.amax, *factors, bias_number, options.activation, format)
+    bias = bias and formats.number_of(bias.dtype)
+    epilogue = Epilogue(output, options.amax, *factors, bias, options.activation, format)
+
+    def with_a(a: Operand) -> GemmProblem:
+        b = Operand.of(FORMATS[options.b_format])
+        return GemmProblem(ANY, ANY, a, b, epilogue, options.fast, options.frugal, options.groups)
+
+    if options.a_format:
+        return with_a(Operand.of(FORMATS[options.a_format]))
+    number = formats.number_of(a_dtype)
+    if not options.activations:
+        return with_a(Operand(BF16 if number == F32 else number))  # float16 could overflow
+    activations = FORMATS[options.activations]
+    if _routes.planner(arch, rounded := with_a(Operand(number, rounded_to=activations))).candidates:
+        return rounded
+    if activations.has_global_scale:  # No candidate quantizes A on its way, so that comes first.
+        epilogue = epilogue._replace(a_global=Extent.EACH_ROW)
+    return with_a(Operand.of(activations))
 
 
-class Family:
-    """All that does not change with the rows of A, so that a new M is quick to plan."""
+class Template:
+    """All of a product that does not change with the rows of A, so that a new M is quick to plan."""
 
     def __init__(self, fields: Signature, options: Options, a_dtype: torch.dtype, a_global: Extent) -> None:
         b, sfb, b_global, *others = map(describe, fields)
-        format, groups = FORMATS[options.b_format], options.groups
-        _, self.k = validation.check_parts("b", format, b, sfb, b_global)
+        _, self.k = validation.check_parts("b", FORMATS[options.b_format], b, sfb, b_global)
         self.options, self.l, self.n = options, math.prod(b.shape[:-2]), b.shape[-2]
-        self.batch_rank, self.matrices = (0, 1) if groups else (len(b.shape) - 2, self.l)
-        self.device = _routes.supported_device(b.device, "grouped_gemm" if groups else "gemm")
-        b_rows, epilogue = (
-            self.l * self.n if groups else self.n,
-            _epilogue(options, a_global, b_global, *others[:2]),
-        )
-        self.b_strides = Strides(b.shape[-1], b_rows * b.shape[-1])
-        kind = (Operand.of(format), epilogue, options.fast, options.frugal, groups)
-        self.kind, self.quantize_first = self._with_a(GemmProblem(None, None, None, *kind), a_dtype)  # type: ignore[arg-type]
-        self.planner, self.is_basic = _routes.planner(self.device.arch, self.kind), self.kind.is_basic
+        self.device = _routes.supported_device(b.device, "grouped_gemm" if options.groups else "gemm")
+        self.kind = kind = _kind(self.device.arch, options, a_dtype, a_global, b_global, *others)
+        self.planner, self.is_basic = _routes.planner(self.device.arch, kind), kind.is_basic
+
+        self.batch_rank, self.matrices = (0, 1) if kind.groups else (len(b.shape) - 2, self.l)
+        b_rows = self.l * self.n if kind.groups else self.n
         self.columns = self.n >> options.activation.is_gated
-        line = self.columns * epilogue.output.bits // 8
+        self.b_strides = Strides(b.shape[-1], b_rows * b.shape[-1])
+        line = self.columns * kind.epilogue.output.bits // 8
         # TMA stores whole rows only if each starts on a multiple of 16 bytes. A fused epilogue needs none.
         self.c_line = Bytes(padded_line(line) if self.is_basic else line)
-        has_a = bool(options.a_format) or (
-            not self.kind.a.blocking and formats.dtype_of(self.kind.a.number) == a_dtype
-        )
-        if epilogue.b_global == Extent.EACH_EXPERT:
-            b_global, others = None, [b_global, *others]
-        are_dense = all(each.is_contiguous for each in others if each)
-        self.is_fit = has_a and are_dense and fitting.is_fit(b, sfb, b_global, b_rows, self.matrices)
         takes_a_bound = all(candidate.takes_a_bound for candidate in self.planner.candidates)
         self.takes_a_bound = options.frugal and self.l == 1 and takes_a_bound and self.c_line == line
 
-    def _with_a(self, kind: GemmProblem, dtype: torch.dtype) -> tuple[GemmProblem, str | None]:
-        """And the format to which A has to be quantized first, if no candidate can on its way."""
-        if self.options.a_format:
-            return kind._replace(a=Operand.of(FORMATS[self.options.a_format])), None
-        number = formats.number_of(dtype)
-        if not self.options.activations:
-            return kind._replace(a=Operand(BF16 if number == F32 else number)), None  # float16 could overflow
-        format = FORMATS[self.options.activations]
-        rounded = kind._replace(a=Operand(number, rounded_to=format))
-        if _routes.planner(self.device.arch, rounded).candidates:
-            return rounded, None
-        epilogue = (
-            kind.epilogue._replace(a_global=Extent.EACH_ROW) if format.has_global_scale else kind.epilogue
-        )
-        return kind._replace(a=Operand.of(format), epilogue=epilogue), format.name
+        has_a = options.a_format or (not kind.a.blocking and formats.dtype_of(kind.a.number) == a_dtype)
+        if kind.epilogue.b_global == Extent.EACH_EXPERT:
+            b_global, others = None, [b_global, *others]
+        are_dense = all(each.is_contiguous for each in others if each)
+        self.is_fit = has_a and are_dense and fitting.is_fit(b, sfb, b_global, b_rows, self.matrices)
 
     def problem(self, m: int, is_a_bound: bool = False) -> GemmProblem:
         """As it is once the tensors are fitted to it."""
@@ -119,23 +124,24 @@ class Family:
 class Product:
     """A plan for tensors of one signature, and what it takes to run it."""
 
-    def __init__(self, family: Family, a: TensorDesc, sfa: Any = None, a_global: Any = None) -> None:
-        self.family, options, rows = family, family.options, a.shape[:-1]
-        self._m = m = math.prod(rows[family.batch_rank :])
-        if family.is_basic:
-            validation.check_limits((m, family.n, family.k, family.l))
-        self.fit, has_k = None, options.a_format or a.shape[-1] == family.k
-        if not (family.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, family.matrices)):
-            quantizer = Quantizer(a, family.quantize_first, "UP", True) if family.quantize_first else None
-            self.fit = functools.partial(fitting.fit, family.problem(m), quantizer)
-        shape = (*rows, family.c_line // options.out_dtype.itemsize)
-        self._c = (shape, contiguous_strides(shape), options.out_dtype, a.device, family.device.ordinal)
-        self._columns = None if family.columns == shape[-1] else slice(family.columns)
+    def __init__(self, template: Template, a: TensorDesc, sfa: Any = None, a_global: Any = None) -> None:
+        self.template, options, rows = template, template.options, a.shape[:-1]
+        self._m = m = math.prod(rows[template.batch_rank :])
+        if template.is_basic:
+            validation.check_limits((m, template.n, template.k, template.l))
+        self.fit, has_k = None, options.a_format or a.shape[-1] == template.k
+        if not (template.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, template.matrices)):
+            quantized_to = options.activations if template.kind.a.blocking else None
+            quantizer = Quantizer(a, quantized_to, "UP", True) if quantized_to else None
+            self.fit = functools.partial(fitting.fit, template.problem(m), quantizer)
+        shape = (*rows, template.c_line // options.out_dtype.itemsize)
+        self._c = (shape, contiguous_strides(shape), options.out_dtype, a.device, template.device.ordinal)
+        self._columns = None if template.columns == shape[-1] else slice(template.columns)
         # A layer meets a new M with each prompt. `run_layer` gives its plan the true one.
-        if m and family.takes_a_bound and not self.fit:
-            self.plan = remember(Family.plan, family, _routes.bound_of_rows(m), True)
+        if m and template.takes_a_bound and not self.fit:
+            self.plan = remember(Template.plan, template, _routes.bound_of_rows(m), True)
         else:
-            self.plan = family.plan(m)
+            self.plan = template.plan(m)
 
     def run(
         self, tensors: Sequence[Any], amax: Tensor | None = None, factor: float = 1.0, c: Tensor | None = None
@@ -165,7 +171,9 @@ def prepare(signature: Signature, options: Options) -> Product:
     if options.a_format:
         sfa, a_global = describe(sfa_fields), describe(global_fields)
         validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
-    return Product(remember(Family, (b, sfb, *others), options, a.dtype, _extent(a_global)), a, sfa, a_global)
+    return Product(
+        remember(Template, (b, sfb, *others), options, a.dtype, _extent(a_global)), a, sfa, a_global
+    )
 
 
 def gemm(

@@ -59,13 +59,23 @@ def _with_amax(result: tuple[Tensor, Tensor]) -> Tensor:
     return c
 
 
-def _product(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
+def _product(
+    a_kind: str,
+    b_kind: str,
+    rows: int,
+    precision: str,
+    device: torch.device,
+    size: int,
+    gate: Gated | None = None,
+) -> Trial:
     operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, size, size), _normal(size))
     a, x, b, w, bias = (each.to(device) for each in operands)
-    call = functools.partial(gemm, a, b, bias=bias, out_dtype=torch.float32, precision=precision)
+    call = functools.partial(
+        gemm, a, b, bias=bias, out_dtype=torch.float32, precision=precision, activation=gate
+    )
     peer = functools.partial(torch.addmm, bias, x.bfloat16(), w.bfloat16().T)
-    expected = x.double() @ w.double().T + bias
-    return Trial(call, expected, FAST if precision == "fast" else EXACT, peer, _with_amax)
+    bound = (FAST if precision == "fast" else EXACT) * (2 if gate else 1)  # a gate multiplies two sums
+    return Trial(call, activate(x.double() @ w.double().T + bias, gate), bound, peer, _with_amax)
 
 
 def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
@@ -82,21 +92,8 @@ def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.
     return Trial(
         functools.partial(grouped_gemm, a, b, offs, **options),
         activate(expected, Gated("relu")),
-        2 * (FAST if precision == "fast" else EXACT),  # a gate multiplies two sums
-        lambda: [x[group] @ w[expert].T for expert, group in groups],
-        _with_amax,
-    )
-
-
-def _gated(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
-    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, size, size))
-    a, x, b, w = (each.to(device) for each in operands)
-    options: Any = {"activation": Gated("relu"), "out_dtype": torch.float32, "precision": precision}
-    return Trial(
-        functools.partial(gemm, a, b, **options),
-        activate(x.double() @ w.double().T, Gated("relu")),
         2 * (FAST if precision == "fast" else EXACT),
-        functools.partial(torch.mm, x.bfloat16(), w.bfloat16().T),
+        lambda: [x[group] @ w[expert].T for expert, group in groups],
         _with_amax,
     )
 
@@ -159,7 +156,7 @@ CASES = [
     Case(
         "520 rows, with a gate, fast",
         GemmProblem,
-        functools.partial(_gated, "mxfp8", "mxfp4", 520, "fast"),
+        functools.partial(_product, "mxfp8", "mxfp4", 520, "fast", gate=Gated("relu")),
     ),
     *(Case("5 of 7 experts", problem_type, _routing) for problem_type in (ScatterProblem, CombineProblem)),
     Case("matmul_fp8, 5 rows", GemmProblem, _deepspeed),

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from gemm_amax_kernels.config.arguments import Activation, Layout, Sizes, Strides
 from gemm_amax_kernels.config.formats import E5M2, Blocking, Format, Number, Rounding, WeightByte
 
+ANY: Any = None  # the sizes and the strides of a problem that stands for its kind
+
 
 class DeepSpeed(NamedTuple):
     """`matmul_fp8`'s format: a (K, N) weight, with a float32 scale for each `run` of consecutive bytes."""

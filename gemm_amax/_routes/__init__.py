@@ -10,7 +10,7 @@ from api_base import cache, device
 from api_base.device import CPU, Device
 from api_base.kernel import KernelConfig
 from gemm_amax._core.plan import Plan, remember
-from gemm_amax._core.problem import AnyProblem
+from gemm_amax._core.problem import ANY, AnyProblem
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes.narrow import FEW_TILES
 from gemm_amax._routes.table import TABLE, kinds
@@ -58,7 +58,7 @@ class Planner:
 
     def __init__(self, arch: str, problem_type: Any, *kind: Any) -> None:
         self._arch, self._is_loaded = arch, False
-        self.candidates = candidates(arch, problem_type(None, None, *kind))
+        self.candidates = candidates(arch, problem_type(ANY, ANY, *kind))
 
     def choose(self, problem: AnyProblem, target: Device) -> tuple[Candidate[Any], Any] | None:
         """The cheapest candidate, or the first of equals, and its schedule. None if none takes the sizes."""

@@ -11,7 +11,7 @@ from api_base.launches import Launches
 from api_base.tensors import aligned
 from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
-from gemm_amax._core.problem import Buffers, DequantizeProblem, GemmProblem, Operand
+from gemm_amax._core.problem import ANY, Buffers, DequantizeProblem, GemmProblem, Operand
 from gemm_amax._core.route import LIBRARY, Untimed
 from gemm_amax._routes import quantize, slots
 from gemm_amax._routes.reference import product
@@ -25,7 +25,7 @@ SUMS_BYTES = 64 * 2**20
 _FORMATS = {(format.element, format.blocking): format for format in FORMATS.values()}
 
 
-def _decoding(operand: Operand, sizes: Any = None) -> DequantizeProblem:
+def _decoding(operand: Operand, sizes: Any = ANY) -> DequantizeProblem:
     assert operand.blocking
     return DequantizeProblem(sizes, None, _FORMATS[operand.number, operand.blocking], BF16)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from api_base.device import CPU
 from gemm_amax._core.formats import PARTNERS
 from gemm_amax._core.problem import (
+    ANY,
     Amax,
     AnyProblem,
     CombineProblem,
@@ -91,11 +92,9 @@ TABLE = {
     "sm_121a": _SM120,
 }
 
-_ANY: Any = None  # a kind's sizes and strides
-
 
 def _product(a: Operand, b: Operand, epilogue: Epilogue, **others: Any) -> GemmProblem:
-    return GemmProblem(_ANY, _ANY, a, b, epilogue, **others)
+    return GemmProblem(ANY, ANY, a, b, epilogue, **others)
 
 
 def _of_the_operator() -> Iterator[GemmProblem]:
@@ -132,8 +131,8 @@ def kinds() -> Iterator[AnyProblem]:
         b = Operand(E4M3, k_major=False, deepspeed=DeepSpeed(byte, 0))
         yield _product(Operand(number), b, Epilogue(number, Amax.UNWANTED))
     for format, number in itertools.product(FORMATS.values(), WIDE):
-        yield DequantizeProblem(_ANY, None, format, number)
+        yield DequantizeProblem(ANY, None, format, number)
         for transposed, per_row in itertools.product((False, True), (False, format.has_global_scale)):
-            yield QuantizeProblem(_ANY, _ANY, number, transposed, format, Rounding.UP, per_row)
-    yield ScatterProblem(_ANY, None, 4)
-    yield from (CombineProblem(_ANY, None, rows, F32, F32) for rows in (BF16, F32))
+            yield QuantizeProblem(ANY, ANY, number, transposed, format, Rounding.UP, per_row)
+    yield ScatterProblem(ANY, None, 4)
+    yield from (CombineProblem(ANY, None, rows, F32, F32) for rows in (BF16, F32))

@@ -66,7 +66,7 @@ class _Planning:
         )
         tensors = (rows, b, _NULL, sfb, _NULL, whole, _NULL, bias, ends)
         prepared = product.prepare(tuple(each.desc for each in tensors), options)
-        c = self._new(dtype, rows.desc.shape[0], prepared.family.columns)
+        c = self._new(dtype, rows.desc.shape[0], prepared.template.columns)
         self._add(None if prepared.fit else prepared.plan, c, _NULL, *tensors)
         return c
 
