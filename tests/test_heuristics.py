@@ -14,10 +14,12 @@ from gemm_amax import GemmAmax, _routes, capabilities, gemm, grouped_gemm, quant
 from gemm_amax._api.product import for_a_layer
 from gemm_amax._api.quantizers import empty_parts, part_shapes
 from gemm_amax._build import ARCHS, all_kernels
+from gemm_amax._core import cost
 from gemm_amax._core.formats import PARTNERS
 from gemm_amax._core.plan import InPyTorch
 from gemm_amax._core.problem import Amax, Epilogue, GemmProblem, Grouping, Operand, ProductStrides, Tiling
 from gemm_amax._routes import dense, static, tcgen05
+from gemm_amax._routes.table import kinds
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 from gemm_amax_kernels.config.arguments import Sizes, Strides
@@ -186,6 +188,23 @@ def dense_tiling(sizes, request):
     problem = GemmProblem(sizes, None, operand, operand, Epilogue(BF16, Amax.MERGED), tiling=request)
     best = min(dense.candidates(problem), key=lambda candidate: candidate.cost(problem, gpu).time)
     return (128, best.tile), best.cost(problem, gpu).options[0].schedule
+
+
+def test_the_table_of_costs_has_exactly_the_rows_that_candidates_ask_for(monkeypatch):
+    asked, honest = set(), cost.microseconds
+
+    def noting(efforts, gpu):
+        asked.update(effort.row for effort in efforts)
+        return honest(efforts, gpu)
+
+    monkeypatch.setattr(cost, "microseconds", noting)
+    products = [kind for kind in kinds() if isinstance(kind, GemmProblem) and kind.tiling == Tiling()]
+    for arch, kind, k in itertools.product(("sm_90a", "sm_100a"), products, (2880, 4096)):
+        gpu = device.Device(arch, "a stand-in whose costs are not cached", 132)
+        problem = kind._replace(sizes=Sizes(8, 4096, k, 1), strides=ProductStrides(*[Strides(k, 0)] * 3))
+        for candidate in _routes.candidates(arch, kind):
+            candidate.cost(problem, gpu)
+    assert asked == set(cost.CONSTANTS)
 
 
 def test_a_schedule_covers_c_and_has_no_spare_patch():

@@ -113,11 +113,8 @@ class Decoded:
         shape = (Sizes(decoded_m, n, k, l), *problem.layouts, a_strides, b_strides)
         decode = (self.decode, *buffers, *shape, run)
         finish = (AT.c, slots.amax(epilogue), slots.affine(epilogue))
-        strides, schedule = (
-            (a_strides, b_strides, problem.strides.c),
-            _schedule(sizes, self.tile, cluster, device),
-        )
-        gemm = (self.gemm, a, b, NULL, *finish, sizes, *strides, schedule)
+        tiles = _schedule(sizes, self.tile, cluster, device)
+        gemm = (self.gemm, a, b, NULL, *finish, sizes, a_strides, b_strides, problem.strides.c, tiles)
         return Launches(device, [decode, gemm], l * (decoded_m + n) * line)
 
 
@@ -149,10 +146,8 @@ class Folded:
 
     def _options(self, problem: GemmProblem, rows: int, device: Device) -> list[cost.Option]:
         """For slabs of so many rows."""
-        sizes, row = (
-            _whole_tiles(problem.sizes._replace(n=rows)),
-            f"{self.name.removeprefix('fused ')} {self.tile}",
-        )
+        sizes = _whole_tiles(problem.sizes._replace(n=rows))
+        row = f"{self.name.removeprefix('fused ')} {self.tile}"
         return _options(row, sizes, self.tile, None, problem.sizes.n / rows, device)
 
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
@@ -193,17 +188,9 @@ class Folded:
             if epilogue.is_fused:
                 arguments: list[Any] = [*slots.fused(problem, affine), *shape]
             else:
-                c = AT.c + first * epilogue.output.bits // 8
-                arguments = [
-                    c,
-                    slots.amax(epilogue),
-                    slots.from_column(affine, first),
-                    *shape,
-                    problem.strides.c,
-                ]
-            schedule = _schedule(Sizes(m, rows, k, l), self.tile, cluster, device)
-            launches = [
-                *self._fold_b(problem, launches, of_b, device),
-                (self.gemm, a, *target[:2], *arguments, schedule),
-            ]
+                c, scaling = AT.c + first * epilogue.output.bits // 8, slots.from_column(affine, first)
+                arguments = [c, slots.amax(epilogue), scaling, *shape, problem.strides.c]
+            tiles = _schedule(Sizes(m, rows, k, l), self.tile, cluster, device)
+            launches = self._fold_b(problem, launches, of_b, device)
+            launches.append((self.gemm, a, *target[:2], *arguments, tiles))
         return Launches(device, launches, used + l * slab * (line + 4))

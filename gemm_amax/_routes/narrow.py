@@ -148,11 +148,8 @@ class SplitK:
         return cost.total(splits_of_k(f"{self.name} {self.tile}", *counts, device), before, device)
 
     def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:
-        strides, epilogue, tokens = (
-            problem.strides,
-            problem.epilogue,
-            operands.for_narrow(problem, self.before),
-        )
+        strides, epilogue = problem.strides, problem.epilogue
+        tokens = operands.for_narrow(problem, self.before)
         parts, output = operands.parts(problem) if self.before else 1, OUTPUTS.index(epilogue.output)
         run = problem.b.deepspeed.run if problem.b.deepspeed else 0
         work = Work(splits, parts, run, output, tokens.strides, strides.b, strides.c)

@@ -88,13 +88,8 @@ def by_rows(problem: GemmProblem, kernel: RowsConfig, order: int, sm_count: int 
         affine = affine._replace(active=1, a_rows=scales)
     layout, target = problem.a.layout(problem.strides.a), RowsOutput(WORKSPACE, scales, order)
     source = RowsArguments(AT.a, AT.sfa, a_rows, slots.sizes(problem), layout, target)
-    launch = (
-        kernel,
-        source,
-        *slots.amax_to_prepare(problem.epilogue),
-        kernel.spread(l * m, k, sm_count),
-        NO_TILES,
-    )
+    spread = kernel.spread(l * m, k, sm_count)
+    launch = (kernel, source, *slots.amax_to_prepare(problem.epilogue), spread, NO_TILES)
     return Tokens([launch], WORKSPACE, Strides(Bytes(line), Bytes(m * line)), affine, size)
 
 

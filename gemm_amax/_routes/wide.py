@@ -143,14 +143,10 @@ class StreamK:
     def plan(self, problem: GemmProblem, schedule: tuple[Grid, Sharing, int], device: Device) -> Plan:
         strides, epilogue, shares = problem.strides, problem.epilogue, share_out(*schedule)
         tokens = operands.for_wide(problem, self.before, device)
-        finish: list[Any]
+        output, finish = epilogue.output, list[Any]([AT.c, slots.amax(epilogue), tokens.affine])
         if epilogue.is_fused:  # The scales of A's rows are applied even if it is not active.
-            output, finish = (
-                BF16,
-                [*slots.fused(problem, tokens.affine._replace(active=int(epilogue.is_affine)))],
-            )
-        else:
-            output, finish = epilogue.output, [AT.c, slots.amax(epilogue), tokens.affine]
+            scaling = tokens.affine._replace(active=int(epilogue.is_affine))
+            output, finish = BF16, list(slots.fused(problem, scaling))
         partials, line = WORKSPACE + tokens.workspace_bytes, tokens.strides.line
         work = Work(OUTPUTS.index(output), line, partials, tokens.strides, strides.b, strides.c)
         gemm = (self.gemm, tokens.address, AT.b, AT.sfb, *finish, slots.sizes(problem), work, shares)
