@@ -1,7 +1,7 @@
 """From a kernel's config to a shared library. Only a cache miss imports this module, and with it the DSL.
 
 A config names a module with two functions: `kernel`, and `launch(config, ...)`, whose annotations
-give the types of its run-time arguments.
+give the types of its run-time arguments. A config's `argument_types` has those that depend on it.
 """
 
 import importlib
@@ -75,6 +75,7 @@ def trace(config: KernelConfig, arch: str, folder: Path) -> Traced:
     """Compile for `arch` into files in `folder`. This needs no GPU."""
     module = importlib.import_module(config.module)
     _, *parameters = inspect.signature(module.launch).parameters.values()
+    types = {each.name: each.annotation for each in parameters} | getattr(config, "argument_types", {})
     options = (cute.EnableTVMFFI, cute.GPUArch(arch), cute.KeepPTX, cute.KeepCUBIN, DumpDir(str(folder)))
     host_object = folder / "kernel.o"
     with _DSL_LOCK:
@@ -82,7 +83,7 @@ def trace(config: KernelConfig, arch: str, folder: Path) -> Traced:
             function.set_name_prefix(
                 f"gemm_amax_{config.name}", remove_cutlass_symbol=True, keep_mangled_name=False
             )
-        arguments = (_placeholder(p.annotation) for p in parameters)
+        arguments = map(_placeholder, types.values())
         compiled = cute.compile[options](
             module.launch, config, *arguments, trace_finalize_hooks=_keep_carveout
         )

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
@@ -17,10 +16,10 @@ from gemm_amax._core.route import Candidate
 from gemm_amax._routes import operands, slots, static
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.static import Shape
-from gemm_amax_kernels.config.arguments import Bytes, Schedule, Sizes, Strides
-from gemm_amax_kernels.config.dense import BF16_BYTES, GemmConfig
+from gemm_amax_kernels.config.arguments import Bytes, Layout, Matrix, Schedule, Sizes, Strides
+from gemm_amax_kernels.config.dense import BF16_BYTES, DenseConfig
 from gemm_amax_kernels.config.formats import BF16, E4M3, ceil_div
-from gemm_amax_kernels.config.fused import FusedDenseConfig
+from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.narrow import GroupwiseWeights
 from gemm_amax_kernels.config.passes import NO_TILES, DecodeConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, BothConfig, RowsArguments, RowsConfig, RowsOutput
@@ -37,15 +36,15 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     if b.deepspeed:
         decode = DecodeConfig(GroupwiseWeights(b.deepspeed.byte), output, has_a=False)
         yield from (
-            Decoded("dense deepspeed", each, GemmConfig(output, each, output), decode) for each in widths
+            Decoded("dense deepspeed", each, DenseConfig(output, each, output), decode) for each in widths
         )
     elif kind.is_basic and not kind.frugal and (a.blocking == b.blocking or a == operands.IN_PLACE):
         yield from (
-            Decoded("dense", each, GemmConfig(output, each), DecodeConfig(kind.blocking)) for each in widths
+            Decoded("dense", each, DenseConfig(output, each), DecodeConfig(kind.blocking)) for each in widths
         )
     if E4M3 in operands.mma_types(kind) and not kind.groups:
         is_fused = kind.epilogue.is_fused
-        gemm = FusedDenseConfig() if is_fused else GemmConfig(output, _WIDTHS[0], E4M3)
+        gemm = DenseConfig(None if is_fused else output, _WIDTHS[0], E4M3, epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN)
         passes = operands.rows_pass(a, E4M3), operands.rows_pass(b, E4M3)
         for has_one_pass in (True, False) if a.blocking and not kind.frugal else (False,):
             yield Folded(
@@ -84,7 +83,7 @@ class Decoded:
 
     name: str
     tile: int
-    gemm: GemmConfig
+    gemm: DenseConfig
     decode: DecodeConfig
     takes_a_bound = False
 
@@ -112,9 +111,9 @@ class Decoded:
         buffers = (AT.a, AT.b, AT.sfa, AT.sfb, WORKSPACE, b, *slots.amax_to_prepare(epilogue))
         shape = (Sizes(decoded_m, n, k, l), *problem.layouts, a_strides, b_strides)
         decode = (self.decode, *buffers, *shape, run)
-        finish = (AT.c, slots.amax(epilogue), slots.affine(epilogue))
-        tiles = _schedule(sizes, self.tile, cluster, device)
-        gemm = (self.gemm, a, b, NULL, *finish, sizes, a_strides, b_strides, problem.strides.c, tiles)
+        matrices = Matrix(Bytes(a), NULL, Layout(a_strides)), Matrix(Bytes(b), NULL, Layout(b_strides))
+        finish = slots.finish(problem, slots.affine(epilogue))
+        gemm = (self.gemm, *matrices, finish, sizes, _schedule(sizes, self.tile, cluster, device))
         return Launches(device, [decode, gemm], l * (decoded_m + n) * line)
 
 
@@ -123,7 +122,7 @@ class Folded:
     """`precision="fast"` for very many rows. Both operands are folded to e4m3, B a slab at a time."""
 
     name: str
-    gemm: GemmConfig
+    gemm: DenseConfig
     fold_a: RowsConfig
     fold_b: RowsConfig
     has_one_pass: bool
@@ -171,11 +170,9 @@ class Folded:
         return [(self.kernels[0], of_a, of_b, *amax, self.fold_b.spread(l * (m + rows), k, device.sm_count))]
 
     def plan(self, problem: GemmProblem, cluster: Shape, device: Device) -> Plan:
-        (m, n, k, l), slab, epilogue = problem.sizes, self._slab_rows(problem), problem.epilogue
-        launches, a, a_strides, affine, used = operands.by_rows(
-            problem, self.fold_a, NATURAL_ORDER, device.sm_count
-        )
-        line = a_strides.line
+        (m, n, k, l), slab = problem.sizes, self._slab_rows(problem)
+        tokens = operands.by_rows(problem, self.fold_a, NATURAL_ORDER, device.sm_count)
+        launches, line, used = tokens.launches, tokens.strides.line, tokens.workspace_bytes
         target = RowsOutput(WORKSPACE + used, WORKSPACE + used + l * slab * line, NATURAL_ORDER)
         for first in range(0, n, slab):
             rows = min(slab, n - first)
@@ -184,13 +181,9 @@ class Folded:
             elements = AT.b + first * problem.strides.b.line
             scales = AT.sfb + layouts.blocked_bytes(1, first, k // problem.blocking.size)
             of_b = RowsArguments(elements, scales, NULL, Sizes(rows, n, k, l), problem.layouts[1], target)
-            shape = (Sizes(slots.sizes(problem).m, rows, k, l), a_strides, Strides(line, Bytes(rows * line)))
-            if epilogue.is_fused:
-                arguments: list[Any] = [*slots.fused(problem, affine), *shape]
-            else:
-                c, scaling = AT.c + first * epilogue.output.bits // 8, slots.from_column(affine, first)
-                arguments = [c, slots.amax(epilogue), scaling, *shape, problem.strides.c]
+            b = Matrix(*target[:2], Layout(Strides(line, Bytes(rows * line))))
+            finish = slots.from_column(slots.finish(problem, tokens.affine), first)
             tiles = _schedule(Sizes(m, rows, k, l), self.tile, cluster, device)
             launches = self._fold_b(problem, launches, of_b, device)
-            launches.append((self.gemm, a, *target[:2], *arguments, tiles))
+            launches.append((self.gemm, tokens.matrix, b, finish, Sizes(slots.sizes(problem).m, rows, k, l), tiles))
         return Launches(device, launches, used + l * slab * (line + 4))

@@ -18,20 +18,14 @@ from gemm_amax._routes import operands, slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.config.arguments import Bytes
 from gemm_amax_kernels.config.formats import ATOM_ROWS, BF16, ceil_div
-from gemm_amax_kernels.config.grouped import (
-    Groups,
-    InPlaceConfig,
-    NarrowConfig,
-    NarrowFastConfig,
-    Pitches,
-    RaggedConfig,
-    RaggedWideConfig,
-    Work,
-)
-from gemm_amax_kernels.config.narrow import TILE_WEIGHTS
+from gemm_amax_kernels.config.narrow import TILE_WEIGHTS, NarrowConfig
 from gemm_amax_kernels.config.passes import ClearConfig, TableConfig, TileList, TokensConfig
 from gemm_amax_kernels.config.rows import RowsConfig
+from gemm_amax_kernels.config.schedulers import GroupedWork, Groups, Pitches
 from gemm_amax_kernels.config.weights import STEP_K
+from gemm_amax_kernels.config.wide import WideConfig
+
+GroupedConfig = NarrowConfig | WideConfig
 
 FEW_WAVES = 2  # In so few, dynamic scheduling gains nothing.
 _LAST_WAVE = 0.6  # by which dynamically scheduled CTAs end later than an even share would
@@ -65,15 +59,15 @@ def listing(table: int, groups: Groups) -> Launch:
     return TableConfig(), AT.ends, table, AT.amax, groups
 
 
-def _groups(problem: GemmProblem, gemm: RaggedConfig) -> Groups:
+def _groups(problem: GemmProblem, gemm: GroupedConfig) -> Groups:
     return Groups(problem.sizes.l, problem.sizes.m, operands.parts(problem), gemm.tile_tokens)
 
 
-def _waves(problem: GemmProblem, gemm: RaggedConfig, tiles: float, device: Device) -> float:
+def _waves(problem: GemmProblem, gemm: GroupedConfig, tiles: float, device: Device) -> float:
     return tiles * tiles_across(problem.sizes.n) / (device.sm_count * gemm.ctas_per_sm)
 
 
-def _options(problem: GemmProblem, name: str, gemm: RaggedConfig, device: Device) -> list[cost.Option]:
+def _options(problem: GemmProblem, name: str, gemm: GroupedConfig, device: Device) -> list[cost.Option]:
     """The one schedule, or none for sizes that the kernel cannot take."""
     (m, n, k, experts), groups = problem.sizes, _groups(problem, gemm)
     counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * tiles_across(n))
@@ -82,7 +76,7 @@ def _options(problem: GemmProblem, name: str, gemm: RaggedConfig, device: Device
     ):
         return []
     tiles, width, row = likely_tiles(groups), gemm.tile_tokens, f"{name} {gemm.tile_tokens}"
-    if isinstance(gemm, (NarrowFastConfig, RaggedWideConfig)):
+    if gemm.is_fast or isinstance(gemm, WideConfig):
         width = next((each for each in gemm.widths if each >= m / tiles), width)
     # Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used.
     if isinstance(gemm, NarrowConfig) and gemm.ctas_per_sm == 2 and problem.strides.b.line % gemm.fetch_bytes:
@@ -94,14 +88,14 @@ def _options(problem: GemmProblem, name: str, gemm: RaggedConfig, device: Device
 
 
 def _product(
-    problem: GemmProblem, gemm: RaggedConfig, tokens: operands.Tokens, groups_at: int, device: Device
+    problem: GemmProblem, gemm: GroupedConfig, tokens: operands.Tokens, table: int, device: Device, *own: int
 ) -> Launch:
-    groups, across, strides = _groups(problem, gemm), tiles_across(problem.sizes.n), tokens.strides
+    """`own` is the rest of the work of a kernel that makes its own table."""
+    groups, across = _groups(problem, gemm), tiles_across(problem.sizes.n)
     ctas = min(groups.most_tiles * across, device.sm_count * gemm.ctas_per_sm)
-    work = Work(ctas, across, groups.parts, strides.line, strides, problem.strides.b, pitches(problem))
-    # The scales of A's rows are applied even if it is not active.
-    epilogue = slots.fused(problem, tokens.affine._replace(active=int(problem.epilogue.is_affine)))
-    return gemm, tokens.address, AT.b, AT.sfb, groups_at, *epilogue, problem.sizes, work
+    work = GroupedWork(Bytes(table), ctas, across, groups.parts, tokens.strides.line, pitches(problem), *own)
+    finish = slots.finish(problem, tokens.terms(problem))
+    return gemm, tokens.matrix, slots.weights(problem), finish, problem.sizes, work
 
 
 @dataclass(frozen=True)
@@ -109,7 +103,7 @@ class Listed:
     """A first launch lists the tiles. It is also the pass over A, if there is one."""
 
     name: str
-    gemm: RaggedConfig
+    gemm: GroupedConfig
     rewriting: TokensConfig | RowsConfig | None
     most_mean_rows: float = math.inf  # of a group
     takes_a_bound = False
@@ -152,7 +146,7 @@ class InPlace:
     """Each CTA lists the tiles in its shared memory, and reorders A on its way."""
 
     name: str
-    gemm: InPlaceConfig
+    gemm: NarrowConfig
     tile, takes_a_bound = 8, False
 
     @property
@@ -165,9 +159,9 @@ class InPlace:
         return cost.total(options, [], device) if options else None
 
     def plan(self, problem: GemmProblem, schedule: None, device: Device) -> Plan:
-        product = _product(problem, self.gemm, operands.in_place(problem), AT.ends, device)
         waves = _waves(problem, self.gemm, likely_tiles(_groups(problem, self.gemm)), device)
         counter = WORKSPACE if waves > FEW_WAVES else NULL
         clearing = [(ClearConfig(), AT.amax, counter)] if problem.epilogue.amax or counter else []
         follows = int(bool(problem.groups and problem.groups.follows_a_product))
-        return Launches(device, [*clearing, (*product, counter, follows)], _COUNTER_BYTES if counter else 0)
+        product = _product(problem, self.gemm, operands.in_place(problem), AT.ends, device, counter, follows)
+        return Launches(device, [*clearing, product], _COUNTER_BYTES if counter else 0)

@@ -13,19 +13,19 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, operands, slots
-from gemm_amax._routes.slots import AT
-from gemm_amax_kernels.config.formats import E4M3, OUTPUTS, ceil_div
-from gemm_amax_kernels.config.grouped import InPlaceConfig, NarrowConfig, NarrowFastConfig
+from gemm_amax_kernels.config.formats import E4M3, ceil_div
+from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.narrow import (
+    FAST_TILE_TOKENS,
     IN_PLACE_TILE_TOKENS,
     MAX_SPLITS,
     PORTABLE_TILE_TOKENS,
     TILE_TOKENS,
     TILE_WEIGHTS,
     GroupwiseWeights,
-    StreamConfig,
-    Work,
+    NarrowConfig,
 )
+from gemm_amax_kernels.config.schedulers import Scheduler, SplitKWork
 from gemm_amax_kernels.config.weights import STEP_K
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
@@ -33,13 +33,14 @@ _MOST_ROWS_ON_MMA_SYNC = 128
 # With more tiles of tokens than this, and several waves, a larger tile always wins.
 FEW_TILES, _SEVERAL_WAVES = 8, 4
 _ANY_ROWS = 2**63
+_grouped_config = functools.partial(NarrowConfig, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
 
 
 def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[GemmProblem]]:
     if kind.b.deepspeed:
         decoder = GroupwiseWeights(kind.b.deepspeed.byte)
         for tile in () if mma_sync else TILE_TOKENS:
-            gemm = StreamConfig(decoder, tile, kind.a.number)
+            gemm = NarrowConfig(decoder, tile, kind.a.number)
             yield SplitK("narrow deepspeed", tile, gemm, None, tile == TILE_TOKENS[-1])
     elif not kind.is_basic:
         yield from _grouped_on_mma_sync(kind) if mma_sync else _grouped(kind)
@@ -50,10 +51,10 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
         weights, suffix = operands.weights(kind), ", mma.sync" * mma_sync
         tiles, most = (PORTABLE_TILE_TOKENS, _MOST_ROWS_ON_MMA_SYNC) if mma_sync else (TILE_TOKENS, _ANY_ROWS)
         for tile in tiles:
-            gemm = StreamConfig(weights, tile, portable=mma_sync)
+            gemm = NarrowConfig(weights, tile, portable=mma_sync)
             yield SplitK(f"narrow{suffix}", tile, gemm, operands.narrow_pass(kind), tile == tiles[-1], most)
         for tile in IN_PLACE_TILE_TOKENS if kind.a == operands.IN_PLACE else ():
-            gemm = StreamConfig(weights, tile, portable=mma_sync, in_place=True)
+            gemm = NarrowConfig(weights, tile, portable=mma_sync, in_place=True)
             yield SplitK(f"narrow in place{suffix}", tile, gemm, None, True, IN_PLACE_TILE_TOKENS[-1])
 
 
@@ -70,18 +71,19 @@ def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     weights, reordering = operands.weights(kind), operands.narrow_pass(kind)
     pairings = ((False, ""), (True, " paired"))
     for paired, suffix in pairings if kind.a == operands.IN_PLACE else ():
-        yield grouped.InPlace(f"grouped narrow in place{suffix}", InPlaceConfig(weights, 8, two_crews=paired))
+        gemm = _grouped_config(weights, 8, in_place=True, two_crews=paired)
+        yield grouped.InPlace(f"grouped narrow in place{suffix}", gemm)
     for tile in (8, 16, 32, 48, 64):
-        yield grouped.Listed("grouped narrow", NarrowConfig(weights, tile), reordering)
-    yield grouped.Listed("grouped narrow paired", NarrowConfig(weights, 8, two_crews=True), reordering)
+        yield grouped.Listed("grouped narrow", _grouped_config(weights, tile), reordering)
+    yield grouped.Listed("grouped narrow paired", _grouped_config(weights, 8, two_crews=True), reordering)
     for paired, suffix in pairings if kind.groups and E4M3 in operands.mma_types(kind) else ():
-        gemm = NarrowFastConfig(weights, two_crews=paired)
+        gemm = _grouped_config(weights, FAST_TILE_TOKENS, E4M3, two_crews=paired)
         yield grouped.Listed(f"grouped narrow fast{suffix}", gemm, operands.rows_pass(kind.a, E4M3))
 
 
 def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     for tile in (8, 16, 32):
-        gemm = NarrowConfig(operands.weights(kind), tile, portable=True)
+        gemm = _grouped_config(operands.weights(kind), tile, portable=True)
         yield grouped.Listed(
             "grouped narrow, mma.sync", gemm, operands.narrow_pass(kind), _MOST_ROWS_ON_MMA_SYNC
         )
@@ -112,7 +114,7 @@ class SplitK:
 
     name: str
     tile: int
-    gemm: StreamConfig
+    gemm: NarrowConfig
     before: KernelConfig | None
     has_any_tiles: bool  # or it is left out where a larger tile must win, so that a new M is quick to plan
     most_rows: int = _ANY_ROWS
@@ -148,12 +150,9 @@ class SplitK:
         return cost.total(splits_of_k(f"{self.name} {self.tile}", *counts, device), before, device)
 
     def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:
-        strides, epilogue = problem.strides, problem.epilogue
-        tokens = operands.for_narrow(problem, self.before)
-        parts, output = operands.parts(problem) if self.before else 1, OUTPUTS.index(epilogue.output)
-        run = problem.b.deepspeed.run if problem.b.deepspeed else 0
-        work = Work(splits, parts, run, output, tokens.strides, strides.b, strides.c)
-        buffers = (tokens.address, AT.b, AT.sfb, AT.c, slots.amax(epilogue))
-        gemm = (self.gemm, *buffers, tokens.affine, slots.sizes(problem), work)
-        cleared = 0 if self.before else slots.amax_to_clear(epilogue)
+        tokens, deepspeed = operands.for_narrow(problem, self.before), problem.b.deepspeed
+        work = SplitKWork(splits, operands.parts(problem) if self.before else 1, deepspeed.run if deepspeed else 0)
+        finish = slots.finish(problem, tokens.affine)
+        gemm = (self.gemm, tokens.matrix, slots.weights(problem), finish, slots.sizes(problem), work)
+        cleared = 0 if self.before else slots.amax_to_clear(problem.epilogue)
         return Launches(device, [*tokens.launches, gemm], tokens.workspace_bytes, cleared)

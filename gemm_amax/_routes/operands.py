@@ -10,7 +10,7 @@ from gemm_amax._core import cost
 from gemm_amax._core.problem import GemmProblem, Operand
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
-from gemm_amax_kernels.config.arguments import Affine, Bytes, Strides
+from gemm_amax_kernels.config.arguments import Affine, Bytes, Layout, Matrix, Strides
 from gemm_amax_kernels.config.formats import BF16, E4M3, F16, FORMATS, WIDE, Number, ceil_div
 from gemm_amax_kernels.config.passes import NO_TILES, TokensConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsArguments, RowsConfig, RowsOutput
@@ -38,6 +38,14 @@ class Tokens(NamedTuple):
     strides: Strides
     affine: Affine
     workspace_bytes: int
+
+    @property
+    def matrix(self) -> Matrix:
+        return Matrix(Bytes(self.address), NULL, Layout(self.strides))
+
+    def terms(self, problem: GemmProblem) -> Affine:
+        """For a fused epilogue of the narrow or wide loop. It applies the rows' scales even if not active."""
+        return self.affine._replace(active=int(problem.epilogue.is_affine))
 
 
 def mma_types(kind: GemmProblem) -> list[Number]:

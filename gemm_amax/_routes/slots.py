@@ -4,9 +4,9 @@ import functools
 
 from api_base import launches
 from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, GemmProblem
-from gemm_amax_kernels.config.arguments import Activation, Affine, Bytes, ScaleRule, Sizes
+from gemm_amax_kernels.config.arguments import Affine, Bytes, Finish, Matrix, ScaleRule, Sizes, Target
 from gemm_amax_kernels.config.formats import K_GRANULE, OUTPUTS, Rounding
-from gemm_amax_kernels.config.grouped import LANE_COLUMNS, Target
+from gemm_amax_kernels.config.narrow import LANE_COLUMNS
 
 AT = Buffers(*launches.addresses(len(Buffers._fields)))
 NULL = Bytes(0)
@@ -17,7 +17,7 @@ def sizes(problem: GemmProblem) -> Sizes:
     return problem.sizes._replace(m=AT.ends) if problem.m_is_a_bound else problem.sizes
 
 
-def amax(epilogue: Epilogue) -> int:
+def amax(epilogue: Epilogue) -> Bytes:
     return AT.amax if epilogue.amax else NULL
 
 
@@ -49,14 +49,16 @@ def affine(epilogue: Epilogue) -> Affine:
     )
 
 
-def from_column(whole: Affine, column: int) -> Affine:
-    """For a launch that computes one matrix from this column on."""
-    bias_bytes = OUTPUTS[whole.bias_type].bits // 8 if whole.bias else 0
-    return whole._replace(
-        b_global=Bytes(whole.b_global + 4 * whole.b_step * column),
-        alpha=Bytes(whole.alpha + 4 * whole.alpha_step * column),
-        bias=Bytes(whole.bias + bias_bytes * column),
+def from_column(whole: Finish, column: int) -> Finish:
+    """For a launch that computes one matrix from this column on, with no gate and no scales of C."""
+    terms, activation, target = whole
+    bias_bytes = OUTPUTS[terms.bias_type].bits // 8 if terms.bias else 0
+    terms = terms._replace(
+        b_global=Bytes(terms.b_global + 4 * terms.b_step * column),
+        alpha=Bytes(terms.alpha + 4 * terms.alpha_step * column),
+        bias=Bytes(terms.bias + bias_bytes * column),
     )
+    return Finish(terms, activation, target._replace(c=Bytes(target.c + column * OUTPUTS[target.output].bits // 8)))
 
 
 def can_fuse(problem: GemmProblem) -> bool:
@@ -65,12 +67,16 @@ def can_fuse(problem: GemmProblem) -> bool:
     return problem.sizes.n % granule == 0 and max(problem.sizes) <= LARGEST_COUNT
 
 
-def fused(problem: GemmProblem, scaling: Affine) -> tuple[Affine, Activation, Target]:
-    """The arguments of the fused epilogue."""
+def weights(problem: GemmProblem) -> Matrix:
+    """B, as it is stored."""
+    return Matrix(AT.b, AT.sfb, problem.layouts[1])
+
+
+def finish(problem: GemmProblem, terms: Affine) -> Finish:
     epilogue, format = problem.epilogue, problem.epilogue.format
-    c = (AT.c, problem.strides.c.line, OUTPUTS.index(epilogue.output), AT.amax)
-    if format is None:
-        return scaling, epilogue.activation, Target(*c, NULL, NULL, NULL, ScaleRule(0, 0.0, 0))
-    bound, whole = (AT.c_bound, AT.c_global) if format.has_global_scale else (NULL, NULL)
-    rule = ScaleRule.of(Rounding.UP, format.element)
-    return scaling, epilogue.activation, Target(*c, AT.sfc, bound, whole, rule)
+    target = Target(AT.c, problem.strides.c, OUTPUTS.index(epilogue.output), amax(epilogue))
+    if format:
+        target = target._replace(scales=AT.sfc, rule=ScaleRule.of(Rounding.UP, format.element))
+        if format.has_global_scale:
+            target = target._replace(bound=AT.c_bound, global_scale=AT.c_global)
+    return Finish(terms, epilogue.activation, target)

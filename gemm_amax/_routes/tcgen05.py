@@ -16,21 +16,20 @@ from gemm_amax._core.route import UNRIVALLED, Candidate
 from gemm_amax._routes import grouped, narrow, slots, static
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.static import Shape
-from gemm_amax_kernels.config.arguments import Schedule, Sizes
-from gemm_amax_kernels.config.formats import ATOM_BYTES, MXFP4, MXFP8, OUTPUTS, Blocking, ceil_div
-from gemm_amax_kernels.config.grouped import Groups
-from gemm_amax_kernels.config.narrow import Work
-from gemm_amax_kernels.config.native import NativeConfig
+from gemm_amax_kernels.config.arguments import Bytes, Matrix, Schedule, Sizes
+from gemm_amax_kernels.config.formats import ATOM_BYTES, MXFP4, MXFP8, Blocking, ceil_div
+from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.passes import PaddingConfig, RealignConfig, TableConfig
-from gemm_amax_kernels.config.swapped import TILE_TOKENS, SwappedConfig
+from gemm_amax_kernels.config.schedulers import Groups, Scheduler, SplitKWork, StaticGroupedWork, Work
 from gemm_amax_kernels.config.tcgen05 import (
     CHUNK_COLUMNS,
     CTA_ROWS,
     MMA_K_BYTES,
     PADDED_ALIGNMENT,
     STAGE_K_BYTES,
+    SWAPPED_TILE_TOKENS,
     Atoms,
-    GemmConfig,
+    Tcgen05Config,
 )
 
 TILES, GROUPED_TILES = ((256, 256), (256, 128), (128, 128)), ((128, 128), (128, 256), (256, 256))
@@ -44,15 +43,17 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     if not blocking or not (blocking == kind.b.blocking or is_mixed):
         return
     if not kind.is_basic:
-        yield from (Grouped(tile, NativeConfig(blocking, *tile, "b" * is_mixed)) for tile in GROUPED_TILES)
+        for tile in GROUPED_TILES:
+            yield Grouped(tile, Tcgen05Config(blocking, None, *tile, padded="b" * is_mixed, scheduler=Scheduler.STATIC_GROUPED, epilogue=Epilogue.FUSED))
         return
     passes, majors = [PaddingConfig()] * (blocking.bits == 4), (kind.a.k_major, kind.b.k_major)
     # Asking for a tile or a cluster shape is asking for the persistent kernel.
-    for width in TILE_TOKENS if all(majors) and kind.tiling == Tiling() else ():
-        yield Swapped(width, [*passes, gemm := SwappedConfig(blocking, width, "a" * is_mixed)], gemm.tile_k)
+    for width in SWAPPED_TILE_TOKENS if all(majors) and kind.tiling == Tiling() else ():
+        gemm = Tcgen05Config(blocking, None, CTA_ROWS, width, padded="a" * is_mixed, scheduler=Scheduler.SPLIT_K)
+        yield Swapped(width, [*passes, gemm], gemm.tile_k)
     for tile in [kind.tiling.tile] if kind.tiling.tile else TILES:
         yield Persistent(
-            tile, [*passes, GemmConfig(blocking, kind.epilogue.output, *tile, *majors, "b" * is_mixed)]
+            tile, [*passes, Tcgen05Config(blocking, kind.epilogue.output, *tile, *majors, "b" * is_mixed)]
         )
 
 
@@ -119,23 +120,24 @@ def _aligning(problem: GemmProblem, plan: Plan) -> Plan:
     return _WithAlignedWeights(plan) if _is_mixed(problem) else plan
 
 
-def _plan(problem: GemmProblem, device: Device, gemm: KernelConfig, *arguments: Any) -> Plan:
-    """For a launcher that takes the buffers, the affine epilogue, the sizes, the layouts and `arguments`."""
+def _product(problem: GemmProblem, gemm: KernelConfig, work: Work, sfa: int = AT.sfa, sfb: int = AT.sfb) -> Launch:
+    a, b = map(Matrix, (AT.a, AT.b), (Bytes(sfa), Bytes(sfb)), problem.layouts)
+    return gemm, a, b, slots.finish(problem, slots.affine(problem.epilogue)), problem.sizes, work
+
+
+def _plan(problem: GemmProblem, device: Device, gemm: KernelConfig, work: Work) -> Plan:
+    """Where K ends inside an MMA, a pass first copies the scales with their padding cleared."""
     (m, n, k, l), epilogue = problem.sizes, problem.epilogue
-
-    def product(sfa: int, sfb: int) -> Launch:
-        buffers = (AT.a, AT.b, sfa, sfb, AT.c, slots.amax(epilogue), slots.affine(epilogue))
-        return gemm, *buffers, problem.sizes, *problem.layouts, *arguments
-
     if not _ends_inside_an_mma(problem):
         return _aligning(
-            problem, Launches(device, [product(AT.sfa, AT.sfb)], 0, slots.amax_to_clear(epilogue))
+            problem, Launches(device, [_product(problem, gemm, work)], 0, slots.amax_to_clear(epilogue))
         )
     blocks = ceil_div(k, _blocking(problem).size)
     a_bytes, b_bytes = (layouts.blocked_bytes(l, rows, blocks) for rows in (m, n))
     atoms = Atoms(a_bytes // ATOM_BYTES, b_bytes // ATOM_BYTES, blocks)
     clearing = (PaddingConfig(), AT.sfa, AT.sfb, WORKSPACE, *slots.amax_to_prepare(epilogue), atoms)
-    return Launches(device, [clearing, product(WORKSPACE, WORKSPACE + a_bytes)], a_bytes + b_bytes)
+    product = _product(problem, gemm, work, WORKSPACE, WORKSPACE + a_bytes)
+    return Launches(device, [clearing, product], a_bytes + b_bytes)
 
 
 @dataclass(frozen=True)
@@ -157,10 +159,7 @@ class Swapped:
         return UNRIVALLED if fits and (self.tile < CTA_ROWS or self._splits(problem, device) > 1) else None
 
     def plan(self, problem: GemmProblem, schedule: None, device: Device) -> Plan:
-        work = Work(
-            self._splits(problem, device), 1, 0, OUTPUTS.index(problem.epilogue.output), *problem.strides
-        )
-        return _plan(problem, device, self.kernels[-1], work)
+        return _plan(problem, device, self.kernels[-1], SplitKWork(self._splits(problem, device)))
 
 
 @dataclass(frozen=True)
@@ -182,7 +181,7 @@ class Persistent:
                 f"{device} cannot run a cluster of {cluster}: choose a smaller cluster_shape_mn"
             )
         tiles = static.schedule(problem.sizes, (CTA_ROWS, self.tile[1]), cluster, clusters)
-        return _plan(problem, device, self.kernels[-1], problem.strides.c, tiles)
+        return _plan(problem, device, self.kernels[-1], tiles)
 
 
 @dataclass(frozen=True)
@@ -190,7 +189,7 @@ class Grouped:
     """Three launches: a table of tiles, the scales of A for those tiles, and the product."""
 
     tile: Shape
-    gemm: NativeConfig
+    gemm: Tcgen05Config
     name, takes_a_bound = "grouped tcgen05", False
 
     @property
@@ -223,13 +222,12 @@ class Grouped:
         tiles = Schedule(
             *cluster, min(count, resident_clusters(device, cluster)), groups.most_tiles, across, count
         )
-        table, sfa, scale_rows = WORKSPACE + scale_bytes, AT.sfa, problem.sizes.m
+        table, sfa, scale_rows = WORKSPACE + scale_bytes, int(AT.sfa), problem.sizes.m
         launches = [grouped.listing(table, groups)]
         if scale_bytes:
             sfa, scale_rows = WORKSPACE, groups.most_tiles * self.tile[0]
             blocks = problem.sizes.k // _blocking(problem).size
             launches.append((RealignConfig(), AT.sfa, table, sfa, groups, blocks, scale_bytes // ATOM_BYTES))
-        epilogue = (*slots.fused(problem, slots.affine(problem.epilogue)), grouped.pitches(problem))
-        shape = (problem.sizes, *problem.layouts, scale_rows, tiles)
-        launches.append((self.gemm, AT.a, AT.b, sfa, AT.sfb, table, *epilogue, *shape))
+        work = StaticGroupedWork(Bytes(table), scale_rows, grouped.pitches(problem), tiles)
+        launches.append(_product(problem, self.gemm, work, sfa))
         return _aligning(problem, Launches(device, launches, scale_bytes + groups.table_bytes))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
@@ -13,19 +13,18 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, operands, slots
-from gemm_amax._routes.slots import AT
-from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, OUTPUTS, ceil_div
-from gemm_amax_kernels.config.fused import FusedWideConfig
-from gemm_amax_kernels.config.grouped import RaggedWideConfig
+from gemm_amax_kernels.config.arguments import Bytes
+from gemm_amax_kernels.config.formats import E2M1, E4M3, ceil_div
+from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.rows import RowsConfig
+from gemm_amax_kernels.config.schedulers import Scheduler, Shares, StreamKWork
 from gemm_amax_kernels.config.wide import (
+    GROUPED_TILE_TOKENS,
     PAIR,
     STEP_K,
     TILE_TOKENS,
     TILE_WEIGHTS,
-    Shares,
     WideConfig,
-    Work,
     partial_bytes,
 )
 
@@ -45,11 +44,12 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
             operands.wide_pass(kind, mma),
         )
         if kind.groups:
-            yield grouped.Listed(f"grouped {name}", RaggedWideConfig(weights, operand=mma), before)
+            gemm = WideConfig(weights, GROUPED_TILE_TOKENS, mma, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
+            yield grouped.Listed(f"grouped {name}", gemm, before)
             continue
         stores = _stores(kind)
         for tile in TILE_TOKENS:
-            gemm = (FusedWideConfig if is_fused else WideConfig)(weights, tile, mma)
+            gemm = WideConfig(weights, tile, mma, epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN)
             rows = (f"{name} fp{kind.b.number.bits} {tile}", *stores)
             yield StreamK("fused " * is_fused + name, tile, gemm, before, rows)
 
@@ -141,15 +141,11 @@ class StreamK:
         return cost.total(options, before, device)
 
     def plan(self, problem: GemmProblem, schedule: tuple[Grid, Sharing, int], device: Device) -> Plan:
-        strides, epilogue, shares = problem.strides, problem.epilogue, share_out(*schedule)
+        epilogue, shares = problem.epilogue, share_out(*schedule)
         tokens = operands.for_wide(problem, self.before, device)
-        output, finish = epilogue.output, list[Any]([AT.c, slots.amax(epilogue), tokens.affine])
-        if epilogue.is_fused:  # The scales of A's rows are applied even if it is not active.
-            scaling = tokens.affine._replace(active=int(epilogue.is_affine))
-            output, finish = BF16, list(slots.fused(problem, scaling))
-        partials, line = WORKSPACE + tokens.workspace_bytes, tokens.strides.line
-        work = Work(OUTPUTS.index(output), line, partials, tokens.strides, strides.b, strides.c)
-        gemm = (self.gemm, tokens.address, AT.b, AT.sfb, *finish, slots.sizes(problem), work, shares)
+        work = StreamKWork(tokens.strides.line, Bytes(WORKSPACE + tokens.workspace_bytes), shares)
+        finish = slots.finish(problem, tokens.terms(problem) if epilogue.is_fused else tokens.affine)
+        gemm = (self.gemm, tokens.matrix, slots.weights(problem), finish, slots.sizes(problem), work)
         workspace_bytes = tokens.workspace_bytes + shares.sharers * PAIR * partial_bytes(self.tile)
         cleared = 0 if self.before else slots.amax_to_clear(epilogue)
         return Launches(device, [*tokens.launches, gemm], workspace_bytes, cleared)

@@ -7,7 +7,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint16
 
 from gemm_amax_kernels.arch import ptx
 from gemm_amax_kernels.config.formats import E8M0
-from gemm_amax_kernels.config.tcgen05 import CHUNK_COLUMNS, TENSOR_MEMORY_COLUMNS, MainLoop, OperandTile
+from gemm_amax_kernels.config.tcgen05 import CHUNK_COLUMNS, TENSOR_MEMORY_COLUMNS, OperandTile, Tcgen05Config
 
 LANE = 1 << 16
 _SWIZZLE_CODES = {16: 0, 64: 4, 128: 2}  # by the bytes of a line; lines of 16 are not swizzled
@@ -50,7 +50,7 @@ def operand_descriptor(address: Int32, tile: OperandTile, step: int) -> Int64:
     return _matrix_descriptor(address, step * tile.bytes_per_mma, tile.line_bytes, panel_bytes)
 
 
-def instruction_descriptor(config: MainLoop, a_is_e5m2: Int32, b_is_e5m2: Int32) -> Int32:
+def instruction_descriptor(config: Tcgen05Config, a_is_e5m2: Int32, b_is_e5m2: Int32) -> Int32:
     a_type, b_type = (
         _E2M1_CODE if config.blocking.bits == 4 else _PADDED_E2M1_CODE if tile.is_padded else is_e5m2
         for tile, is_e5m2 in ((config.a_tile, a_is_e5m2), (config.b_tile, b_is_e5m2))
@@ -72,7 +72,7 @@ def copy_scale_atom(tmem: Int32, scales: Int32, offset: int, ctas: int) -> None:
 
 
 def mma(
-    config: MainLoop,
+    config: Tcgen05Config,
     acc: Int32,
     operands: tuple[Int64, Int64],
     scales: tuple[Int32, Int32],

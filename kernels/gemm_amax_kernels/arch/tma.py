@@ -104,8 +104,8 @@ def evict_normal() -> Int64:
     return ptx.compute(Int64, "createpolicy.fractional.L2::evict_normal.b64 $0;")
 
 
-def prefetch(*maps: TensorMap) -> None:
-    for tensor_map in maps:
+def prefetch(*maps: TensorMap | None) -> None:
+    for tensor_map in (each for each in maps if each is not None):
         ptx.emit("prefetch.tensormap [$0];", tensor_map.get_ptr())
 
 

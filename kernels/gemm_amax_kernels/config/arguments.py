@@ -20,6 +20,10 @@ class Sizes(NamedTuple):
     k: int
     l: int
 
+    def as_one_matrix(self) -> "Sizes":
+        """A grouped kernel's sizes have all rows of A, one expert's N, and E as L."""
+        return Sizes(self.m, self.l * self.n, self.k, type(self.l)(1))
+
 
 class Strides(NamedTuple):
     """From one contiguous line of a matrix to the next, and from one matrix of a batch to the next."""
@@ -32,8 +36,16 @@ class Layout(NamedTuple):
     """How A or B is stored."""
 
     strides: Strides
-    k_major: int
-    is_e5m2: int
+    k_major: int = 1
+    is_e5m2: int = 0
+
+
+class Matrix(NamedTuple):
+    """A or B, as a GEMM gets it. An operand that a pass has decoded has no `scales`, or one for each row."""
+
+    elements: Bytes
+    scales: Bytes
+    layout: Layout
 
 
 class Affine(NamedTuple):
@@ -80,6 +92,27 @@ class ScaleRule(NamedTuple):
         return cls(
             rounding.offset(element), rounding.largest_for_byte_zero(element), rounding.infinity_byte(element)
         )
+
+
+class Target(NamedTuple):
+    """Where C goes. With `scales` it is quantized: by `rule`, or as NVFP4 if there is a `bound` on it."""
+
+    c: Bytes
+    strides: Strides
+    output: int  # an index into `formats.OUTPUTS`
+    amax: Bytes  # may be null
+    scales: Bytes = Bytes(0)
+    bound: Bytes = Bytes(0)
+    global_scale: Bytes = Bytes(0)
+    rule: ScaleRule = ScaleRule(0, 0.0, 0)
+
+
+class Finish(NamedTuple):
+    """An epilogue's arguments. A plain one has no activation, and does not quantize."""
+
+    terms: Affine
+    activation: Activation
+    target: Target
 
 
 class Schedule(NamedTuple):

@@ -1,16 +1,18 @@
-"""What is fixed when the streaming kernels are compiled, and the shared-memory plan that follows from it."""
+"""What is fixed when the narrow kernel is compiled, and the shared-memory plan that follows from it."""
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-from gemm_amax_kernels.config.arguments import Strides
-from gemm_amax_kernels.config.formats import BF16, Number, WeightByte
-from gemm_amax_kernels.config.weights import STEP_K, ScaledWeights
+from gemm_amax_kernels.config.formats import BF16, E4M3, Number, WeightByte
+from gemm_amax_kernels.config.gemm import GemmConfig
+from gemm_amax_kernels.config.schedulers import ENTRY_BYTES, Scheduler
+from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, STEP_K, ScaledWeights
 
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (8, 16, 32, 64, 128)
 PORTABLE_TILE_TOKENS = (8, 16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
 IN_PLACE_TILE_TOKENS = (8, 16, 32)  # for more, reordering costs more than the launch that it saves
+LANE_COLUMNS = TILE_WEIGHTS // 32  # of C, which a lane stores at once
 CREW_WARPS = 8  # 16 rows of the tile each
 MAX_SPLITS = 8  # the largest cluster that every GPU can run
 # Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
@@ -18,18 +20,9 @@ SUMS_PITCH = 4 * (TILE_WEIGHTS + 4)
 # Less than a CTA could have, so that a few CTAs of the tokens kernel fit on the same SM.
 SHARED_BYTES, BARRIER_BYTES = 224 * 1024, 512
 SMALL_SHARED_BYTES = 99 * 1024  # all that SM120 gives a CTA, and under half of any other SM
-
-
-class Work(NamedTuple):
-    """Run-time arguments. A token takes `parts` rows of the token matrix, whose products are added."""
-
-    splits: int
-    parts: int
-    group: int  # of `GroupwiseWeights`
-    output: int  # an index into `formats.OUTPUTS`
-    token_strides: Strides
-    weight_strides: Strides
-    c_strides: Strides
+_SM_SHARED_BYTES = 228 * 1024  # on Hopper
+OWN_TABLE_BYTES = 1024 * ENTRY_BYTES
+FAST_TILE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -48,13 +41,21 @@ class GroupwiseWeights:
     def name(self) -> str:
         return f"groupwise_{self.byte.value}"
 
+    def gain_as(self, operand: Number) -> int:
+        return self.gain
+
 
 @dataclass(frozen=True)
-class StreamConfig:
+class NarrowConfig(GemmConfig):
     """Shared memory holds, in order: the stages' tokens, their weights, their scales, and the barriers.
 
-    At the end, the CTA's sums take the place of the stages. A `portable` kernel runs on every architecture:
-    it has no wgmma, and fits SM120's shared memory. One that is `in_place` reads the caller's bfloat16 A.
+    Under split-K, the CTA's sums take the place of the stages at the end. A grouped kernel keeps its stages
+    from tile to tile, so the sums follow the barriers, and then its own table of tiles or the folding table.
+
+    A `portable` kernel runs on every architecture: it has no wgmma, and fits SM120's shared memory. One that
+    is `in_place` reads the caller's bfloat16 A. In a grouped kernel, a second CTA on the SM does what a
+    second crew would, and also hides the first one's epilogue. `two_crews` are quicker if the tiles are few,
+    or if their rows end inside a fetch of L2's.
     """
 
     weights: ScaledWeights | GroupwiseWeights
@@ -62,23 +63,49 @@ class StreamConfig:
     operand: Number = BF16
     portable: bool = False
     in_place: bool = False
+    two_crews: bool = False
+    scheduler: Scheduler = field(default=Scheduler.SPLIT_K, kw_only=True)
 
-    module: ClassVar[str] = "gemm_amax_kernels.gemm.narrow"
-    all_lanes_arrive: ClassVar[bool] = False  # when a stage is free again
+    mainloop: ClassVar[str] = "narrow"
+    tile_k: ClassVar[int] = STEP_K
+    widths: ClassVar[tuple[int, ...]] = (16, 24, 32, 40, 48, 64)  # of the fast loop
 
     @property
-    def name(self) -> str:
-        variant = "_portable" * self.portable + "_in_place" * self.in_place
-        return f"stream_{self.weights.name}_{self.operand.name}_{self.tile_tokens}{variant}"
+    def options(self) -> str:
+        variant = "_portable" * self.portable + "_in_place" * self.in_place + "_two_crews" * self.two_crews
+        return f"{self.weights.name}_{self.operand.name}_{self.tile_tokens}{variant}"
+
+    @property
+    def is_fast(self) -> bool:
+        return self.operand == E4M3
+
+    @property
+    def gain(self) -> int:
+        """The sums are this many powers of two too small."""
+        return self.weights.gain_as(self.operand)
 
     @property
     def uses_wgmma(self) -> bool:
         return not self.portable and self.tile_tokens > 8
 
     @property
+    def has_own_table(self) -> bool:
+        """So that no launch need come before it."""
+        return self.is_grouped and self.in_place
+
+    @property
+    def producers_come_first(self) -> bool:
+        return self.has_own_table
+
+    @property
     def crews(self) -> int:
         """Crews take the steps in turn. Unless the MMAs are wide, one crew cannot keep the SM issuing."""
-        return 2 if self.tile_tokens <= 16 else 1
+        return 1 + (self.two_crews if self.is_grouped else self.tile_tokens <= 16)
+
+    @property
+    def ctas_per_sm(self) -> int:
+        """Exact tiles of over 48 tokens lack the registers for two."""
+        return 2 if self.is_grouped and self.crews == 1 and (self.is_fast or self.tile_tokens <= 48) else 1
 
     @property
     def math_warps(self) -> int:
@@ -89,6 +116,40 @@ class StreamConfig:
         return 4 if self.in_place else 0
 
     @property
+    def helper_warps(self) -> int:
+        """Those that fill a part of each stage: reordered tokens, or scales that TMA cannot copy."""
+        return self.reordering_warps + isinstance(self.weights, GroupwiseWeights)
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.math_warps + 1 + self.helper_warps)
+
+    @property
+    def note_readers(self) -> int:
+        return self.math_warps + self.helper_warps
+
+    @property
+    def is_streamed(self) -> bool:
+        """The fast loop is quicker if L2 does not fetch ahead."""
+        return not self.is_fast
+
+    @property
+    def fetch_bytes(self) -> int:
+        """What L2 fetches of a weight at a time."""
+        return 256 if self.is_streamed else 128
+
+    @property
+    def box_tokens(self) -> int:
+        return 32 if self.is_fast else self.tile_tokens
+
+    @property
+    def batch_lines(self) -> int:
+        """Of sums, which pass through shared memory at a time: what the registers have room for."""
+        if self.is_fast:
+            return 16 * self.crews
+        return 16 if self.tile_tokens in (32, 48) else self.tile_tokens
+
+    @property
     def token_bytes(self) -> int:
         return self.tile_tokens * STEP_K * self.operand.bits // 8
 
@@ -97,19 +158,30 @@ class StreamConfig:
         return TILE_WEIGHTS * self.weights.line_bytes
 
     @property
-    def room_for_stages(self) -> int:
-        return (SMALL_SHARED_BYTES if self.portable else SHARED_BYTES) - BARRIER_BYTES
+    def sums_bytes(self) -> int:
+        """Beside the stages. A second crew's sums pass through them all at once."""
+        return self.is_grouped * (self.tile_tokens if self.two_crews else self.batch_lines) * SUMS_PITCH
+
+    @property
+    def table_bytes(self) -> int:
+        return self.has_own_table * OWN_TABLE_BYTES + self.is_fast * FOLD_TABLE_BYTES
 
     @property
     def stages(self) -> int:
-        """A multiple of `crews`, so that every lap of a stage goes to the same crew."""
-        stage_bytes = self.token_bytes + self.weight_bytes + self.weights.scale_bytes
-        return self.room_for_stages // stage_bytes // self.crews * self.crews
+        """A multiple of `crews`, so that every lap of a stage goes to the same crew.
+
+        A grouped kernel is slower with more than four a crew: they only queue up at the memory.
+        """
+        whole = SMALL_SHARED_BYTES if self.portable else SHARED_BYTES // self.ctas_per_sm
+        room = whole - BARRIER_BYTES - self.sums_bytes - self.table_bytes
+        each = room // (self.token_bytes + self.weight_bytes + self.weights.scale_bytes) // self.crews
+        return self.crews * (min(each, 4) if self.is_grouped else each)
 
     @property
     def landings(self) -> int:
-        """Barriers for the tokens on their way. Every lap of one goes to the same reordering warp."""
-        return self.stages + -self.stages % self.reordering_warps if self.in_place else 0
+        """Barriers for tokens that TMA brings to be reordered. Every lap of one goes to the same warp."""
+        is_needed = self.in_place and not self.is_grouped
+        return self.stages + -self.stages % self.reordering_warps if is_needed else 0
 
     @property
     def weight_offset(self) -> int:
@@ -124,5 +196,21 @@ class StreamConfig:
         return self.scale_offset + self.stages * self.weights.scale_bytes
 
     @property
-    def shared_bytes(self) -> int:
+    def sums_offset(self) -> int:
         return self.barrier_offset + BARRIER_BYTES
+
+    @property
+    def table_offset(self) -> int:
+        return self.sums_offset + self.sums_bytes
+
+    fold_table_offset = table_offset
+
+    @property
+    def used_bytes(self) -> int:
+        return self.table_offset + self.table_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        """No room for one more grouped CTA, or a launch that starts early would crowd the first free SMs."""
+        is_padded = self.is_grouped and not self.portable
+        return max(self.used_bytes, is_padded * _SM_SHARED_BYTES // (self.ctas_per_sm + 1))

@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.config.arguments import Bytes
 from gemm_amax_kernels.config.formats import BF16, Blocking, Number
-from gemm_amax_kernels.config.grouped import Groups
 from gemm_amax_kernels.config.narrow import GroupwiseWeights
+from gemm_amax_kernels.config.schedulers import Groups
 
 
 class TileList(NamedTuple):

@@ -1,6 +1,6 @@
 """What is fixed when a Blackwell kernel is compiled, and its plans for shared and tensor memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.config.formats import (
@@ -12,7 +12,10 @@ from gemm_amax_kernels.config.formats import (
     Number,
     ceil_div,
 )
+from gemm_amax_kernels.config.gemm import GemmConfig
+from gemm_amax_kernels.config.schedulers import Scheduler
 
+SWAPPED_TILE_TOKENS = (8, 32, 128)
 SHARED_MEMORY_BYTES = 227 * 1024
 TENSOR_MEMORY_COLUMNS = 512  # each of 128 lanes × 32 bits
 CTA_ROWS = 128  # one row of C for each lane
@@ -114,23 +117,47 @@ class TensorMemoryPlan:
         return self.a_scales(self.atoms) + atom * ATOM_COLUMNS * self.b_strips
 
 
-class MainLoop:
-    """What the configs of the tcgen05 kernels have in common. A is the operand on the MMA's side of M.
+@dataclass(frozen=True)
+class Tcgen05Config(GemmConfig):
+    """A is the operand on the MMA's side of M. Under split-K that is the weights, and the tokens are its B.
 
-    Shared memory holds, in order: elements, C's staging, scales, the columns' terms, and control.
+    Shared memory holds, in order: elements, C's staging, scales, the columns' terms, and control. Under
+    split-K, the CTA's sums take the place of the stages at the end. With no `output`, C's type is learnt at
+    run time.
     """
 
     blocking: Blocking
+    output: Number | None
     tile_m: int
     tile_n: int
     a_k_major: bool = True
     b_k_major: bool = True
     padded: str = ""  # "a" or "b", if that operand is MXFP4 under a `blocking` of MXFP8
-    reads_a_once: ClassVar[bool] = False
+    scheduler: Scheduler = field(default=Scheduler.STATIC, kw_only=True)
+
+    mainloop: ClassVar[str] = "tcgen05"
+    cta_rows: ClassVar[int] = CTA_ROWS
+    crews: ClassVar[int] = 1  # as split-K's epilogue counts its warps
+    math_warps: ClassVar[int] = EPILOGUE_WARPS
 
     @property
-    def operands_name(self) -> str:
-        return self.blocking.name + "_by_mxfp4" * bool(self.padded)
+    def options(self) -> str:
+        operands = self.blocking.name + "_by_mxfp4" * bool(self.padded)
+        if self.output is None:
+            return (
+                f"{operands}_{self.tile_n}" if self.is_swapped else f"{operands}_{self.tile_m}x{self.tile_n}"
+            )
+        majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
+        return f"{operands}_{majors}_{self.tile_m}x{self.tile_n}_{self.output.name}"
+
+    @property
+    def is_swapped(self) -> bool:
+        """Cᵀ = B·Aᵀ, since an MMA always has 128 rows, but may have as few as 8 columns."""
+        return self.scheduler is Scheduler.SPLIT_K
+
+    @property
+    def tile_tokens(self) -> int:
+        return self.tile_n if self.is_swapped else self.tile_m
 
     @property
     def ctas_per_mma(self) -> int:
@@ -171,8 +198,14 @@ class MainLoop:
         return (1 + self.b_strips) * self.strip_bytes
 
     @property
+    def box_line_bytes(self) -> int:
+        """Of C, if TMA stores it. Lines of 128 bytes would cost MXFP8 a stage, so only float32 gets them."""
+        return max(64, CHUNK_COLUMNS * self.output.bits // 8) if self.output else 0
+
+    @property
     def staging_bytes(self) -> int:
-        return 0
+        """Two boxes for each warp."""
+        return 2 * CTA_ROWS * self.box_line_bytes
 
     @property
     def stages(self) -> int:
@@ -198,34 +231,6 @@ class MainLoop:
     @property
     def shared_bytes(self) -> int:
         return self.control_offset + CONTROL_BYTES
-
-
-@dataclass(frozen=True)
-class GemmConfig(MainLoop):
-    blocking: Blocking
-    output: Number
-    tile_m: int
-    tile_n: int
-    a_k_major: bool = True
-    b_k_major: bool = True
-    padded: str = ""
-
-    module: ClassVar[str] = "gemm_amax_kernels.gemm.tcgen05"
-
-    @property
-    def name(self) -> str:
-        majors = ("k" if self.a_k_major else "m") + ("k" if self.b_k_major else "n")
-        return f"gemm_{self.operands_name}_{majors}_{self.tile_m}x{self.tile_n}_{self.output.name}"
-
-    @property
-    def box_line_bytes(self) -> int:
-        """Of C. Lines of 128 bytes would cost MXFP8 a stage, so only a chunk of float32 gets them."""
-        return max(64, CHUNK_COLUMNS * self.output.bits // 8)
-
-    @property
-    def staging_bytes(self) -> int:
-        """Two boxes for each warp."""
-        return 2 * CTA_ROWS * self.box_line_bytes
 
 
 class Atoms(NamedTuple):

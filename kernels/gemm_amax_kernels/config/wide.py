@@ -1,74 +1,70 @@
 """What is fixed when the wide kernel is compiled, and the shared-memory plan that follows from it."""
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-from gemm_amax_kernels.config.arguments import Bytes, Strides
-from gemm_amax_kernels.config.formats import ATOM_BYTES, BF16, E4M3, Number
-from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, ScaledWeights
+from gemm_amax_kernels.config.formats import ATOM_BYTES, BF16, E4M3, TERM_BYTES, Number
+from gemm_amax_kernels.config.gemm import GemmConfig
+from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
+from gemm_amax_kernels.config.schedulers import Scheduler
+from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, STEP_K, ScaledWeights
 
-TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (128, 160, 208, 256)  # each about a quarter more than the last
-STEP_K = 128
+GROUPED_TILE_TOKENS = 288  # a little over 256, so that groups of about a power of two end in no sliver
 PAIR = 2  # the CTAs of a cluster. They have the same tokens, and neighbouring weights.
 MATH_WARPS = 8  # 16 weights each
 _REGISTERS_FOR_THREE = 504  # a thread of each warpgroup together
 _SHARED_BYTES = 227 * 1024
-_BARRIER_BYTES, _LINE_BYTES = 256, 128
-
-
-class Shares(NamedTuple):
-    """Who computes what. A patch is a cluster's two tiles, and has `steps` steps along K.
-
-    The first `whole` patches go round all `clusters`. The steps of the others are laid end to end, and
-    each `gang` of the first `sharers` takes `span` of them. In a gang each has `share` steps, the first
-    `longer` have one more, and the last has all that is left: it can work on while the others write.
-    """
-
-    clusters: int
-    token_tiles: int
-    weight_pairs: int
-    steps: int
-    whole: int
-    sharers: int
-    gang: int
-    span: int
-    share: int
-    longer: int
-    band: int
-
-
-class Work(NamedTuple):
-    """Run-time arguments. `partials` has `partial_bytes` for each CTA of a sharer."""
-
-    output: int  # an index into `formats.OUTPUTS`
-    token_bytes: int  # of a row
-    partials: Bytes
-    token_strides: Strides
-    weight_strides: Strides
-    c_strides: Strides
+_BARRIER_BYTES, _LINE_BYTES, _SWIZZLE_BYTES = 256, 128, 1024
+NOTE_BYTES = 16
+NOTES = 16  # Under stream-K, the loader can be ahead by a piece for each stage, and one more.
 
 
 @dataclass(frozen=True)
-class WideConfig:
+class WideConfig(GemmConfig):
     """Shared memory holds, in order: C's staging, the stages' tokens, weights and scales, a table, barriers.
 
-    A stage has one 128-byte line of each token. `operand` is what the tensor cores multiply.
+    What the loader and the scouts tell the math warps comes last. A stage has one 128-byte line of each
+    token. `operand` is what the tensor cores multiply.
     """
 
     weights: ScaledWeights
     tile_tokens: int
     operand: Number = BF16
+    scheduler: Scheduler = field(default=Scheduler.STREAM_K, kw_only=True)
 
-    module: ClassVar[str] = "gemm_amax_kernels.gemm.wide"
+    mainloop: ClassVar[str] = "wide"
     ctas_per_sm: ClassVar[int] = 1
-    cluster: ClassVar[int] = PAIR
-    decodes_ahead: ClassVar[bool] = False  # see `exact`
-    is_short_of_registers: ClassVar[bool] = False  # see `partials`
+    sums_offset: ClassVar[int] = 0  # A fused epilogue's lines of sums lie in C's staging.
+    block_lines: ClassVar[int] = 128  # of an MXFP8 C at a time, one for each thread of a warpgroup
 
     @property
-    def name(self) -> str:
-        return f"wide_{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
+    def options(self) -> str:
+        return f"{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
+
+    @property
+    def cluster(self) -> int:
+        """Grouped CTAs share no tokens. So each can claim its own tiles, and an odd count idles none."""
+        return 1 if self.is_grouped else PAIR
+
+    @property
+    def scouts(self) -> int:
+        return 3 if self.is_grouped else 0
+
+    @property
+    def note_readers(self) -> int:
+        return MATH_WARPS + self.scouts
+
+    @property
+    def is_short_of_registers(self) -> bool:
+        """Stream-K's numbers and a fused epilogue's do not both fit beside the accumulators."""
+        return self.is_fused and not self.is_grouped
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of a grouped tile's MMAs. With as many as the fast loop has, the exact one would spill."""
+        between = (208, 240, 272) if self.is_fast else ()
+        return tuple(sorted((96, 144, 192, 224, 256, 288, *between)))
 
     @property
     def is_fast(self) -> bool:
@@ -81,7 +77,7 @@ class WideConfig:
 
     @property
     def box_tokens(self) -> int:
-        return self.tile_tokens // PAIR
+        return 32 if self.is_grouped else self.tile_tokens // PAIR
 
     @property
     def loader_registers(self) -> int:
@@ -118,14 +114,34 @@ class WideConfig:
         return self.token_bytes + self.weight_bytes + ATOM_BYTES
 
     @property
-    def staging_bytes(self) -> int:
-        """A tile of a 16-bit C."""
-        return 2 * TILE_WEIGHTS * self.tile_tokens
+    def messages_bytes(self) -> int:
+        """The scouts' are four barriers, the columns' terms, the tokens' scales, and a byte a weight."""
+        if self.scouts:
+            return 32 + TILE_WEIGHTS * (TERM_BYTES + self.scouts) + 4 * self.tile_tokens
+        return self.is_short_of_registers * NOTES * NOTE_BYTES
 
     @property
     def room(self) -> int:
         """For the staging and the stages."""
-        return _SHARED_BYTES - FOLD_TABLE_BYTES - _BARRIER_BYTES
+        return _SHARED_BYTES - FOLD_TABLE_BYTES - _BARRIER_BYTES - self.messages_bytes
+
+    @property
+    def staging_bytes(self) -> int:
+        """A tile of a 16-bit C. A fused epilogue takes its `block_lines`, and all that no stage can use."""
+        if not self.is_fused:
+            return 2 * TILE_WEIGHTS * self.tile_tokens
+        least = self.block_lines * TILE_WEIGHTS // 2 * 4  # float32, after a gate
+        return (least + (self.room - least) % self.stage_bytes) // _SWIZZLE_BYTES * _SWIZZLE_BYTES
+
+    @property
+    def batch_lines(self) -> int:
+        """Of sums. Fewer are a little slower, but not as much as a stage less would be."""
+        return 64 if self.staging_bytes >= 64 * SUMS_PITCH else 48
+
+    @property
+    def box_lines(self) -> int:
+        """Of a fused bfloat16 C. The staging holds two boxes, and they need be no more than the tile."""
+        return min(self.staging_bytes // (4 * TILE_WEIGHTS), self.tile_tokens // 2) & -8
 
     @property
     def stages(self) -> int:
@@ -140,8 +156,12 @@ class WideConfig:
         return self.fold_table_offset + FOLD_TABLE_BYTES
 
     @property
-    def shared_bytes(self) -> int:
+    def messages_offset(self) -> int:
         return self.barrier_offset + _BARRIER_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.messages_offset + self.messages_bytes
 
 
 def warp_partial_bytes(tile_tokens: int) -> int:

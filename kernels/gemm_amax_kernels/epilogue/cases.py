@@ -6,9 +6,8 @@ from typing import NamedTuple
 from cutlass import Int32, Int64
 
 from gemm_amax_kernels.arch import ptx
-from gemm_amax_kernels.config.arguments import FUNCTIONS
+from gemm_amax_kernels.config.arguments import FUNCTIONS, Finish
 from gemm_amax_kernels.config.formats import BF16, E4M3, F32, OUTPUTS, Number
-from gemm_amax_kernels.epilogue.output import Finish
 
 
 class Case(NamedTuple):

@@ -1,47 +1,45 @@
 """From wgmma's accumulators to C and amax."""
 
-from typing import NamedTuple
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Affine, Sizes
-from gemm_amax_kernels.config.dense import GemmConfig
+from gemm_amax_kernels.config.arguments import Affine, Sizes, Target
+from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.epilogue import affine, amax
 from gemm_amax_kernels.epilogue.staging import Boxes
-from gemm_amax_kernels.scheduler.static import Tile
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
-class Factors(NamedTuple):
-    """All that the sums are multiplied by. Only a folded B has scales for its rows."""
-
-    terms: Affine
-    b_row_scales: Int64
-
-
-def boxes(config: GemmConfig) -> Boxes:
+def boxes(config: DenseConfig) -> Boxes:
+    assert config.output
     return Boxes(config.output, config.warp_rows, config.tile_n)
 
 
+def describe(config: DenseConfig, target: Target, sizes: Sizes) -> TensorMap | None:
+    """A fused epilogue's threads store C themselves."""
+    return None if config.is_fused else boxes(config).describe(target.c, sizes, target.strides)
+
+
 def fetch_factors(
-    config: GemmConfig, factors: Factors, sizes: Sizes, tile: Tile, warp: Int32
+    config: DenseConfig, terms: Affine, b_row_scales: Int64, sizes: Sizes, tile: WorkTile, warp: Int32
 ) -> list[Float32]:
-    """One column's scale and bias, then the scales of the thread's two rows. The MMAs hide these loads."""
-    column = tile.column + cute.arch.thread_idx()[0]
-    scale, bias = affine.fetch_terms(factors.terms, column, sizes.n, tile.batch)
-    row = tile.row + warp * config.warp_rows + wgmma.first_of_thread()[0]
+    """One column's scale and bias, then the scales of the thread's two rows. The MMAs hide these loads.
+
+    Only a folded B has scales for its rows.
+    """
+    column = tile.n + cute.arch.thread_idx()[0]
+    scale, bias = affine.fetch_terms(terms, column, sizes.n, tile.batch)
+    row = tile.m + warp * config.warp_rows + wgmma.first_of_thread()[0]
     if config.operand.bits == 8:
-        scale *= affine.fetch_row_scale(factors.b_row_scales, column, sizes.n, tile.batch)
-    rows = [
-        affine.fetch_row_scale(factors.terms.a_rows, each, sizes.m, tile.batch) for each in (row, row + 8)
-    ]
+        scale *= affine.fetch_row_scale(b_row_scales, column, sizes.n, tile.batch)
+    rows = [affine.fetch_row_scale(terms.a_rows, each, sizes.m, tile.batch) for each in (row, row + 8)]
     return [scale, bias, *rows]
 
 
-def apply_factors(config: GemmConfig, acc: cute.Tensor, fetched: list[Float32]) -> None:
+def apply_factors(config: DenseConfig, acc: cute.Tensor, fetched: list[Float32]) -> None:
     scale, bias, *row_scales = fetched
     table = memory.shared_base() + config.terms_offset
     affine.share(table, 32 * config.math_warps, [(scale, bias)], config.tile_n)
@@ -53,17 +51,17 @@ def apply_factors(config: GemmConfig, acc: cute.Tensor, fetched: list[Float32]) 
 
 @cute.jit
 def store_tile(
-    config: Constexpr[GemmConfig],
+    config: Constexpr[DenseConfig],
     acc: cute.Tensor,
     c_map: TensorMap,
     sizes: Sizes,
-    tile: Tile,
+    tile: WorkTile,
     warp: Int32,
     largest: Float32,
 ) -> Float32:
     """Store this warp's rows, and return `largest` with them included."""
-    part = Tile(tile.row + warp * config.warp_rows, tile.column, tile.batch)
-    rows_left, columns_left = sizes.m - part.row, sizes.n - part.column
+    part = tile._replace(m=tile.m + warp * config.warp_rows)
+    rows_left, columns_left = sizes.m - part.m, sizes.n - part.n
     if (rows_left < config.warp_rows) | (columns_left < config.tile_n):
         _clear_outside(acc, rows_left, columns_left)
     buffers = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
@@ -82,7 +80,7 @@ def _clear_outside(acc: cute.Tensor, rows_left: Int32, columns_left: Int32) -> N
 
 
 def _store_box(
-    cut: Boxes, box: int, acc: cute.Tensor, buffers: Int32, c_map: TensorMap, part: Tile, largest: Float32
+    cut: Boxes, box: int, acc: cute.Tensor, buffers: Int32, c_map: TensorMap, part: WorkTile, largest: Float32
 ) -> Float32:
     count = cut.columns // 2
     values = [acc[box * count + index] for index in range(count)]
@@ -95,5 +93,5 @@ def _store_box(
         cut.write(
             buffer, first_row + row, byte, convert.narrow(values[index : index + 2], cut.output), pair_bytes
         )
-    cut.send(buffer, c_map, part.row, part.column + box * cut.columns, part.batch)
+    cut.send(buffer, c_map, part.m, part.n + box * cut.columns, part.batch)
     return amax.of([largest, *values])

@@ -11,13 +11,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx
-from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.arguments import Finish, Sizes, Target
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, F32, MXFP8, NVFP4, Blocking
-from gemm_amax_kernels.config.grouped import LANE_COLUMNS, Target
-from gemm_amax_kernels.config.narrow import SUMS_PITCH
+from gemm_amax_kernels.config.narrow import LANE_COLUMNS, SUMS_PITCH
 from gemm_amax_kernels.epilogue import activation as activations
 from gemm_amax_kernels.epilogue import amax, output
-from gemm_amax_kernels.epilogue.output import Finish, Spot
+from gemm_amax_kernels.epilogue.output import Spot
 from gemm_amax_kernels.formats import scales
 
 Runs = list[list[Float32]]

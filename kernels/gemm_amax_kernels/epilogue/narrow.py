@@ -14,13 +14,13 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import barriers, convert, memory, ptx, wgmma
-from gemm_amax_kernels.config.arguments import Affine, Sizes
+from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes
 from gemm_amax_kernels.config.formats import F32, OUTPUTS, Number
-from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS, StreamConfig, Work
+from gemm_amax_kernels.config.narrow import LANE_COLUMNS, SUMS_PITCH, NarrowConfig
+from gemm_amax_kernels.config.schedulers import SplitKWork
 from gemm_amax_kernels.epilogue import affine, amax
-from gemm_amax_kernels.mainloop.narrow.layout import Place
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-LANE_COLUMNS = TILE_WEIGHTS // 32
 _MATH_BARRIER = 1
 _RANKS_IN_FLIGHT = 4
 
@@ -36,7 +36,7 @@ class Sums(Protocol):
     def math_warps(self) -> int: ...
 
 
-def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
+def leave_sums(config: NarrowConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
     """This overwrites the stages, so every math warp must be done with them."""
     cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
     first = memory.shared_base() + (crew * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
@@ -50,49 +50,50 @@ def leave_sums(config: StreamConfig, acc: cute.Tensor, crew: Int32, rows: tuple[
         )
 
 
-def first_column(place: Place) -> Int32:
-    return place.weight_row + LANE_COLUMNS * cute.arch.lane_idx()
+def first_column(tile: WorkTile) -> Int32:
+    return tile.n + LANE_COLUMNS * cute.arch.lane_idx()
 
 
-def fetch_terms(terms: Affine, sizes: Sizes, place: Place) -> list[affine.ColumnTerms]:
+def fetch_terms(terms: Affine, sizes: Sizes, tile: WorkTile) -> list[affine.ColumnTerms]:
     return [
-        affine.fetch_terms(terms, first_column(place) + index, sizes.n, place.batch)
+        affine.fetch_terms(terms, first_column(tile) + index, sizes.n, tile.batch)
         for index in range(LANE_COLUMNS)
     ]
 
 
-def lines_of_warp(config: Sums, sizes: Sizes, work: Work, place: Place, warp: Int32) -> tuple[Int32, Int32]:
+def lines_of_warp(
+    config: Sums, sizes: Sizes, work: SplitKWork, tile: WorkTile, warp: Int32
+) -> tuple[Int32, Int32]:
     """The warp's first line of sums, and the end of those that belong to a token."""
     first = (warp * work.splits + cute.arch.block_idx_in_cluster()) * work.parts
-    return first, cutlass.min(config.tile_tokens, sizes.m * work.parts - place.token_row)
+    return first, cutlass.min(config.tile_tokens, sizes.m * work.parts - tile.m)
 
 
 @cute.jit
 def store_tokens(
     config: Constexpr[Sums],
-    c: Int64,
-    terms: Affine,
+    finish: Finish,
     column_terms: list[affine.ColumnTerms],
     sizes: Sizes,
-    work: Work,
-    place: Place,
+    work: SplitKWork,
+    tile: WorkTile,
     warp: Int32,
 ) -> Float32:
     """Returns the largest magnitude that the thread stored."""
-    column, largest = first_column(place), Float32(0)
-    first, end = lines_of_warp(config, sizes, work, place, warp)
+    column, largest = first_column(tile), Float32(0)
+    first, end = lines_of_warp(config, sizes, work, tile, warp)
     for line in cutlass.range(first, end, config.math_warps * work.splits * work.parts, unroll=1):
-        token = (place.token_row + line) >> (work.parts - 1)
-        row_scale = affine.fetch_row_scale(terms.a_rows, token, sizes.m, place.batch)
+        token = (tile.m + line) >> (work.parts - 1)
+        row_scale = affine.fetch_row_scale(finish.terms.a_rows, token, sizes.m, tile.batch)
         sums = add_splits(config, line, work.splits)
         if work.parts == 2:
             sums = add_parts(sums, add_splits(config, line + 1, work.splits))
-        values = finish([total * row_scale for total in sums], column_terms, sizes.n - column)
+        values = with_terms([total * row_scale for total in sums], column_terms, sizes.n - column)
         largest = amax.of([largest, *values])
-        row = memory.line_address(c, work.c_strides, token, place.batch)
+        row = memory.line_address(finish.target.c, finish.target.strides, token, tile.batch)
         if column < sizes.n:
             for index in cutlass.range_constexpr(len(OUTPUTS)):
-                if work.output == index:
+                if finish.target.output == index:
                     store(OUTPUTS[index], row, column, values)
     return largest
 
@@ -103,6 +104,12 @@ def add_parts(highs: list[Float32], lows: list[Float32]) -> list[Float32]:
         ptx.select(amax.of([high]) == math.inf, high, high + low)
         for high, low in zip(highs, lows, strict=True)
     ]
+
+
+def join_parts(acc: cute.Tensor) -> None:
+    """A thread has both lines of a float16 token. Their sum takes the place of the first."""
+    for index in range(0, cute.size(acc), 2):
+        (acc[index],) = add_parts([acc[index]], [acc[index + 1]])
 
 
 @cute.jit
@@ -125,7 +132,7 @@ def add_ranks(config: Sums, sums: list[Float32], line: Int32, first: Int32, spli
     return sums
 
 
-def finish(sums: list[Float32], terms: list[affine.ColumnTerms], columns_left: Int32) -> list[Float32]:
+def with_terms(sums: list[Float32], terms: list[affine.ColumnTerms], columns_left: Int32) -> list[Float32]:
     """Columns past N become zero. If they are stored, it is into the padding of C's row."""
     values = map(affine.apply, sums, terms)
     return [ptx.select(index < columns_left, value, Float32(0)) for index, value in enumerate(values)]

@@ -8,16 +8,10 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
-from gemm_amax_kernels.config.arguments import Activation, Affine
+from gemm_amax_kernels.config.arguments import Affine, Target
 from gemm_amax_kernels.config.formats import OUTPUTS, Number
-from gemm_amax_kernels.config.grouped import Pitches, Target
+from gemm_amax_kernels.config.schedulers import Pitches
 from gemm_amax_kernels.formats import scales
-
-
-class Finish(NamedTuple):
-    terms: Affine
-    activation: Activation
-    target: Target
 
 
 class Spot(NamedTuple):
@@ -61,7 +55,7 @@ def store(
 
 
 def _store_as(number: Number, words: list[Uint32], count: int, target: Target, spot: Spot) -> None:
-    size, row = count * number.bits // 8, target.c + Int64(Uint32(spot.token)) * target.line
+    size, row = count * number.bits // 8, target.c + Int64(Uint32(spot.token)) * target.strides.line
     start = row + Int64(spot.column >> (count.bit_length() - 1)) * size
     for offset in range(0, size, CHUNK_BYTES):
         chunk = words[offset // 4 :][:4]

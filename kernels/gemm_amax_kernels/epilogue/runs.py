@@ -5,11 +5,10 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
-from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.arguments import Finish, Sizes, Target
 from gemm_amax_kernels.config.formats import E4M3, MXFP8, NVFP4
-from gemm_amax_kernels.config.grouped import Target
 from gemm_amax_kernels.epilogue import amax, output
-from gemm_amax_kernels.epilogue.output import Finish, Spot
+from gemm_amax_kernels.epilogue.output import Spot
 from gemm_amax_kernels.formats import scales
 
 LENGTH = MXFP8.size
@@ -50,11 +49,11 @@ def store_in_pairs(
 
     low, high = words[:4], words[4:]
     traded = [Uint32(cute.arch.shuffle_sync_bfly(word, 1)) for word in pick(high, low)]
-    start = target.c + Int64(Uint32(spot.token - Int32(is_odd))) * target.line
+    start = target.c + Int64(Uint32(spot.token - Int32(is_odd))) * target.strides.line
     start += Int64(spot.column + Int32(is_odd) * CHUNK_BYTES)
     wanted = pick([spot.is_inside, is_other_inside], [is_other_inside, spot.is_inside])
     memory.store("global", start, pick(low, traded), CHUNK_BYTES, when=wanted[0])
-    memory.store("global", start + target.line, pick(traded, high), CHUNK_BYTES, when=wanted[1])
+    memory.store("global", start + target.strides.line, pick(traded, high), CHUNK_BYTES, when=wanted[1])
     return ptx.select(spot.is_inside, top, Float32(0))
 
 

@@ -16,43 +16,43 @@ from gemm_amax_kernels.arch.barriers import Ring
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.config.arguments import Affine, Sizes
 from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, F32, TERM_BYTES
-from gemm_amax_kernels.config.grouped import Pitches, RaggedWideConfig
-from gemm_amax_kernels.config.wide import MATH_WARPS, TILE_WEIGHTS
+from gemm_amax_kernels.config.schedulers import Pitches
+from gemm_amax_kernels.config.wide import MATH_WARPS, TILE_WEIGHTS, WideConfig
 from gemm_amax_kernels.epilogue import affine, output
 from gemm_amax_kernels.epilogue.wide import scale_columns, thread_tokens
 from gemm_amax_kernels.formats import folding
 from gemm_amax_kernels.mainloop.wide import layout
 from gemm_amax_kernels.scheduler.grouped import notes
-from gemm_amax_kernels.scheduler.grouped.schedule import Tile
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _TOPS, _TERMS = range(2)
 _ATOMS_AT_ONCE = 3  # what a scout's registers hold
 
 
-def _ring(config: RaggedWideConfig, which: int) -> Ring:
-    return Ring(memory.shared_base() + config.scouts_offset + which * 2 * barriers.BARRIER_BYTES, 1)
+def _ring(config: WideConfig, which: int) -> Ring:
+    return Ring(memory.shared_base() + config.messages_offset + which * 2 * barriers.BARRIER_BYTES, 1)
 
 
-def _column_terms(config: RaggedWideConfig, row: Int32) -> Int32:
+def _column_terms(config: WideConfig, row: Int32) -> Int32:
     return _ring(config, _TERMS).end() + row * TERM_BYTES
 
 
-def _token_scale(config: RaggedWideConfig, token: Int32) -> Int32:
+def _token_scale(config: WideConfig, token: Int32) -> Int32:
     return _column_terms(config, TILE_WEIGHTS) + 4 * token
 
 
-def _top(config: RaggedWideConfig, scout: Int32, row: Int32) -> Int32:
+def _top(config: WideConfig, scout: Int32, row: Int32) -> Int32:
     return _token_scale(config, config.tile_tokens) + scout * TILE_WEIGHTS + row
 
 
-def init(config: RaggedWideConfig) -> None:
-    for which in (_TOPS, _TERMS):
+def init(config: WideConfig) -> None:
+    for which in (_TOPS, _TERMS) if config.scouts else ():
         _ring(config, which).init(32 * config.scouts, 32 * MATH_WARPS)
 
 
 @cute.jit
 def run(
-    config: Constexpr[RaggedWideConfig],
+    config: Constexpr[WideConfig],
     scales: Int64,
     terms: Affine,
     sizes: Sizes,
@@ -69,20 +69,20 @@ def run(
 
 @cute.jit
 def _leave_tops(
-    config: Constexpr[RaggedWideConfig], index: Int32, scales: Int64, tile: Tile, scout: Int32
+    config: Constexpr[WideConfig], index: Int32, scales: Int64, tile: WorkTile, scout: Int32
 ) -> None:
     """A step has one atom, and the scouts take them in turn. Lane i finds rows i, i + 32, … in one chunk.
 
     Each round waits for its loads, and the tile for the last round. So all atoms are first called into L2.
     """
     lane, halves = cute.arch.lane_idx(), [Uint32(0)] * (ATOM_ROWS // 32)
-    atoms = scales + Int64(tile.weight_row // ATOM_ROWS) * Int64(tile.steps) * ATOM_BYTES
-    lines = tile.steps * (ATOM_BYTES // LINE_BYTES)
+    atoms = scales + Int64(tile.n // ATOM_ROWS) * Int64(tile.k_tiles) * ATOM_BYTES
+    lines = tile.k_tiles * (ATOM_BYTES // LINE_BYTES)
     for line in cutlass.range(32 * scout + lane, lines, 32 * config.scouts, unroll=1):
         memory.warm(atoms + Int64(line) * LINE_BYTES)
     own = atoms + lane * CHUNK_BYTES
-    for first in cutlass.range(scout, tile.steps, config.scouts * _ATOMS_AT_ONCE, unroll=1):
-        halves = _raise(config, halves, own + Int64(first) * ATOM_BYTES, tile.steps - first)
+    for first in cutlass.range(scout, tile.k_tiles, config.scouts * _ATOMS_AT_ONCE, unroll=1):
+        halves = _raise(config, halves, own + Int64(first) * ATOM_BYTES, tile.k_tiles - first)
     _ring(config, _TOPS).wait_empty(index)
     for word in cutlass.range_constexpr(len(halves)):
         top = cutlass.max(halves[word], halves[word] << 16) >> 24
@@ -90,7 +90,7 @@ def _leave_tops(
     barriers.arrive(_ring(config, _TOPS).full(index))
 
 
-def _raise(config: RaggedWideConfig, halves: list[Uint32], chunk: Int64, atoms_left: Int32) -> list[Uint32]:
+def _raise(config: WideConfig, halves: list[Uint32], chunk: Int64, atoms_left: Int32) -> list[Uint32]:
     """The high byte of each half decides a comparison of halves, so two of those cover a word."""
     atoms = range(0, config.scouts * _ATOMS_AT_ONCE, config.scouts)
     for words in [memory.load("global", chunk + i * ATOM_BYTES, CHUNK_BYTES, i < atoms_left) for i in atoms]:
@@ -101,10 +101,10 @@ def _raise(config: RaggedWideConfig, halves: list[Uint32], chunk: Int64, atoms_l
 
 @cute.jit
 def _leave_terms(
-    config: Constexpr[RaggedWideConfig],
+    config: Constexpr[WideConfig],
     index: Int32,
     terms: Affine,
-    tile: Tile,
+    tile: WorkTile,
     sizes: Sizes,
     pitches: Pitches,
     scout: Int32,
@@ -113,19 +113,19 @@ def _leave_terms(
     thread, threads = 32 * scout + cute.arch.lane_idx(), 32 * config.scouts
     _ring(config, _TERMS).wait_empty(index)
     for first in cutlass.range_constexpr(0, config.tile_tokens, threads):
-        scale = affine.fetch_row_scale(terms.a_rows, tile.first_line + first + thread, sizes.m, Int32(0))
+        scale = affine.fetch_row_scale(terms.a_rows, tile.m + first + thread, sizes.m, Int32(0))
         words = [(scale * 2.0**config.gain).bitcast(Uint32)]
         memory.store("shared", _token_scale(config, first + thread), words, 4)
     for row in cutlass.range(thread, TILE_WEIGHTS, threads, unroll=1):
-        own = output.of_expert(terms, tile.expert, sizes.l, pitches)
-        column = affine.fetch_terms(own, cutlass.max(tile.first_column + row, 0), sizes.n, Int32(0))
+        own = output.of_expert(terms, tile.group, sizes.l, pitches)
+        column = affine.fetch_terms(own, cutlass.max(tile.column + row, 0), sizes.n, Int32(0))
         memory.store(
             "shared", _column_terms(config, row), [each.bitcast(Uint32) for each in column], TERM_BYTES
         )
     barriers.arrive(_ring(config, _TERMS).full(index))
 
 
-def take_tops(config: RaggedWideConfig, index: Int32) -> tuple[Uint32, ...]:
+def take_tops(config: WideConfig, index: Int32) -> tuple[Uint32, ...]:
     """Those of a math thread's upper and lower row, if the main loop is the fast one."""
     if not config.is_fast:
         return ()
@@ -140,7 +140,7 @@ def take_tops(config: RaggedWideConfig, index: Int32) -> tuple[Uint32, ...]:
 
 @cute.jit
 def apply_terms(
-    config: Constexpr[RaggedWideConfig], index: Int32, acc: cute.Tensor, tops: tuple, terms: Affine
+    config: Constexpr[WideConfig], index: Int32, acc: cute.Tensor, tops: tuple, terms: Affine
 ) -> None:
     """With any `tops`. Folded tokens always have scales, and those carry any gain."""
     _ring(config, _TERMS).wait_full(index)
@@ -153,12 +153,12 @@ def apply_terms(
     barriers.arrive(_ring(config, _TERMS).empty(index))
 
 
-def drop_terms(config: RaggedWideConfig, index: Int32) -> None:
+def drop_terms(config: WideConfig, index: Int32) -> None:
     _ring(config, _TERMS).wait_full(index)
     barriers.arrive(_ring(config, _TERMS).empty(index))
 
 
-def _scale_tokens(config: RaggedWideConfig, acc: cute.Tensor) -> None:
+def _scale_tokens(config: WideConfig, acc: cute.Tensor) -> None:
     first = _token_scale(config, wgmma.first_of_thread()[1])
     for token, *indices in thread_tokens(acc):
         if token % 2 == 0:
@@ -167,7 +167,7 @@ def _scale_tokens(config: RaggedWideConfig, acc: cute.Tensor) -> None:
             acc[index] *= scales[token % 2]
 
 
-def _scale_columns(config: RaggedWideConfig, acc: cute.Tensor, factors: list[Float32]) -> None:
+def _scale_columns(config: WideConfig, acc: cute.Tensor, factors: list[Float32]) -> None:
     places = [_column_terms(config, row) for row in layout.thread_rows()]
     given = [convert.widen(memory.load("shared", place, TERM_BYTES), F32) for place in places]
     scale_columns(acc, [(scale * by, bias) for (scale, bias), by in zip(given, factors, strict=True)])

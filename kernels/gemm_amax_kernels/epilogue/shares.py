@@ -7,15 +7,14 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
-from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.arguments import Finish, Sizes
 from gemm_amax_kernels.config.formats import BF16, F32
 from gemm_amax_kernels.epilogue import activation as activations
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.epilogue.cases import Case
-from gemm_amax_kernels.epilogue.output import Finish
 from gemm_amax_kernels.epilogue.wide import thread_tokens
 from gemm_amax_kernels.mainloop.wide import layout
-from gemm_amax_kernels.scheduler.grouped.schedule import Tile
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 LINES_AT_ONCE = 32
 
@@ -65,9 +64,9 @@ def largest(shares: list[Share], tokens_left: Int32 | None = None) -> Float32:
     )
 
 
-def count_tokens(tile: Tile, count: Int32, sizes: Sizes) -> Int32:
+def count_tokens(tile: WorkTile, count: Int32, sizes: Sizes) -> Int32:
     """Of the tile's `count` lines, those from the thread's first on. None, if C lacks its columns."""
-    column = tile.first_column + layout.first_weight()
+    column = tile.column + layout.first_weight()
     return ptx.select((column >= 0) & (column < sizes.n), count - wgmma.first_of_thread()[1], Int32(0))
 
 
@@ -76,13 +75,13 @@ def store_directly(
     case: Constexpr[Case],
     acc: cute.Tensor,
     finish: Finish,
-    tile: Tile,
+    tile: WorkTile,
     count: Int32,
     tokens_left: Int32,
 ) -> Float32:
     """A plain C. Returns the largest magnitude that the thread stored."""
-    line, pair = finish.target.line, (tile.first_column + layout.first_weight()) >> 1
-    own = finish.target.c + Int64(tile.first_line + wgmma.first_of_thread()[1]) * line
+    line, pair = finish.target.strides.line, (tile.column + layout.first_weight()) >> 1
+    own = finish.target.c + Int64(tile.m + wgmma.first_of_thread()[1]) * line
     own, top = own + Int64(pair) * size(case), Float32(0)
     for first in cutlass.range_constexpr(0, 2 * cute.size(acc), LINES_AT_ONCE):
         if first < count:

@@ -5,62 +5,60 @@ A thread owns one row of the tile, and reads it 32 columns at a time.
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx, tcgen05, tma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Affine, Schedule, Sizes
-from gemm_amax_kernels.config.tcgen05 import (
-    CHUNK_COLUMNS,
-    CTA_ROWS,
-    EPILOGUE_WARPS,
-    WARP_ROWS,
-    GemmConfig,
-    MainLoop,
-)
+from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes, Target
+from gemm_amax_kernels.config.narrow import SUMS_PITCH
+from gemm_amax_kernels.config.tcgen05 import CHUNK_COLUMNS, CTA_ROWS, EPILOGUE_WARPS, WARP_ROWS, Tcgen05Config
 from gemm_amax_kernels.epilogue import affine, amax, staging
 from gemm_amax_kernels.epilogue.staging import Boxes
 from gemm_amax_kernels.mainloop.tcgen05 import cta
-from gemm_amax_kernels.scheduler import static as scheduler
-from gemm_amax_kernels.scheduler.static import Tile
+from gemm_amax_kernels.scheduler.static import StaticWalk
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
-def boxes(config: GemmConfig) -> Boxes:
+def boxes(config: Tcgen05Config) -> Boxes:
+    assert config.output
     return Boxes(config.output, WARP_ROWS, config.tile_n, config.box_line_bytes)
+
+
+def describe(config: Tcgen05Config, target: Target, sizes: Sizes) -> TensorMap | None:
+    """Where C's type is learnt at run time, the threads store it themselves."""
+    return boxes(config).describe(target.c, sizes, target.strides) if config.output else None
 
 
 @cute.jit
 def store_tiles(
-    config: Constexpr[GemmConfig],
+    config: Constexpr[Tcgen05Config],
     tmem: Int32,
+    walk: StaticWalk,
     c_map: TensorMap,
-    amax_word: Int64,
-    terms: Affine,
-    sizes: Sizes,
-    schedule: Schedule,
+    finish: Finish,
     warp: Int32,
 ) -> None:
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(c_map)
-    seat = scheduler.find_seat(schedule)
-    largest = Float32(0)
-    tile_turn = Int32(0)
-    for patch in range(scheduler.first_patch(), schedule.patches, schedule.clusters):
-        tile = scheduler.find_tile(schedule, seat, patch, CTA_ROWS, config.tile_n)
-        part = Tile(tile.row + warp * WARP_ROWS, tile.column, tile.batch)
+    seat, sizes, terms = walk.seat(), walk.sizes, finish.terms
+    largest, tile_turn = Float32(0), Int32(0)
+    first, end, stride = walk.patches()
+    for patch in range(first, end, stride):
+        tile = walk.tile(config, seat, patch)
+        part = tile._replace(m=tile.m + warp * WARP_ROWS)
         if terms.active:
-            share_terms(config, terms, tile.column, sizes.n, tile.batch)
-        row_scale = affine.fetch_row_scale(terms.a_rows, part.row + cute.arch.lane_idx(), sizes.m, tile.batch)
+            share_terms(config, terms, tile.n, sizes.n, tile.batch)
+        row_scale = affine.fetch_row_scale(terms.a_rows, part.m + cute.arch.lane_idx(), sizes.m, tile.batch)
         with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_turn, largest)
         # Rows and columns outside C hold products of padding, which may be NaN.
-        largest = ptx.select(part.row + cute.arch.lane_idx() < sizes.m, with_row, largest)
+        largest = ptx.select(part.m + cute.arch.lane_idx() < sizes.m, with_row, largest)
         tile_turn += 1
-    amax.publish(largest, amax_word)
+    amax.publish(largest, finish.target.amax)
     staging.drain()
 
 
-def share_terms(config: MainLoop, terms: Affine, first: Int32, n: Int32, batch: Int32) -> None:
+def share_terms(config: Tcgen05Config, terms: Affine, first: Int32, n: Int32, batch: Int32) -> None:
     """Columns outside C get the terms of the nearest."""
     thread = cute.arch.thread_idx()[0]
     columns = [cutlass.max(first + thread + start, 0) for start in range(0, config.tile_n, CTA_ROWS)]
@@ -70,13 +68,13 @@ def share_terms(config: MainLoop, terms: Affine, first: Int32, n: Int32, batch: 
 
 
 def store_tile(
-    config: GemmConfig,
+    config: Tcgen05Config,
     tmem: Int32,
     c_map: TensorMap,
     terms: Affine,
     row_scale: Float32,
     sizes: Sizes,
-    part: Tile,
+    part: WorkTile,
     warp: Int32,
     tile_turn: Int32,
     largest: Float32,
@@ -92,20 +90,20 @@ def store_tile(
         if chunk + 1 == plan.chunks_before_release:
             cta.release_accumulator(config, tile_turn)
         values = finish_chunk(config, values, terms.active, row_scale, column)
-        largest = include_chunk(largest, values, sizes.n - part.column - column)
+        largest = include_chunk(largest, values, sizes.n - part.n - column)
         box, place = divmod(chunk, chunks_per_box)
         if place == 0:
             buffer = cut.claim(buffers, box)
         in_box = column & (cut.columns - 1)
         write_chunk(cut, buffer, in_box, values)
         if place + 1 == chunks_per_box:
-            cut.send(buffer, c_map, part.row, part.column + column - in_box, part.batch)
+            cut.send(buffer, c_map, part.m, part.n + column - in_box, part.batch)
     return largest
 
 
 @cute.jit
 def finish_chunk(
-    config: Constexpr[MainLoop], values: list[Float32], active: Int32, row_scale: Float32, column: Int32
+    config: Constexpr[Tcgen05Config], values: list[Float32], active: Int32, row_scale: Float32, column: Int32
 ) -> list[Float32]:
     if active:
         values = apply_terms(memory.shared_base() + config.terms_offset, values, row_scale, column)
@@ -135,3 +133,13 @@ def write_chunk(cut: Boxes, buffer: Int32, column: Int32, values: list[Float32])
     start = (column >> 1) * (cut.output.bits // 4)
     for index in range(0, len(words), 4):
         cut.write(buffer, cute.arch.lane_idx(), start + 4 * index, words[index : index + 4], CHUNK_BYTES)
+
+
+def leave_sums(config: Tcgen05Config, acc: Int32) -> None:
+    """Under split-K, where a thread has one weight's. The MMAs are done, so the stages are free."""
+    column = memory.shared_base() + 4 * cute.arch.thread_idx()[0]
+    for first in range(0, config.tile_n, CHUNK_COLUMNS):
+        for token, value in enumerate(
+            tcgen05.load_chunk(acc + first, min(config.tile_n, CHUNK_COLUMNS)), first
+        ):
+            memory.store("shared", column + token * SUMS_PITCH, [value.bitcast(Uint32)], 4)

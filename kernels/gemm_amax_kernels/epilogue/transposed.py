@@ -7,38 +7,39 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import memory, wgmma
-from gemm_amax_kernels.config.arguments import Affine, Sizes
+from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes
 from gemm_amax_kernels.config.formats import NVFP4, ceil_div
-from gemm_amax_kernels.config.grouped import NarrowConfig, Pitches
-from gemm_amax_kernels.config.narrow import CREW_WARPS, SUMS_PITCH
+from gemm_amax_kernels.config.narrow import CREW_WARPS, SUMS_PITCH, NarrowConfig
+from gemm_amax_kernels.config.schedulers import Pitches
 from gemm_amax_kernels.epilogue import affine, amax, cases, lines, output
 from gemm_amax_kernels.epilogue.affine import ColumnTerms
 from gemm_amax_kernels.epilogue.lines import Lines
-from gemm_amax_kernels.epilogue.output import Finish
 from gemm_amax_kernels.epilogue.wide import Fetched, apply_terms
-from gemm_amax_kernels.scheduler.grouped.schedule import Tile
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _MATH_BARRIER = 1
 _PAST_ALL_TOKENS = 2**30
 Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
 
 
-def fetch(acc: cute.Tensor, terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches) -> Fetched:
+def fetch(
+    acc: cute.Tensor, terms: Affine, tile: WorkTile, rows: Rows, sizes: Sizes, pitches: Pitches
+) -> Fetched:
     """Where there is no such expert, column or token, the terms are those of the nearest."""
-    tokens = [tile.first_line + first + cute.arch.lane_idx() for first in range(0, 2 * cute.size(acc), 32)]
+    tokens = [tile.m + first + cute.arch.lane_idx() for first in range(0, 2 * cute.size(acc), 32)]
     scales = [affine.fetch_row_scale(terms.a_rows, token, sizes.m, Int32(0)) for token in tokens]
     return Fetched(_fetch_columns(terms, tile, rows, sizes, pitches), scales)
 
 
 @cute.jit
 def _fetch_columns(
-    terms: Affine, tile: Tile, rows: Rows, sizes: Sizes, pitches: Pitches
+    terms: Affine, tile: WorkTile, rows: Rows, sizes: Sizes, pitches: Pitches
 ) -> list[ColumnTerms]:
     upper, lower = (Float32(1), Float32(0)), (Float32(1), Float32(0))
     if terms.active:
-        own = output.of_expert(terms, tile.expert, sizes.l, pitches)
-        upper = affine.fetch_terms(own, cutlass.max(tile.first_column + rows[0], 0), sizes.n, Int32(0))
-        lower = affine.fetch_terms(own, cutlass.max(tile.first_column + rows[1], 0), sizes.n, Int32(0))
+        own = output.of_expert(terms, tile.group, sizes.l, pitches)
+        upper = affine.fetch_terms(own, cutlass.max(tile.column + rows[0], 0), sizes.n, Int32(0))
+        lower = affine.fetch_terms(own, cutlass.max(tile.column + rows[1], 0), sizes.n, Int32(0))
     return [upper, lower]
 
 
@@ -49,7 +50,7 @@ def finish_tile(
     rows: Rows,
     fetched: Fetched,
     finish: Finish,
-    tile: Tile,
+    tile: WorkTile,
     sizes: Sizes,
     parts: Int32,
 ) -> Float32:
@@ -66,14 +67,14 @@ def finish_tile(
 
 
 @cute.jit
-def scale(config: Constexpr[Any], acc: cute.Tensor, fetched: Fetched, terms: Affine, tile: Tile) -> None:
+def scale(config: Constexpr[Any], acc: cute.Tensor, fetched: Fetched, terms: Affine, tile: WorkTile) -> None:
     """A tile with no steps keeps its zeros."""
-    if tile.steps > 0:
+    if tile.k_tiles > 0:
         apply_terms(config, acc, terms, fetched)
 
 
-def count_lines(acc: cute.Tensor, tile: Tile) -> Int32:
-    return cute.arch.make_warp_uniform(cutlass.min(2 * cute.size(acc), tile.end_line - tile.first_line))
+def count_lines(acc: cute.Tensor, tile: WorkTile) -> Int32:
+    return cute.arch.make_warp_uniform(cutlass.min(2 * cute.size(acc), tile.m_end - tile.m))
 
 
 @cute.jit
@@ -83,7 +84,7 @@ def store_batches(
     acc: cute.Tensor,
     rows: Rows,
     finish: Finish,
-    tile: Tile,
+    tile: WorkTile,
     count: Int32,
     sizes: Sizes,
     parts: Int32,
@@ -127,8 +128,8 @@ def _leave_lines(config: Any, acc: cute.Tensor, rows: Rows, batch: int) -> None:
             memory.store("shared", address, [acc[index].bitcast(Uint32)], 4)
 
 
-def _batch(config: Any, tile: Tile, index: Int32, count: Int32, parts: Int32) -> Lines:
+def _batch(config: Any, tile: WorkTile, index: Int32, count: Int32, parts: Int32) -> Lines:
     """Where a token takes two lines, the first has its sums."""
-    first, end = ((tile.first_line + line) >> (parts - 1) for line in (index * config.batch_lines, count))
+    first, end = ((tile.m + line) >> (parts - 1) for line in (index * config.batch_lines, count))
     to_odd = 1 + (parts - 1) * (_PAST_ALL_TOKENS - 1)
-    return Lines(memory.shared_base() + config.sums_offset, tile.first_column, first, end, 3 - parts, to_odd)
+    return Lines(memory.shared_base() + config.sums_offset, tile.column, first, end, 3 - parts, to_odd)

@@ -5,7 +5,7 @@ are one line, so it lays them out in shared memory, and TMA stores them during t
 types go straight to global memory.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import cutlass
 import cutlass.cute as cute
@@ -14,20 +14,14 @@ from cutlass import Constexpr, Float32, Int32, Int64
 from gemm_amax_kernels.arch import convert, memory, ptx, tma, wgmma
 from gemm_amax_kernels.arch.memory import LINE_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Affine, Sizes, Strides
+from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes, Strides, Target
 from gemm_amax_kernels.config.formats import E2M1, OUTPUTS, Number, ceil_div
-from gemm_amax_kernels.config.wide import WideConfig, Work
+from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.epilogue import affine, amax, staging
 from gemm_amax_kernels.mainloop.wide import layout
-from gemm_amax_kernels.scheduler.stream_k import Piece
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _FIRST_BARRIER = 1  # one for each warpgroup. Barrier 0 is the whole CTA's.
-
-
-class Results(NamedTuple):
-    c: Int64
-    c_map: TensorMap
-    amax_word: Int64
 
 
 class Fetched(NamedTuple):
@@ -37,20 +31,39 @@ class Fetched(NamedTuple):
     tokens: list[Float32]
 
 
-def describe_c(config: WideConfig, c: Int64, sizes: Sizes, strides: Strides) -> TensorMap:
+class WideEpilogue(Protocol):
+    """This module, or `pairs`."""
+
+    def describe(self, config: WideConfig, target: Target, sizes: Sizes) -> list[TensorMap | None]:
+        """C's maps, without and with a gate."""
+
+    def prefetch(self, config: WideConfig, terms: Affine, sizes: Sizes, tile: WorkTile) -> Fetched | None:
+        """Loads that can fly while partial sums are added."""
+
+    def store(
+        self,
+        config: WideConfig,
+        acc: cute.Tensor,
+        fetched: Fetched,
+        finish: Finish,
+        c_maps: tuple,
+        tile: WorkTile,
+        sizes: Sizes,
+    ) -> None: ...
+
+
+def describe(config: WideConfig, target: Target, sizes: Sizes) -> list[TensorMap | None]:
     """As if it had 16 bits. If not, the map is never used."""
-    return tma.describe(c, (2 * Int64(sizes.n), sizes.m, sizes.l), strides, config.tile_tokens)
+    extents = (2 * Int64(sizes.n), sizes.m, sizes.l)
+    return [tma.describe(target.c, extents, target.strides, config.tile_tokens), None]
 
 
-def fetch(config: WideConfig, terms: Affine, sizes: Sizes, piece: Piece) -> Fetched:
-    columns = [piece.weight_row + row for row in layout.thread_rows()]
-    tokens = [
-        piece.token_row + 32 * index + cute.arch.lane_idx()
-        for index in range(ceil_div(config.tile_tokens, 32))
-    ]
+def prefetch(config: WideConfig, terms: Affine, sizes: Sizes, tile: WorkTile) -> Fetched:
+    columns = [tile.n + row for row in layout.thread_rows()]
+    tokens = [tile.m + 32 * index + cute.arch.lane_idx() for index in range(ceil_div(config.tile_tokens, 32))]
     return Fetched(
-        [affine.fetch_terms(terms, column, sizes.n, piece.weight_batch) for column in columns],
-        [affine.fetch_row_scale(terms.a_rows, token, sizes.m, piece.token_batch) for token in tokens],
+        [affine.fetch_terms(terms, column, sizes.n, tile.batch) for column in columns],
+        [affine.fetch_row_scale(terms.a_rows, token, sizes.m, tile.batch) for token in tokens],
     )
 
 
@@ -84,17 +97,25 @@ def scale_columns(acc: cute.Tensor, columns: list[affine.ColumnTerms]) -> None:
 
 
 @cute.jit
-def store_tile(
-    config: Constexpr[WideConfig], acc: cute.Tensor, results: Results, sizes: Sizes, work: Work, piece: Piece
+def store(
+    config: Constexpr[WideConfig],
+    acc: cute.Tensor,
+    fetched: Fetched,
+    finish: Finish,
+    c_maps: tuple,
+    tile: WorkTile,
+    sizes: Sizes,
 ) -> None:
+    apply_terms(config, acc, finish.terms, fetched)
+    target = finish.target
     for index in cutlass.range_constexpr(OUTPUTS.index(E2M1)):
-        if work.output == index:
+        if target.output == index:
             if cutlass.const_expr(OUTPUTS[index].bits == 16):
-                _store_staged(config, OUTPUTS[index], acc, results.c_map, piece)
+                _store_staged(config, OUTPUTS[index], acc, c_maps[0], tile)
             else:
-                _store_directly(OUTPUTS[index], acc, results.c, work.c_strides, sizes, piece)
-    if results.amax_word != 0:
-        amax.publish_prepared(_largest(acc, sizes, piece), results.amax_word)
+                _store_directly(OUTPUTS[index], acc, target.c, target.strides, sizes, tile)
+    if target.amax != 0:
+        amax.publish_prepared(_largest(acc, sizes, tile), target.amax)
 
 
 def sync_warpgroup() -> None:
@@ -102,7 +123,7 @@ def sync_warpgroup() -> None:
 
 
 def _store_staged(
-    config: WideConfig, output: Number, acc: cute.Tensor, c_map: TensorMap, piece: Piece
+    config: WideConfig, output: Number, acc: cute.Tensor, c_map: TensorMap, tile: WorkTile
 ) -> None:
     warpgroup, thread = cute.arch.thread_idx()[0] >> 7, cute.arch.thread_idx()[0] & 127
     buffer = layout.staging(config) + warpgroup * config.token_bytes
@@ -116,17 +137,17 @@ def _store_staged(
         memory.store("shared", address, [convert.permute(pair, pair, in_order)], 4)
     ptx.emit("fence.proxy.async.shared::cta;")
     sync_warpgroup()
-    at = (2 * piece.weight_row + warpgroup * LINE_BYTES, piece.token_row, piece.token_batch)
+    at = (2 * tile.n + warpgroup * LINE_BYTES, tile.m, tile.batch)
     tma.store(c_map, at, buffer, when=thread == 0)
 
 
 def _store_directly(
-    output: Number, acc: cute.Tensor, c: Int64, strides: Strides, sizes: Sizes, piece: Piece
+    output: Number, acc: cute.Tensor, c: Int64, strides: Strides, sizes: Sizes, tile: WorkTile
 ) -> None:
     """A second column that lies past N goes into the padding of C's row."""
-    first, column = piece.token_row + wgmma.first_of_thread()[1], piece.weight_row + layout.first_weight()
-    tokens_left, size = ptx.select(column < sizes.n, piece.token_end - first, Int32(0)), output.bits // 4
-    start = memory.line_address(c, strides, first, piece.token_batch) + Int64(column >> 1) * size
+    first, column = tile.m + wgmma.first_of_thread()[1], tile.n + layout.first_weight()
+    tokens_left, size = ptx.select(column < sizes.n, tile.m_end - first, Int32(0)), output.bits // 4
+    start = memory.line_address(c, strides, first, tile.batch) + Int64(column >> 1) * size
     for token, upper, lower in thread_tokens(acc):
         pair = [
             ptx.select(layout.is_swapped(), acc[one], acc[other])
@@ -141,12 +162,12 @@ def _store_directly(
         )
 
 
-def _largest(acc: cute.Tensor, sizes: Sizes, piece: Piece) -> Float32:
+def _largest(acc: cute.Tensor, sizes: Sizes, tile: WorkTile) -> Float32:
     """What lies outside C holds products of padding, which may be NaN."""
-    tokens_left, tops = piece.token_end - piece.token_row - wgmma.first_of_thread()[1], []
+    tokens_left, tops = tile.m_end - tile.m - wgmma.first_of_thread()[1], []
     for side, row in enumerate(layout.thread_rows()):
         top = amax.of(
             [ptx.select(token < tokens_left, acc[at[side]], Float32(0)) for token, *at in thread_tokens(acc)]
         )
-        tops.append(ptx.select(piece.weight_row + row < sizes.n, top, Float32(0)))
+        tops.append(ptx.select(tile.n + row < sizes.n, top, Float32(0)))
     return amax.of(tops)

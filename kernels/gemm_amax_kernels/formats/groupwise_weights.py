@@ -14,28 +14,28 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx, tma, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.formats import F32
-from gemm_amax_kernels.config.narrow import CREW_WARPS, STEP_K, StreamConfig, Work
+from gemm_amax_kernels.config.narrow import CREW_WARPS, STEP_K, NarrowConfig
+from gemm_amax_kernels.config.schedulers import SplitKWork
 from gemm_amax_kernels.formats import groupwise
 from gemm_amax_kernels.mainloop.narrow import layout
-from gemm_amax_kernels.mainloop.narrow.layout import Place, Stage
+from gemm_amax_kernels.mainloop.narrow.layout import Stage
 from gemm_amax_kernels.scheduler import static as scheduler
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 WARP_WEIGHTS = groupwise.GRANULE
 _K_PER_COPY = 32 // CREW_WARPS
 
 
-def describe(
-    kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Work
-) -> tuple[TensorMap, TensorMap]:
+def describe(config: NarrowConfig, b: Matrix, sizes: Sizes) -> tuple[TensorMap, TensorMap]:
     """The scales need no map."""
-    weights = tma.describe(elements, (sizes.n, sizes.k, sizes.l), work.weight_strides, STEP_K, streamed=True)
+    weights = tma.describe(b.elements, (sizes.n, sizes.k, sizes.l), b.layout.strides, STEP_K, streamed=True)
     return weights, weights
 
 
-def boxes(kind: Any, place: Place, step: Int32) -> list[tuple]:
-    return [(place.weight_row, step * STEP_K, place.batch)]
+def boxes(kind: Any, tile: WorkTile, step: Int32) -> list[tuple]:
+    return [(tile.n, step * STEP_K, tile.batch)]
 
 
 def thread_rows(warp: Int32) -> tuple[Int32, Int32]:
@@ -45,18 +45,18 @@ def thread_rows(warp: Int32) -> tuple[Int32, Int32]:
 
 @cute.jit
 def load_scales(
-    config: Constexpr[StreamConfig], scales: Int64, sizes: Sizes, work: Work, place: Place
+    config: Constexpr[NarrowConfig], scales: Int64, sizes: Sizes, work: SplitKWork, tile: WorkTile
 ) -> None:
     """A warp gathers them. Lane i copies those of math warp i % 8, at every fourth k."""
     first_k, warp = scheduler.divide(cute.arch.lane_idx(), CREW_WARPS)
     # Columns past N are not stored, so any scale will do for them.
-    n = cutlass.min(place.weight_row + warp * WARP_WEIGHTS, sizes.n - WARP_WEIGHTS)
+    n = cutlass.min(tile.n + warp * WARP_WEIGHTS, sizes.n - WARP_WEIGHTS)
     groups_per_row, straddling = scheduler.divide(sizes.n, work.group)
     cute.arch.griddepcontrol_wait()
-    for turn in cutlass.range(place.steps, unroll=1):
+    for turn in cutlass.range(tile.k_tiles, unroll=1):
         layout.ring(config).wait_empty(turn)
         target = layout.stage(config, turn).scales + warp * config.weights.scale_pitch + 4 * first_k
-        start = (place.first_step + turn) * STEP_K
+        start = (tile.k_begin + turn) * STEP_K
         if (straddling == 0) & (start + STEP_K <= sizes.k):
             # The usual case has a stride, which spares a division for each copy.
             source = groupwise.scale_address(scales, start + first_k, n, sizes.n, work.group)

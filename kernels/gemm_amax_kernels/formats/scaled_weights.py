@@ -13,31 +13,33 @@ from cutlass import Int32, Int64, Uint32
 from gemm_amax_kernels.arch import convert, memory, tma, wgmma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.formats import ATOM_ROWS, E2M1, MXFP4
-from gemm_amax_kernels.config.narrow import STEP_K, TILE_WEIGHTS
+from gemm_amax_kernels.config.narrow import STEP_K, TILE_WEIGHTS, NarrowConfig
 from gemm_amax_kernels.formats import decoding
-from gemm_amax_kernels.mainloop.narrow.layout import Place, Stage
+from gemm_amax_kernels.mainloop.narrow.layout import Stage
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 LANE_K = STEP_K // 4
 _HALF_PAIRS = LANE_K // 4
 
 
-def describe(
-    kind: Any, elements: Int64, scales: Int64, sizes: Sizes, work: Any, streamed: bool = True
-) -> tuple[TensorMap, TensorMap]:
+def describe(config: NarrowConfig, b: Matrix, sizes: Sizes) -> tuple[TensorMap, TensorMap]:
+    kind: Any = config.weights
     extents = (Int64(sizes.k) * kind.element.bits // 8, sizes.n, sizes.l)
     return (
-        tma.describe(elements, extents, work.weight_strides, TILE_WEIGHTS, kind.line_bytes, streamed),
-        tma.describe_scales(scales, kind.blocking, sizes.n, sizes, kind.scale_bytes),
+        tma.describe(
+            b.elements, extents, b.layout.strides, TILE_WEIGHTS, kind.line_bytes, config.is_streamed
+        ),
+        tma.describe_scales(b.scales, kind.blocking, sizes.n, sizes, kind.scale_bytes),
     )
 
 
-def boxes(kind: Any, place: Place, step: Int32) -> list[tuple]:
+def boxes(kind: Any, tile: WorkTile, step: Int32) -> list[tuple]:
     """Where a step's elements and scales are in those maps."""
     return [
-        (step * kind.line_bytes, place.weight_row, place.batch),
-        (step * (kind.scale_bytes // tma.RUN_UNIT), place.weight_row // ATOM_ROWS, place.batch),
+        (step * kind.line_bytes, tile.n, tile.batch),
+        (step * (kind.scale_bytes // tma.RUN_UNIT), tile.n // ATOM_ROWS, tile.batch),
     ]
 
 

@@ -1,96 +1,56 @@
-"""Cᵀ = B·Aᵀ with B decoded in registers, since only wgmma's first operand can come from there.
+"""Cᵀ = B·Aᵀ for few tokens. B is decoded in registers, and only an MMA's first operand can be there.
 
-    loader ──full──▶ ring of stages ──▶ crews of 8 warps ──▶ sums in shared memory ──▶ C, amax
-           ◀─empty──                    decode, multiply     of the cluster's CTAs
+    loader ──full──▶ ring of stages ──▶ crews of 8 warps ──▶ epilogue ──▶ C, amax
+    helpers ◀─empty──                   decode, multiply
 
-A cluster has one tile, and each of its CTAs one split of K. The kernel starts while the one before it
-still runs, and spends that time bringing its first weights into L2.
+Under split-K a CTA has one tile, and the crews of its cluster add their sums through shared memory. A grouped
+kernel is persistent. Its loader claims the tiles and names them in `notes`, and its ring runs on from one to
+the next, so weights arrive during an epilogue. Helper warps fill what TMA cannot: reordered tokens, or
+scales.
 """
-
-from types import ModuleType
-from typing import Any
 
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, GridConstant, Int32, Int64
+from cutlass import Constexpr, Float32, GridConstant, Int32
 
-from gemm_amax_kernels.arch import barriers, tma, warp_mma, wgmma
-from gemm_amax_kernels.arch.memory import LINE_BYTES
+from gemm_amax_kernels.arch import barriers, tma
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Affine, Sizes
-from gemm_amax_kernels.config.formats import ceil_div
-from gemm_amax_kernels.config.narrow import CREW_WARPS, STEP_K, ScaledWeights, StreamConfig, Work
-from gemm_amax_kernels.epilogue import amax
-from gemm_amax_kernels.epilogue import narrow as epilogue
-from gemm_amax_kernels.formats import groupwise_weights, scaled_weights
-from gemm_amax_kernels.mainloop.narrow import layout, reordering
-from gemm_amax_kernels.mainloop.narrow.layout import Place
-from gemm_amax_kernels.passes import tokens as tokens_kernel
-from gemm_amax_kernels.scheduler import static as scheduler
+from gemm_amax_kernels.config.arguments import Finish, Matrix, Sizes
+from gemm_amax_kernels.config.narrow import CREW_WARPS, STEP_K, NarrowConfig
+from gemm_amax_kernels.config.schedulers import GroupedWork, Scheduler, SplitKWork
+from gemm_amax_kernels.epilogue import amax, transposed
+from gemm_amax_kernels.epilogue import narrow as split_sums
+from gemm_amax_kernels.formats import folding
+from gemm_amax_kernels.gemm import roles
+from gemm_amax_kernels.mainloop.narrow import crews, exact, fast, load
+from gemm_amax_kernels.mainloop.narrow.load import Sources
+from gemm_amax_kernels.scheduler import split_k
+from gemm_amax_kernels.scheduler.grouped import dynamic, notes
+from gemm_amax_kernels.scheduler.static import divide
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-WARM_STEPS = 2  # more would hold up the loads behind them
-LINES_PER_STEP = 2 * STEP_K // LINE_BYTES
-
-
-def is_scaled(config: StreamConfig) -> bool:
-    return isinstance(config.weights, ScaledWeights)
-
-
-def follows_a_pass(config: StreamConfig) -> bool:
-    """Whether A is the matrix that `tokens` makes, and not the caller's."""
-    return is_scaled(config) and not config.in_place
-
-
-def decoder(config: StreamConfig) -> ModuleType:
-    """Both modules have `describe`, `boxes`, `thread_rows`, `find_offsets`, `read` and `decode`."""
-    return scaled_weights if is_scaled(config) else groupwise_weights
-
-
-def multiplier(config: StreamConfig) -> ModuleType:
-    return wgmma if config.uses_wgmma else warp_mma
-
-
-def count_threads(config: StreamConfig) -> int:
-    """The math warps, the loader, and those that reorder tokens or load the scales of groupwise weights."""
-    return 32 * (config.math_warps + 1 + (config.reordering_warps if is_scaled(config) else 1))
-
-
-def register_budget_threads(config: StreamConfig) -> int:
-    """Two crews would take all of an SM's registers, and then could not start beside the tokens kernel."""
-    guests = tokens_kernel.THREADS if follows_a_pass(config) and config.crews == 2 else 0
-    return count_threads(config) + guests
+Work = SplitKWork | GroupedWork
+Tiles = WorkTile | dynamic.Tiles
+SCHEDULERS: dict[Scheduler, roles.TileScheduler] = {Scheduler.SPLIT_K: split_k, Scheduler.GROUPED: dynamic}
 
 
 @cute.jit
 def launch(
-    config: Constexpr[StreamConfig],
-    tokens: cute.Pointer,
-    weights: cute.Pointer,
-    scales: cute.Pointer,
-    c: cute.Pointer,
-    amax_word: cute.Pointer,
-    terms: Affine,
+    config: Constexpr[NarrowConfig],
+    a: Matrix,
+    b: Matrix,
+    finish: Finish,
     sizes: Sizes,
     work: Work,
     stream: CUstream,
 ) -> None:
-    """`amax_word` may be null."""
-    k = ceil_div(sizes.k, STEP_K) * STEP_K if cutlass.const_expr(follows_a_pass(config)) else sizes.k
-    token_map = tma.describe(
-        tokens.toint(), (2 * k, sizes.m * work.parts, sizes.l), work.token_strides, config.tile_tokens
-    )
-    weight_maps = decoder(config).describe(config.weights, weights.toint(), scales.toint(), sizes, work)
-    token_tiles, weight_tiles = layout.count_tiles(config, sizes, work)
-    kernel(
-        config, token_map, *weight_maps, scales.toint(), c.toint(), amax_word.toint(), terms, sizes, work
-    ).launch(
-        grid=(token_tiles * weight_tiles * sizes.l * work.splits, 1, 1),
-        cluster=(work.splits, 1, 1),
-        block=(count_threads(config), 1, 1),
+    kernel(config, *load.describe(config, a, b, sizes, work), a, b, finish, sizes, work).launch(
+        **SCHEDULERS[config.scheduler].launch_shape(config, sizes, work),
+        **load.register_budget(config),
+        block=(config.threads, 1, 1),
         smem=config.shared_bytes,
-        max_number_threads=(register_budget_threads(config), 1, 1),
-        min_blocks_per_mp=1,
+        min_blocks_per_mp=config.ctas_per_sm,
         stream=stream,
         use_pdl=True,
     )
@@ -98,161 +58,117 @@ def launch(
 
 @cute.kernel
 def kernel(
-    config: Constexpr[StreamConfig],
+    config: Constexpr[NarrowConfig],
     token_map: GridConstant[TensorMap],
     weight_map: GridConstant[TensorMap],
     scale_map: GridConstant[TensorMap],
-    scales: Int64,
-    c: Int64,
-    amax_word: Int64,
-    terms: Affine,
+    a: Matrix,
+    b: Matrix,
+    finish: Finish,
     sizes: Sizes,
     work: Work,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map)
-        init_barriers(config)
+        load.init(config)
+        SCHEDULERS[config.scheduler].init(config)
         cute.arch.mbarrier_init_fence()
-    place = layout.find_place(config, sizes, work)
-    cute.arch.sync_threads()
-    cute.arch.griddepcontrol_launch_dependents()
+    if cutlass.const_expr(config.is_fast):  # noqa: SIM102, as only this one is known when compiling
+        if warp == 1:
+            folding.fill_table(config)
+    tiles = SCHEDULERS[config.scheduler].start(config, sizes, work)
 
-    if warp < config.math_warps:
-        compute_tile(config, c, amax_word, terms, sizes, work, place, warp)
-    else:
-        if warp == config.math_warps:
-            with cute.arch.elect_one():
-                load_tile(config, token_map, weight_map, scale_map, place)
-        elif cutlass.const_expr(config.in_place):
-            reordering.reorder_tile(config, place, warp - config.math_warps - 1)
-        elif cutlass.const_expr(not is_scaled(config)):
-            groupwise_weights.load_scales(config, scales, sizes, work, place)
-        cute.arch.sync_warp()
-        barriers.sync_cluster()
-        cute.arch.cluster_arrive_relaxed()
-    # A CTA's sums must stay until the others have read them.
-    cute.arch.cluster_wait()
-
-
-def init_barriers(config: StreamConfig) -> None:
-    """The loader fills a stage. So does every lane of a warp that reorders it, or loads groupwise scales."""
-    layout.ring(config).init(1 if follows_a_pass(config) else 1 + 32, CREW_WARPS)
-    for turn in range(config.landings):
-        barriers.init(layout.landings(config).full(turn), 1)
+    sources = Sources(token_map, (weight_map, scale_map), a, b)
+    consume = compute_groups if cutlass.const_expr(config.is_grouped) else compute_split
+    roles.run(config, config.math_warps, consume, produce, warp, (tiles, sources, finish, sizes, work))
+    SCHEDULERS[config.scheduler].end()
 
 
 @cute.jit
-def load_tile(
-    config: Constexpr[StreamConfig],
-    token_map: TensorMap,
-    weight_map: TensorMap,
-    scale_map: TensorMap,
-    place: Place,
-) -> None:
-    for turn in cutlass.range(cutlass.min(WARM_STEPS, place.steps), unroll=1):
-        warm_stage(config, (weight_map, scale_map), place, turn)
-    cute.arch.griddepcontrol_wait()
-    for turn in cutlass.range(place.steps, unroll=1):
-        layout.ring(config).wait_empty(turn)
-        load_stage(config, token_map, (weight_map, scale_map), place, turn)
-
-
-def warm_stage(config: StreamConfig, weight_maps: tuple, place: Place, turn: Int32) -> None:
-    boxes = decoder(config).boxes(config.weights, place, place.first_step + turn)
-    for source, at in zip(weight_maps, boxes, strict=False):
-        tma.warm(source, at)
-
-
-def load_stage(
-    config: StreamConfig, token_map: TensorMap, weight_maps: tuple, place: Place, turn: Int32
-) -> None:
-    step, load = place.first_step + turn, tma.load_locally if config.portable else tma.load
-    landed = (layout.landings if config.in_place else layout.ring)(config).full(turn)
-    load_weights(config, weight_maps, place, step, turn, 0 if config.in_place else config.token_bytes)
-    if config.in_place:
-        barriers.arrive_expecting(landed, config.token_bytes)
-    for line in range(LINES_PER_STEP):
-        at = ((step * LINES_PER_STEP + line) * LINE_BYTES, place.token_row, place.batch)
-        load(token_map, at, token_line(config, turn, line), landed)
-
-
-def load_weights(
-    config: StreamConfig,
-    maps: tuple,
-    place: Place,
-    step: Int32,
-    turn: Int32,
-    more: int,
-    policy: Int64 | None = None,
-) -> None:
-    """The stage is full when they have come, and `more` bytes. A portable copy takes no `policy` for L2."""
-    stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
-    weight_bytes = config.weight_bytes + (config.weights.scale_bytes if is_scaled(config) else 0)
-    barriers.arrive_expecting(full, weight_bytes + more)
-    boxes = decoder(config).boxes(config.weights, place, step)
-    for source, at, target in zip(maps, boxes, (stage.weights, stage.scales), strict=False):
-        if config.portable:
-            tma.load_locally(source, at, target, full)
-        else:
-            tma.load(source, at, target, full, policy=policy)
-
-
-def token_line(config: StreamConfig, turn: Int32, line: int) -> Int32:
-    return layout.stage(config, turn).tokens + line * config.tile_tokens * LINE_BYTES
-
-
-@cute.jit
-def compute_tile(
-    config: Constexpr[StreamConfig],
-    c: Int64,
-    amax_word: Int64,
-    terms: Affine,
+def produce(
+    config: Constexpr[NarrowConfig],
+    warp: Int32,
+    tiles: Tiles,
+    sources: Sources,
+    finish: Finish,
     sizes: Sizes,
     work: Work,
-    place: Place,
+) -> None:
+    if warp == config.math_warps or cutlass.const_expr(config.is_grouped and not config.helper_warps):
+        with cute.arch.elect_one():
+            SCHEDULERS[config.scheduler].produce(config, tiles, load.load_tile, sources, sizes, work)
+    else:
+        load.help(config, tiles, sources, sizes, work, warp - config.math_warps - 1)
+    SCHEDULERS[config.scheduler].end_producers()
+
+
+@cute.jit
+def compute_split(
+    config: Constexpr[NarrowConfig],
     warp: Int32,
+    tile: WorkTile,
+    sources: Sources,
+    finish: Finish,
+    sizes: Sizes,
+    work: SplitKWork,
 ) -> None:
     cute.arch.griddepcontrol_wait()
-    column_terms = epilogue.fetch_terms(terms, sizes, place)
-    acc = multiplier(config).accumulators(config.tile_tokens)
+    column_terms = split_sums.fetch_terms(finish.terms, sizes, tile)
+    acc = exact.accumulators(config)
     acc.fill(0.0)
-    crew, member = scheduler.divide(warp, CREW_WARPS)
-    offsets = find_offsets(config, member)
-    for turn in cutlass.range(crew, place.steps, config.crews, unroll=1):
-        multiply_step(config, acc, turn, sizes.k - (place.first_step + turn) * STEP_K, offsets)
-    multiplier(config).wait(0)
+    crew, member = divide(warp, CREW_WARPS)
+    offsets = exact.find_offsets(config, member)
+    for turn in cutlass.range(crew, tile.k_tiles, config.crews, unroll=1):
+        exact.multiply_step(config, acc, turn, sizes.k - (tile.k_begin + turn) * STEP_K, offsets)
+    exact.drain(config)
 
-    epilogue.leave_sums(config, acc, crew, decoder(config).thread_rows(member))
+    split_sums.leave_sums(config, acc, crew, exact.thread_rows(config, member))
     barriers.sync_cluster()
-    largest = epilogue.store_tokens(config, c, terms, column_terms, sizes, work, place, warp)
-    done_reading(config)
-    first, end = epilogue.lines_of_warp(config, sizes, work, place, warp)
+    largest = split_sums.store_tokens(config, finish, column_terms, sizes, work, tile, warp)
+    # The other CTAs' sums have been used, so on Hopper no fence is needed. The ISA does not promise that.
+    (cute.arch.cluster_arrive if cutlass.const_expr(config.portable) else cute.arch.cluster_arrive_relaxed)()
+    first, end = split_sums.lines_of_warp(config, sizes, work, tile, warp)
     if first < end:
-        amax.publish_prepared(largest, amax_word)
+        amax.publish_prepared(largest, finish.target.amax)
 
 
-def done_reading(config: StreamConfig) -> None:
-    """The other CTAs' sums have been used, so on Hopper no fence is needed. The ISA does not promise that."""
-    (cute.arch.cluster_arrive if config.portable else cute.arch.cluster_arrive_relaxed)()
+def compute_groups(
+    config: NarrowConfig,
+    warp: Int32,
+    tiles: dynamic.Tiles,
+    sources: Sources,
+    finish: Finish,
+    sizes: Sizes,
+    work: GroupedWork,
+) -> None:
+    if config.has_own_table:  # whose tokens are bfloat16
+        dynamic.wait_and_let_start()
+        work = work._replace(parts=Int32(1))
+    (fast.compute_tiles if config.is_fast else compute_tiles)(config, finish, sizes, work, warp)
 
 
-def find_offsets(config: StreamConfig, warp: Int32) -> tuple[Any, Any]:
-    """Where in a stage the lane reads its weights, and its tokens."""
-    return decoder(config).find_offsets(config, warp), 0 if config.uses_wgmma else warp_mma.find_offset()
-
-
-def multiply_step(config: StreamConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, offsets: tuple) -> None:
-    """Each line of K is decoded while the MMAs of the one before it run."""
-    ring = layout.ring(config)
-    ring.wait_full(turn)
-    loaded = decoder(config).read(config, layout.stage(config, turn), k_left, offsets[0])
-    for line, rows in enumerate(decoder(config).decode(config, loaded)):
-        tokens = token_line(config, turn, line) + offsets[1]
-        multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
-        multiplier(config).wait(1)
-        if config.uses_wgmma and line == 0:  # so the last MMAs of the crew's previous stage are done
-            previous = turn - config.crews
-            barriers.arrive(ring.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))
-    if not config.uses_wgmma:
-        barriers.arrive(ring.empty(turn), when=None if config.all_lanes_arrive else cute.arch.lane_idx() == 0)
+@cute.jit
+def compute_tiles(
+    config: Constexpr[NarrowConfig], finish: Finish, sizes: Sizes, work: GroupedWork, warp: Int32
+) -> None:
+    first_turn, index = Int32(0), Int32(0)
+    crew, member, largest = crews.of_warp(config, warp), warp & 7, Float32(0)
+    acc = exact.accumulators(config)
+    rows, offsets = exact.thread_rows(config, member), exact.find_offsets(config, member)
+    while notes.has_tile(config, index):
+        tile = notes.read(config, index)
+        steps = cute.arch.make_warp_uniform(tile.k_tiles)
+        fetched = transposed.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
+        acc.fill(0.0)
+        exact.multiply(config, acc, crews.turns(config, crew, first_turn, steps), offsets)
+        tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
+        first_turn, index = first_turn + steps, index + 1
+        crews.join(config, acc, crew, tile.m_end - tile.m)
+        if crew == 0:
+            if work.parts == 2:
+                split_sums.join_parts(acc)
+            top = transposed.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work.parts)
+            largest = amax.of([largest, top])
+    if (crew == 0) & (index > 0):
+        amax.publish_prepared(largest, finish.target.amax)

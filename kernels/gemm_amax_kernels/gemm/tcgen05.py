@@ -1,4 +1,4 @@
-"""Block-scaled C = A·Bᵀ and its amax. Three roles pass work along two rings.
+"""Block-scaled C = A·Bᵀ on Blackwell's tensor cores. Three roles pass work along two rings.
 
     loader ──full──▶ stages of A, B and scales ──▶ issuer ──full──▶ two accumulators ──▶ epilogue
     1 thread ◀─empty──   (shared memory)         1 thread ◀─empty──  (tensor memory)     4 warps
@@ -6,78 +6,143 @@
 A stage is full when TMA has delivered its bytes, and empty when the MMAs of every CTA that the loader
 writes to have read it. An accumulator is full when its last MMA is done, and empty when every epilogue
 warp has read the columns that the next tile needs.
+
+Under split-K the operands are swapped. A cluster has 128 weights and all tokens, and ends as a narrow one
+does.
 """
 
+import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Constexpr, GridConstant, Int32, Int64
+from cutlass import Constexpr, GridConstant, Int32
 
-from gemm_amax_kernels.arch import tcgen05
+from gemm_amax_kernels.arch import barriers, tcgen05
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Affine, Layout, Schedule, Sizes, Strides
-from gemm_amax_kernels.config.tcgen05 import EPILOGUE_WARPS, GemmConfig
+from gemm_amax_kernels.config.arguments import Activation, Affine, Finish, Matrix, Schedule, Sizes, Target
+from gemm_amax_kernels.config.schedulers import SplitKWork, StaticGroupedWork
+from gemm_amax_kernels.config.tcgen05 import EPILOGUE_WARPS, Tcgen05Config
+from gemm_amax_kernels.epilogue import amax, tcgen05_fused
+from gemm_amax_kernels.epilogue import narrow as split_sums
 from gemm_amax_kernels.epilogue import tcgen05 as epilogue
 from gemm_amax_kernels.mainloop.tcgen05 import cta, load
 from gemm_amax_kernels.mainloop.tcgen05.load import Maps, Source
-from gemm_amax_kernels.scheduler import static as scheduler
-from gemm_amax_kernels.scheduler.walk import DenseWalk
+from gemm_amax_kernels.scheduler import split_k, static
+from gemm_amax_kernels.scheduler.grouped import table as tables
+from gemm_amax_kernels.scheduler.grouped.static import GroupedWalk
+
+Work = Schedule | SplitKWork | StaticGroupedWork
+
+
+def sharers(work: Work) -> Schedule:
+    """Its cluster is the CTAs that share operands."""
+    if isinstance(work, SplitKWork):
+        return split_k.alone()
+    return work.schedule if isinstance(work, StaticGroupedWork) else work
+
+
+def as_mma_operands(config: Tcgen05Config, a: Matrix, b: Matrix, sizes: Sizes, work: Work) -> list[Source]:
+    scale_rows = work.scale_rows if isinstance(work, StaticGroupedWork) else sizes.m
+    sources = [Source(a, sizes.m, scale_rows), Source(b, sizes.n, sizes.n)]
+    return sources[::-1] if config.is_swapped else sources
 
 
 @cute.jit
 def launch(
-    config: Constexpr[GemmConfig],
-    a: cute.Pointer,
-    b: cute.Pointer,
-    sfa: cute.Pointer,
-    sfb: cute.Pointer,
-    c: cute.Pointer,
-    amax_word: cute.Pointer,
-    terms: Affine,
+    config: Constexpr[Tcgen05Config],
+    a: Matrix,
+    b: Matrix,
+    finish: Finish,
     sizes: Sizes,
-    a_layout: Layout,
-    b_layout: Layout,
-    c_strides: Strides,
-    schedule: Schedule,
+    work: Work,
     stream: CUstream,
 ) -> None:
-    left = Source(a.toint(), a_layout.strides, sizes.m, sfa.toint(), sizes.m)
-    right = Source(b.toint(), b_layout.strides, sizes.n, sfb.toint(), sizes.n)
-    kernel(
-        config,
-        *load.describe(config, left, right, sizes, schedule),
-        epilogue.boxes(config).describe(c.toint(), sizes, c_strides),
-        amax_word.toint(),
-        tcgen05.instruction_descriptor(config, a_layout.is_e5m2, b_layout.is_e5m2),
-        sizes,
-        schedule,
-        terms,
-    ).launch(
-        **scheduler.launch_shape(schedule),
-        **cta.launch_options(config),
-        stream=stream,
+    whole = sizes.as_one_matrix() if cutlass.const_expr(config.is_grouped) else sizes
+    left, right = as_mma_operands(config, a, b, whole, work)
+    maps = (
+        *load.describe(config, left, right, whole, sharers(work)),
+        epilogue.describe(config, finish.target, sizes),
+    )
+    instruction = tcgen05.instruction_descriptor(
+        config, left.matrix.layout.is_e5m2, right.matrix.layout.is_e5m2
+    )
+    if cutlass.const_expr(config.is_swapped):
+        shape = split_k.launch_shape(config, sizes, work)
+    else:
+        shape = static.launch_shape(sharers(work))
+    kernel(config, *maps, finish.target, instruction, sizes, work, finish.terms, finish.activation).launch(
+        **shape, **cta.launch_options(config), stream=stream
     )
 
 
 @cute.kernel
 def kernel(
-    config: Constexpr[GemmConfig],
+    config: Constexpr[Tcgen05Config],
     a_map: GridConstant[TensorMap],
     b_map: GridConstant[TensorMap],
     sfa_map: GridConstant[TensorMap],
     sfb_map: GridConstant[TensorMap],
     last_map: GridConstant[TensorMap],
     c_map: GridConstant[TensorMap],
-    amax_word: Int64,
+    target: Target,
     instruction: Int32,
     sizes: Sizes,
-    schedule: Schedule,
+    work: Work,
     terms: Affine,
+    activation: Activation,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    maps = Maps(a_map, b_map, sfa_map, sfb_map, last_map)
-    tmem = cta.set_up(config, maps, schedule, warp)
-    if warp < EPILOGUE_WARPS:
-        epilogue.store_tiles(config, tmem, c_map, amax_word, terms, sizes, schedule, warp)
+    maps, finish = Maps(a_map, b_map, sfa_map, sfb_map, last_map), Finish(terms, activation, target)
+    compute = compute_split if cutlass.const_expr(config.is_swapped) else compute_tiles
+    compute(config, warp, maps, c_map, instruction, finish, sizes, work)
+
+
+@cute.jit
+def compute_tiles(
+    config: Constexpr[Tcgen05Config],
+    warp: Int32,
+    maps: Maps,
+    c_map: TensorMap | None,
+    instruction: Int32,
+    finish: Finish,
+    sizes: Sizes,
+    work: Schedule | StaticGroupedWork,
+) -> None:
+    tmem = cta.set_up(config, maps, sharers(work), warp)
+    if cutlass.const_expr(config.is_grouped):
+        walk = GroupedWalk(work, sizes, tables.count(work.table))
     else:
-        cta.fill_accumulators(config, tmem, maps, instruction, DenseWalk(schedule, sizes.k), warp)
+        walk = static.StaticWalk(work, sizes)
+    if warp < EPILOGUE_WARPS:
+        (tcgen05_fused if cutlass.const_expr(config.is_fused) else epilogue).store_tiles(
+            config, tmem, walk, c_map, finish, warp
+        )
+    else:
+        cta.fill_accumulators(config, tmem, maps, instruction, walk, warp)
     cta.tear_down(config, tmem, warp)
+
+
+@cute.jit
+def compute_split(
+    config: Constexpr[Tcgen05Config],
+    warp: Int32,
+    maps: Maps,
+    c_map: None,
+    instruction: Int32,
+    finish: Finish,
+    sizes: Sizes,
+    work: SplitKWork,
+) -> None:
+    tile = split_k.find_tile(config, sizes, work)
+    tmem = cta.set_up(config, maps, split_k.alone(), warp)
+    if warp < EPILOGUE_WARPS:
+        column_terms = split_sums.fetch_terms(finish.terms, sizes, tile)
+        epilogue.leave_sums(config, cta.await_accumulator(config, tmem, warp, Int32(0)))
+        cta.tear_down(config, tmem, warp)  # after whose barrier every CTA's sums are there
+        largest = split_sums.store_tokens(config, finish, column_terms, sizes, work, tile, warp)
+        amax.publish(largest, finish.target.amax)
+    else:
+        cta.fill_accumulators(config, tmem, maps, instruction, split_k.SwappedWalk(tile, sizes.k), warp)
+        cta.tear_down(config, tmem, warp)
+    # A CTA's sums must stay until the others have read them.
+    cute.arch.sync_warp()
+    barriers.sync_cluster()

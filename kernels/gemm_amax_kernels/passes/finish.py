@@ -9,8 +9,9 @@ from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.config.arguments import Affine, Sizes, Strides
 from gemm_amax_kernels.config.finish import FinishConfig, Window
 from gemm_amax_kernels.config.formats import OUTPUTS, ceil_div
+from gemm_amax_kernels.config.narrow import LANE_COLUMNS
 from gemm_amax_kernels.epilogue import affine, amax
-from gemm_amax_kernels.epilogue.narrow import LANE_COLUMNS, finish, store
+from gemm_amax_kernels.epilogue.narrow import store, with_terms
 from gemm_amax_kernels.scheduler import static as scheduler
 
 THREADS, TILE_ROWS = 128, 16
@@ -71,7 +72,7 @@ def kernel(
                 (matrix * window.rows.size + line) * window.columns.size + offset,
             )
             row_scale = affine.fetch_row_scale(terms.a_rows, row, sizes.m, batch)
-            values = finish(read(sums + Int64(first) * 4, left, row_scale), own, left)
+            values = with_terms(read(sums + Int64(first) * 4, left, row_scale), own, left)
             largest = amax.of([largest, *values])
             for index in cutlass.range_constexpr(len(OUTPUTS)):
                 if output == index:

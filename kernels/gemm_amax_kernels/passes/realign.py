@@ -11,8 +11,8 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
-from gemm_amax_kernels.config.grouped import Groups
 from gemm_amax_kernels.config.passes import RealignConfig
+from gemm_amax_kernels.config.schedulers import Groups
 from gemm_amax_kernels.passes import launching
 from gemm_amax_kernels.scheduler import static as scheduler
 from gemm_amax_kernels.scheduler.grouped import table as tables

@@ -8,14 +8,17 @@ A flag is up if it holds `_READY`, and its reader takes it down again. So the wo
 which would cost a launch: memory that held other data has those 64 bits only by a chance of 2^-64.
 """
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.config.formats import F32
-from gemm_amax_kernels.config.wide import MATH_WARPS, PAIR, Shares, WideConfig, warp_partial_bytes
+from gemm_amax_kernels.config.schedulers import Shares, StreamKWork
+from gemm_amax_kernels.config.wide import MATH_WARPS, PAIR, WideConfig, warp_partial_bytes
 from gemm_amax_kernels.scheduler import stream_k as schedule
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _READY = 0xFFA5C3D17FB96E2B  # two signalling NaNs in float32, which no arithmetic yields
 _LOADS_IN_FLIGHT = 16
@@ -53,7 +56,18 @@ def leave(config: WideConfig, acc: cute.Tensor, partials: Int64) -> None:
 
 
 @cute.jit
-def collect(
+def reduce(
+    config: Constexpr[WideConfig], acc: cute.Tensor, work: StreamKWork, tile: WorkTile, turn: Int32
+) -> None:
+    """For the cluster that has a tile's last step."""
+    if cutlass.const_expr(not config.is_short_of_registers):
+        _collect(config, acc, work.partials, work.shares, tile.k_begin)
+    elif tile.k_begin > 0:
+        _collect(config, acc, work.partials, schedule.afresh(work.shares, turn), tile.k_begin)
+
+
+@cute.jit
+def _collect(
     config: Constexpr[WideConfig], acc: cute.Tensor, partials: Int64, shares: Shares, steps_before: Int32
 ) -> None:
     cluster = schedule.own_cluster()

@@ -10,29 +10,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from gemm_amax_kernels.config.arguments import Schedule
+from gemm_amax_kernels.config.arguments import Schedule, Sizes
+from gemm_amax_kernels.config.formats import ceil_div
+from gemm_amax_kernels.scheduler.work_tile import Seat, TileShape, WorkTile
 
 # Patches are visited in bands this many tiles tall, column by column. The tiles in flight then form
 # a block rather than a strip, and their operands are shared through L2.
 BAND_TILES = 16
-
-
-class Seat(NamedTuple):
-    """A CTA's place in its cluster. Ranks run along M first."""
-
-    rank: Int32
-    m: Int32
-    n: Int32
-    row: Int32  # bit mask of the CTAs with the same tile of A
-    column: Int32  # bit mask of the CTAs with the same tile of B
-
-
-class Tile(NamedTuple):
-    """The first row and column of a CTA's tile, and its batch."""
-
-    row: Int32
-    column: Int32
-    batch: Int32
 
 
 def divide(value: Int32, divisor: Int32 | int) -> tuple[Int32, Int32]:
@@ -62,14 +46,28 @@ def place_in_bands(patch: Int32, rows: Int32, columns: Int32, band_height: Int32
     return top + down, across
 
 
-def find_tile(schedule: Schedule, seat: Seat, patch: Int32, tile_m: int, tile_n: int) -> Tile:
-    """In a patch at the edge of C, the tile may lie wholly outside. Its CTA still loads for the others."""
-    batch, patch = divide(patch, schedule.patches_m * schedule.patches_n)
-    band_height, _ = divide(Int32(BAND_TILES), schedule.cluster_m)
-    down, across = place_in_bands(patch, schedule.patches_m, schedule.patches_n, band_height)
-    row = (down * schedule.cluster_m + seat.m) * tile_m
-    column = (across * schedule.cluster_n + seat.n) * tile_n
-    return Tile(row, column, batch)
+class StaticWalk(NamedTuple):
+    schedule: Schedule
+    sizes: Sizes
+
+    def seat(self) -> Seat:
+        return find_seat(self.schedule)
+
+    def patches(self) -> tuple[Int32, Int32, Int32]:
+        return first_patch(), self.schedule.patches, self.schedule.clusters
+
+    def tile(self, config: TileShape, seat: Seat, patch: Int32) -> WorkTile:
+        """In a patch at the edge of C, it may lie wholly outside. Its CTA still loads for the others."""
+        schedule, sizes = self
+        batch, patch = divide(patch, schedule.patches_m * schedule.patches_n)
+        band_height, _ = divide(Int32(BAND_TILES), schedule.cluster_m)
+        down, across = place_in_bands(patch, schedule.patches_m, schedule.patches_n, band_height)
+        m = (down * schedule.cluster_m + seat.m) * config.cta_rows
+        n = (across * schedule.cluster_n + seat.n) * config.tile_n
+        return WorkTile.of(batch, m, sizes.m, n, Int32(0), ceil_div(sizes.k, config.tile_k))
+
+    def k_range(self, config: TileShape, tile: WorkTile) -> tuple[Int32, Int32]:
+        return Int32(0), self.sizes.k
 
 
 def launch_shape(schedule: Schedule) -> dict[str, tuple]:

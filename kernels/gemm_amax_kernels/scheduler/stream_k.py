@@ -1,27 +1,91 @@
-"""The pieces of the product that a CTA computes, one after another."""
+"""Persistent clusters take whole tiles, and cut those of the last wave along K. `partials` adds those up.
 
-from typing import NamedTuple
+Finding a tile takes a chain of divisions. Where the math warps have no registers to keep one in, the loader,
+which finds it anyway, leaves them a note in shared memory.
+"""
+
+from collections.abc import Callable
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Constexpr, Int32, Uint32
 
-from gemm_amax_kernels.arch import ptx
+from gemm_amax_kernels.arch import barriers, memory, ptx
+from gemm_amax_kernels.arch.barriers import Ring
 from gemm_amax_kernels.config.arguments import Sizes
-from gemm_amax_kernels.config.wide import PAIR, TILE_WEIGHTS, Shares
+from gemm_amax_kernels.config.schedulers import Shares, StreamKWork
+from gemm_amax_kernels.config.wide import NOTE_BYTES, NOTES, PAIR, TILE_WEIGHTS, WideConfig
 from gemm_amax_kernels.scheduler.static import divide, place_in_bands
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
-class Piece(NamedTuple):
-    """Some steps of one tile. Its tokens end at `token_end`, or with the tile."""
+def launch_shape(config: WideConfig, sizes: Sizes, work: StreamKWork) -> dict[str, object]:
+    return {"grid": (work.shares.clusters * PAIR, 1, 1), "cluster": (PAIR, 1, 1)}
 
-    token_row: Int32
-    token_end: Int32
-    token_batch: Int32
-    weight_row: Int32
-    weight_batch: Int32
-    first_step: Int32
-    end_step: Int32
+
+def init(config: WideConfig) -> None:
+    """It has no barriers: a note may be read once its tile's first stage is full."""
+
+
+def start(config: WideConfig, sizes: Sizes, work: StreamKWork) -> tuple:
+    """Each role waits for the kernel before by itself, as late as it can."""
+    barriers.sync_cluster()
+    cute.arch.griddepcontrol_launch_dependents()
+    return ()
+
+
+@cute.jit
+def produce(
+    config: Constexpr[WideConfig],
+    tiles: tuple,
+    load_tile: Constexpr[Callable],
+    sources: tuple,
+    sizes: Sizes,
+    work: StreamKWork,
+) -> None:
+    """Its `load_tile` counts in stages, and returns the new count."""
+    turn, shares = Int32(0), work.shares
+    for index in cutlass.range(count_tiles(shares), unroll=1):
+        own = afresh(shares, turn) if cutlass.const_expr(config.is_short_of_registers) else shares
+        tile = _find_tile(own, sizes, config.tile_tokens, index)
+        if cutlass.const_expr(config.is_short_of_registers):
+            words = list(map(Uint32, (tile.m, tile.n, tile.k_begin, tile.k_end)))
+            memory.store("shared", _note(config, index), words, NOTE_BYTES)
+        turn = load_tile(config, sources, tile, turn)
+
+
+def end_producers() -> None:
+    cute.arch.sync_warp()
+
+
+def end() -> None:
+    """A CTA's barriers must exist for as long as its neighbour may arrive on them."""
+    barriers.meet_cluster()
+
+
+def await_tile(
+    config: WideConfig, index: Int32, ring: Ring, turn: Int32, sizes: Sizes, work: StreamKWork
+) -> WorkTile:
+    """For the math warps. The tile's first stage has that `turn` of the `ring`."""
+    if not config.is_short_of_registers:
+        return _find_tile(work.shares, sizes, config.tile_tokens, index)
+    ring.wait_full(turn)
+    return _read_note(config, index, sizes)
+
+
+def recall_tile(config: WideConfig, index: Int32, tile: WorkTile, sizes: Sizes) -> WorkTile:
+    """After the main loop."""
+    return _read_note(config, index, sizes) if config.is_short_of_registers else tile
+
+
+def _note(config: WideConfig, index: Int32) -> Int32:
+    return memory.shared_base() + config.messages_offset + (index & (NOTES - 1)) * NOTE_BYTES
+
+
+def _read_note(config: WideConfig, index: Int32, sizes: Sizes) -> WorkTile:
+    words = memory.load("shared", _note(config, index), NOTE_BYTES)
+    m, n, k_begin, k_end = (cute.arch.make_warp_uniform(Int32(word)) for word in words)
+    return WorkTile.of(Int32(0), m, sizes.m, n, k_begin, k_end - k_begin)
 
 
 def afresh(shares: Shares, turn: Int32) -> Shares:
@@ -49,12 +113,12 @@ def _own_share(shares: Shares) -> tuple[Int32, Int32, Int32]:
     return start, end, divide(end + shares.steps - 1, shares.steps)[0]
 
 
-def count_pieces(shares: Shares) -> Int32:
+def count_tiles(shares: Shares) -> Int32:
     start, _, patches = _own_share(shares)
     return _count_whole(shares) + patches - divide(start, shares.steps)[0]
 
 
-def find_piece(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> Piece:
+def _find_tile(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> WorkTile:
     """A share is taken from its end backwards, so the piece that another cluster waits for comes first."""
     start, end, patches = _own_share(shares)
     back = index - _count_whole(shares)
@@ -63,15 +127,9 @@ def find_piece(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> 
     first_step = cutlass.max(start - shared * shares.steps, 0)
     end_step = cutlass.min(end - shared * shares.steps, shares.steps)
     batch, token_tile, weight_pair = _place(shares, patch)
-    return Piece(
-        token_tile * tile_tokens,
-        sizes.m,
-        batch,
-        (weight_pair * PAIR + cute.arch.block_idx_in_cluster()) * TILE_WEIGHTS,
-        batch,
-        ptx.select(back < 0, Int32(0), first_step),
-        ptx.select(back < 0, shares.steps, end_step),
-    )
+    m, n = token_tile * tile_tokens, (weight_pair * PAIR + cute.arch.block_idx_in_cluster()) * TILE_WEIGHTS
+    k_begin = ptx.select(back < 0, Int32(0), first_step)
+    return WorkTile.of(batch, m, sizes.m, n, k_begin, ptx.select(back < 0, shares.steps, end_step) - k_begin)
 
 
 def _place(shares: Shares, patch: Int32) -> tuple[Int32, Int32, Int32]:

@@ -7,25 +7,25 @@ from cutlass import Boolean, Constexpr, Int32
 from gemm_amax_kernels.arch import memory, wgmma
 from gemm_amax_kernels.arch.barriers import Ring
 from gemm_amax_kernels.arch.memory import LINE_BYTES
-from gemm_amax_kernels.config.dense import GemmConfig
+from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.mainloop.dense import totals
 
 # Registers hold the sums of a whole tile and the partial sums of this many of its columns.
 PROMOTED_COLUMNS = 128
 
 
-def operand_ring(config: GemmConfig) -> Ring:
+def operand_ring(config: DenseConfig) -> Ring:
     return Ring(memory.shared_base() + config.barrier_offset, config.stages)
 
 
-def stage(config: GemmConfig, turn: Int32) -> tuple[Int32, Int32]:
+def stage(config: DenseConfig, turn: Int32) -> tuple[Int32, Int32]:
     """Where its tiles of A and B are."""
     a = memory.shared_base() + operand_ring(config).stage(turn) * config.stage_bytes
     return a, a + config.a_bytes
 
 
 def _start(
-    config: GemmConfig, acc: cute.Tensor, turn: Int32, warp: Int32, column: int, accumulate: Boolean | bool
+    config: DenseConfig, acc: cute.Tensor, turn: Int32, warp: Int32, column: int, accumulate: Boolean | bool
 ) -> None:
     a, b = stage(config, turn)
     a += (warp >> 2) * wgmma.ROWS * LINE_BYTES
@@ -34,7 +34,7 @@ def _start(
 
 @cute.jit
 def accumulate(
-    config: Constexpr[GemmConfig],
+    config: Constexpr[DenseConfig],
     acc: cute.Tensor,
     first_turn: Int32,
     steps: Int32,
@@ -54,7 +54,7 @@ def accumulate(
 
 @cute.jit
 def promote(
-    config: Constexpr[GemmConfig],
+    config: Constexpr[DenseConfig],
     acc: cute.Tensor,
     first_turn: Int32,
     steps: Int32,

@@ -5,8 +5,7 @@ from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
-from gemm_amax_kernels.config.grouped import NarrowConfig
-from gemm_amax_kernels.config.narrow import CREW_WARPS
+from gemm_amax_kernels.config.narrow import CREW_WARPS, NarrowConfig
 
 _CREWS_BARRIER = 2  # the epilogue has 1
 

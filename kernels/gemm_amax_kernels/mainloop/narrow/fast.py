@@ -1,9 +1,9 @@
-"""`narrow`'s math warps on the FP8 tensor cores, with about half the instructions of the exact one.
+"""The grouped kernel's math warps on the FP8 tensor cores, with half the instructions of the exact loop.
 
 A warp waits for its own MMAs, since its scheduler has three others to run. Their time adds to that of the
 folding, so the loop is there in several widths, and a tile takes the least that holds its tokens.
 
-A thread has the same two weights as in `sm90.wide`, so a plain C leaves straight from its registers. Each
+A thread has the same two weights as in the wide kernel, so a plain C leaves straight from its registers. Each
 width has its own copy of that code, since on a short tile, branching round unused parts takes long.
 """
 
@@ -11,65 +11,26 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32
 
-from gemm_amax_kernels.arch import ptx, tma, wgmma
-from gemm_amax_kernels.arch.memory import LINE_BYTES
-from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.arch import wgmma
+from gemm_amax_kernels.config.arguments import Finish, Sizes
 from gemm_amax_kernels.config.formats import ceil_div
-from gemm_amax_kernels.config.grouped import NarrowConfig, NarrowFastConfig, Work
+from gemm_amax_kernels.config.narrow import NarrowConfig
+from gemm_amax_kernels.config.schedulers import GroupedWork
 from gemm_amax_kernels.epilogue import amax, cases, shares
 from gemm_amax_kernels.epilogue import transposed as epilogue
-from gemm_amax_kernels.epilogue.output import Finish
 from gemm_amax_kernels.epilogue.wide import Fetched
-from gemm_amax_kernels.formats import folding
-from gemm_amax_kernels.gemm import narrow as gemm
 from gemm_amax_kernels.mainloop import fp8_step
 from gemm_amax_kernels.mainloop.fp8_step import Places
 from gemm_amax_kernels.mainloop.narrow import crews, layout
-from gemm_amax_kernels.mainloop.narrow.layout import Place
 from gemm_amax_kernels.mainloop.wide.layout import thread_rows
-from gemm_amax_kernels.scheduler.grouped import notes, schedule
-from gemm_amax_kernels.scheduler.grouped.schedule import Tile
+from gemm_amax_kernels.scheduler.grouped import notes
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _TOKENS_AT_ONCE = 48  # Registers hold a step's sums for so many. Wider tiles go in equal parts.
-_FEW_TOKENS = 24  # Wider tiles are slower if their weights leave L2 first: a fetch of fp4 serves two steps.
 _DIRECT_CASES = sum(not case.has_scales for case in cases.COMMON)  # which come first
 _OTHER_CASES = (*cases.OF_GROUPS[_DIRECT_CASES:], cases.ANY)
-
-
-def set_up(config: NarrowConfig) -> None:
-    """The exact loop needs nothing."""
-    if config.is_fast:
-        folding.fill_table(config)
-
-
-def _policy(config: NarrowFastConfig, tokens: Int32, work: Work) -> Int64:
-    """A group's last tile lets its weights leave L2 first, if it is narrow and no two rows share a fetch."""
-    is_soon_done = (tokens <= _FEW_TOKENS) & schedule.has_whole_fetches(config, work)
-    return ptx.select(is_soon_done, tma.evict_first(), tma.evict_normal())
-
-
-def load_stage(
-    config: NarrowFastConfig,
-    token_map: TensorMap,
-    weight_maps: tuple,
-    place: Place,
-    turn: Int32,
-    tokens: Int32,
-    work: Work,
-) -> None:
-    """Of the group's remaining `tokens`, only the boxes that the tile's width reaches."""
-    step, box_bytes = place.first_step + turn, config.box_tokens * LINE_BYTES
-    boxes = ceil_div(cutlass.min(tokens, config.tile_tokens), config.box_tokens)
-    gemm.load_weights(
-        config, weight_maps, place, step, turn, boxes * box_bytes, _policy(config, tokens, work)
-    )
-    for box in range(config.tile_tokens // config.box_tokens):
-        at = (step * LINE_BYTES, place.token_row + box * config.box_tokens, 0)
-        target = layout.stage(config, turn).tokens + box * box_bytes
-        tma.load_locally(token_map, at, target, layout.ring(config).full(turn), when=box < boxes)
 
 
 class _Task(NamedTuple):
@@ -84,14 +45,14 @@ class _Task(NamedTuple):
 
 @cute.jit
 def compute_tiles(
-    config: Constexpr[NarrowFastConfig], finish: Finish, sizes: Sizes, work: Work, warp: Int32
+    config: Constexpr[NarrowConfig], finish: Finish, sizes: Sizes, work: GroupedWork, warp: Int32
 ) -> None:
     first_turn, index, crew, largest = Int32(0), Int32(0), crews.of_warp(config, warp), Float32(0)
     acc = wgmma.accumulators(config.tile_tokens)
     places = fp8_step.find_places(config, layout.stage(config, Int32(0)), tokens_offset=0)
     while notes.has_tile(config, index):
         tile = notes.read(config, index)
-        steps, count = cute.arch.make_warp_uniform(tile.steps), epilogue.count_lines(acc, tile)
+        steps, count = cute.arch.make_warp_uniform(tile.k_tiles), epilogue.count_lines(acc, tile)
         fetched = epilogue.fetch(acc, finish.terms, tile, thread_rows(), sizes, work.pitches)
         task = _Task(index, crew, *crews.turns(config, crew, first_turn, steps), count)
         top = _compute(config, 0, acc, task, places, fetched, finish, sizes)
@@ -108,7 +69,7 @@ def compute_tiles(
 
 @cute.jit
 def _compute(
-    config: Constexpr[NarrowFastConfig],
+    config: Constexpr[NarrowConfig],
     choice: Constexpr[int],
     acc: cute.Tensor,
     task: _Task,
@@ -140,7 +101,7 @@ def _find_case(finish: Finish) -> Int32:
     return cute.arch.make_warp_uniform(cases.find(finish))
 
 
-def _multiply_step(config: NarrowFastConfig, acc: cute.Tensor, turn: Int32, places: Places) -> None:
+def _multiply_step(config: NarrowConfig, acc: cute.Tensor, turn: Int32, places: Places) -> None:
     width = 2 * cute.size(acc)
     codes, blocks = fp8_step.await_codes(config, places, turn), fp8_step.read_blocks(config, places, turn)
     folders, scales = fp8_step.plan(config, places, codes)
@@ -156,7 +117,7 @@ def _multiply_step(config: NarrowFastConfig, acc: cute.Tensor, turn: Int32, plac
 
 @cute.jit
 def _store(
-    number: Constexpr[int], acc: cute.Tensor, finish: Finish, tile: Tile, count: Int32, sizes: Sizes
+    number: Constexpr[int], acc: cute.Tensor, finish: Finish, tile: WorkTile, count: Int32, sizes: Sizes
 ) -> Float32:
     """If C is of case `number`, or of a later direct one."""
     top = Float32(0)

@@ -12,17 +12,17 @@ from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.arch import barriers, memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
-from gemm_amax_kernels.config.narrow import STEP_K, StreamConfig
+from gemm_amax_kernels.config.narrow import STEP_K, NarrowConfig
 from gemm_amax_kernels.formats import order
 from gemm_amax_kernels.mainloop.narrow import layout
-from gemm_amax_kernels.mainloop.narrow.layout import Place
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _HALF_LINE = LINE_BYTES // 2  # the 32 values of one decoding lane
 
 
 @cute.jit
-def reorder_tile(config: Constexpr[StreamConfig], place: Place, first_turn: Int32) -> None:
-    for turn in cutlass.range(first_turn, place.steps, config.reordering_warps, unroll=1):
+def reorder_tile(config: Constexpr[NarrowConfig], tile: WorkTile, first_turn: Int32) -> None:
+    for turn in cutlass.range(first_turn, tile.k_tiles, config.reordering_warps, unroll=1):
         layout.landings(config).wait_full(turn)
         for eight in cutlass.range_constexpr(config.tile_tokens // 8):
             _reorder(config, layout.stage(config, turn).tokens + eight * SWIZZLE_BYTES)
@@ -35,17 +35,17 @@ def own_token_and_chunk() -> tuple[Int32, Int32]:
     return cute.arch.lane_idx() & 7, cute.arch.lane_idx() >> 3
 
 
-def _chunk(config: StreamConfig, tokens: Int32, half_line: Int32 | int, index: Int32 | int) -> Int32:
+def _chunk(config: NarrowConfig, tokens: Int32, half_line: Int32 | int, index: Int32 | int) -> Int32:
     within = memory.swizzled(own_token_and_chunk()[0], (half_line & 1) * _HALF_LINE + index * CHUNK_BYTES)
     return tokens + (half_line >> 1) * config.tile_tokens * LINE_BYTES + within
 
 
-def _reorder(config: StreamConfig, tokens: Int32) -> None:
+def _reorder(config: NarrowConfig, tokens: Int32) -> None:
     chunks = [_chunk(config, tokens, lane, own_token_and_chunk()[1]) for lane in range(4)]
     write(config, tokens, [memory.load("shared", chunk, CHUNK_BYTES) for chunk in chunks])
 
 
-def write(config: StreamConfig, tokens: Int32, runs: list[list[Uint32]]) -> None:
+def write(config: NarrowConfig, tokens: Int32, runs: list[list[Uint32]]) -> None:
     if config.weights.line_bytes < STEP_K:  # fp4
         runs = [order.four_apart(run) for run in runs]
     cute.arch.sync_warp()

@@ -7,22 +7,22 @@ from cutlass import Constexpr, Int32
 
 from gemm_amax_kernels.arch import barriers, memory, tcgen05, tma
 from gemm_amax_kernels.config.arguments import Schedule
-from gemm_amax_kernels.config.tcgen05 import EPILOGUE_WARPS, WARP_ROWS, MainLoop
+from gemm_amax_kernels.config.tcgen05 import EPILOGUE_WARPS, WARP_ROWS, Tcgen05Config
 from gemm_amax_kernels.mainloop.tcgen05 import load, multiply, shared
 from gemm_amax_kernels.mainloop.tcgen05.load import Maps
-from gemm_amax_kernels.scheduler.walk import Walk
+from gemm_amax_kernels.scheduler.work_tile import Walk
 
 ISSUER_WARP, LOADER_WARP = EPILOGUE_WARPS, EPILOGUE_WARPS + 1
 
 
-def launch_options(config: MainLoop) -> dict[str, Any]:
+def launch_options(config: Tcgen05Config) -> dict[str, Any]:
     """All but the grid, the cluster and the stream."""
     block = (32 * (LOADER_WARP + 1), 1, 1)
     return {"block": block, "smem": config.shared_bytes, "min_blocks_per_mp": 1, "use_pdl": True}
 
 
 @cute.jit
-def set_up(config: Constexpr[MainLoop], maps: Maps, schedule: Schedule, warp: Int32) -> Int32:
+def set_up(config: Constexpr[Tcgen05Config], maps: Maps, schedule: Schedule, warp: Int32) -> Int32:
     """Make the barriers, and return the address of tensor memory. This overlaps the kernel before."""
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(maps.a, maps.b, maps.a_scales, maps.b_scales)
@@ -45,7 +45,7 @@ def set_up(config: Constexpr[MainLoop], maps: Maps, schedule: Schedule, warp: In
 
 @cute.jit
 def fill_accumulators(
-    config: Constexpr[MainLoop], tmem: Int32, maps: Maps, instruction: Int32, walk: Walk, warp: Int32
+    config: Constexpr[Tcgen05Config], tmem: Int32, maps: Maps, instruction: Int32, walk: Walk, warp: Int32
 ) -> None:
     """For the other two warps."""
     if warp == LOADER_WARP:
@@ -56,19 +56,19 @@ def fill_accumulators(
             multiply.multiply_tiles(config, tmem, instruction, walk)
 
 
-def await_accumulator(config: MainLoop, tmem: Int32, warp: Int32, tile_turn: Int32) -> Int32:
+def await_accumulator(config: Tcgen05Config, tmem: Int32, warp: Int32, tile_turn: Int32) -> Int32:
     """Returns the address of this warp's part of it."""
     shared.accumulator_ring(config).wait_full(tile_turn)
     tcgen05.fence_after_sync()
     return tmem + warp * WARP_ROWS * tcgen05.LANE + (tile_turn & 1) * config.tensor_memory.second_accumulator
 
 
-def reading_order(config: MainLoop, tile_turn: Int32, columns: Int32 | int) -> Int32:
+def reading_order(config: Tcgen05Config, tile_turn: Int32, columns: Int32 | int) -> Int32:
     """XOR a column with this. The shared columns go first, so the first accumulator is read backwards."""
     return (~tile_turn & 1) * (config.tile_n - columns) if config.tensor_memory.overlap else Int32(0)
 
 
-def release_accumulator(config: MainLoop, tile_turn: Int32) -> None:
+def release_accumulator(config: Tcgen05Config, tile_turn: Int32) -> None:
     """Each warp tells the issuer, which in a pair may be in the other CTA."""
     tcgen05.fence_before_sync()
     cute.arch.sync_warp()
@@ -78,7 +78,7 @@ def release_accumulator(config: MainLoop, tile_turn: Int32) -> None:
 
 
 @cute.jit
-def tear_down(config: Constexpr[MainLoop], tmem: Int32, warp: Int32) -> None:
+def tear_down(config: Constexpr[Tcgen05Config], tmem: Int32, warp: Int32) -> None:
     """Tensor memory is freed, and shared memory given up, only when no CTA of the cluster needs them."""
     cute.arch.sync_warp()
     tcgen05.fence_before_sync()

@@ -12,13 +12,12 @@ from cutlass import Constexpr, Int32, Int64
 
 from gemm_amax_kernels.arch import barriers, ptx, tma
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Schedule, Sizes, Strides
+from gemm_amax_kernels.config.arguments import Matrix, Schedule, Sizes
 from gemm_amax_kernels.config.formats import ATOM_ROWS
-from gemm_amax_kernels.config.tcgen05 import STAGE_K_BYTES, MainLoop, OperandTile
+from gemm_amax_kernels.config.tcgen05 import STAGE_K_BYTES, OperandTile, Tcgen05Config
 from gemm_amax_kernels.mainloop.tcgen05 import shared
 from gemm_amax_kernels.scheduler import static as scheduler
-from gemm_amax_kernels.scheduler.static import Seat
-from gemm_amax_kernels.scheduler.walk import Job, Walk
+from gemm_amax_kernels.scheduler.work_tile import Seat, Walk, WorkTile
 
 _EVEN_RANKS = 0x5555
 
@@ -53,29 +52,30 @@ class Maps(NamedTuple):
 class Source(NamedTuple):
     """An operand in global memory."""
 
-    elements: Int64
-    strides: Strides
+    matrix: Matrix
     rows: Int32
-    scales: Int64
     scale_rows: Int32
 
 
-def describe(config: MainLoop, a: Source, b: Source, sizes: Sizes, schedule: Schedule) -> Maps:
+def describe(config: Tcgen05Config, a: Source, b: Source, sizes: Sizes, schedule: Schedule) -> Maps:
     """Of `sizes`, only K and L count."""
     b_team = schedule.cluster_m // config.ctas_per_mma
     a_maps = _describe_elements(config, config.a_tile, a, sizes, schedule.cluster_n)
     b_maps = _describe_elements(config, config.b_tile, b, sizes, b_team)
     a_scales, b_scales = [
-        tma.describe_scales(each.scales, config.blocking, each.scale_rows, sizes, config.strip_bytes // team)
+        tma.describe_scales(
+            each.matrix.scales, config.blocking, each.scale_rows, sizes, config.strip_bytes // team
+        )
         for each, team in ((a, schedule.cluster_n), (b, schedule.cluster_m))
     ]
     return Maps(a_maps[0], b_maps[0], a_scales, b_scales, (a_maps if config.padded == "a" else b_maps)[-1])
 
 
 def _describe_elements(
-    config: MainLoop, tile: OperandTile, source: Source, sizes: Sizes, team: Int32
+    config: Tcgen05Config, tile: OperandTile, source: Source, sizes: Sizes, team: Int32
 ) -> list[TensorMap]:
-    address, strides, rows, lines = source.elements, source.strides, source.rows, tile.lines // team
+    address, strides = source.matrix.elements, source.matrix.layout.strides
+    rows, lines = source.rows, tile.lines // team
     if tile.is_padded:
         parts = ((0, sizes.k & -config.tile_k), (sizes.k - config.tile_k, config.tile_k))
         return [
@@ -87,7 +87,7 @@ def _describe_elements(
     return [tma.describe(address, extents, strides, lines, tile.line_bytes)]
 
 
-def find_teams(config: MainLoop, schedule: Schedule, seat: Seat) -> Teams:
+def find_teams(config: Tcgen05Config, schedule: Schedule, seat: Seat) -> Teams:
     row, column = Team(seat.row, schedule.cluster_n, seat.n), Team(seat.column, schedule.cluster_m, seat.m)
     if config.ctas_per_mma == 1:
         return Teams(row, column, column)
@@ -97,16 +97,17 @@ def find_teams(config: MainLoop, schedule: Schedule, seat: Seat) -> Teams:
 
 
 @cute.jit
-def load_tiles(config: Constexpr[MainLoop], maps: Maps, walk: Walk) -> None:
+def load_tiles(config: Constexpr[Tcgen05Config], maps: Maps, walk: Walk) -> None:
     seat = walk.seat()
     teams = find_teams(config, walk.schedule, seat)
     turn = Int32(0)
     first, end, stride = walk.patches()
     for patch in cutlass.range(first, end, stride, unroll=1):
-        job = walk.job(config, seat, patch)
-        for k in cutlass.range(job.first_k, job.end_k, config.tile_k, unroll=1):
+        tile = walk.tile(config, seat, patch)
+        first_k, end_k = walk.k_range(config, tile)
+        for k in cutlass.range(first_k, end_k, config.tile_k, unroll=1):
             shared.operand_ring(config).wait_empty(turn)
-            load_stage(config, maps, seat, teams, job, k, turn)
+            load_stage(config, maps, seat, teams, tile, k, end_k, turn)
             turn += 1
     # Other CTAs' MMAs signal these barriers, and must have done so before this CTA can exit.
     for later in cutlass.range_constexpr(config.stages):
@@ -114,17 +115,24 @@ def load_tiles(config: Constexpr[MainLoop], maps: Maps, walk: Walk) -> None:
 
 
 def load_stage(
-    config: MainLoop, maps: Maps, seat: Seat, teams: Teams, job: Job, k: Int32, turn: Int32
+    config: Tcgen05Config,
+    maps: Maps,
+    seat: Seat,
+    teams: Teams,
+    tile: WorkTile,
+    k: Int32,
+    end_k: Int32,
+    turn: Int32,
 ) -> None:
-    stage, ctas, tile = shared.stage(config, turn), config.ctas_per_mma, job.tile
+    stage, ctas = shared.stage(config, turn), config.ctas_per_mma
     step, half = scheduler.divide(k, config.tile_k)[0], seat.rank & (ctas - 1)
     full = expect_stage(config, seat, turn)
 
     def load_elements(source: TensorMap, shape: OperandTile, row: Int32, smem: Int32, team: Team) -> None:
         line, k_byte = team.slice_start(shape.lines), step * STAGE_K_BYTES
-        policy = tma.evict_first() if config.reads_a_once and source is maps.a else None
+        policy = tma.evict_first() if config.is_swapped and source is maps.a else None
         if shape.is_padded:
-            is_short = k + config.tile_k > job.end_k
+            is_short = k + config.tile_k > end_k
             source, k_byte = tma.Either(is_short, maps.last, source), ptx.select(is_short, Int32(0), k)
         for panel in range(shape.panels):
             at = (k_byte, row + line) if shape.k_major else (row + panel * shape.line_bytes, k_byte + line)
@@ -137,15 +145,15 @@ def load_stage(
         at = (unit, scheduler.divide(row, ATOM_ROWS)[0], tile.batch)
         tma.load(source, at, smem + byte, full, team.ctas, ctas)
 
-    load_elements(maps.a, config.a_tile, tile.row, stage.a, teams.a)
-    load_elements(maps.b, config.b_tile, tile.column + half * config.b_tile.rows, stage.b, teams.b)
-    load_strip(maps.a_scales, job.scale_row, stage.a_scales, teams.a)
+    load_elements(maps.a, config.a_tile, tile.m, stage.a, teams.a)
+    load_elements(maps.b, config.b_tile, tile.n + half * config.b_tile.rows, stage.b, teams.b)
+    load_strip(maps.a_scales, tile.scale_row, stage.a_scales, teams.a)
     for strip in range(config.b_strips):
         smem = stage.b_scales + strip * config.strip_bytes
-        load_strip(maps.b_scales, tile.column + strip * ATOM_ROWS, smem, teams.b_scales)
+        load_strip(maps.b_scales, tile.n + strip * ATOM_ROWS, smem, teams.b_scales)
 
 
-def expect_stage(config: MainLoop, seat: Seat, turn: Int32) -> Int32:
+def expect_stage(config: Tcgen05Config, seat: Seat, turn: Int32) -> Int32:
     """Returns the barrier that the stage's copies report to."""
     full = shared.operand_ring(config).full(turn)
     stage_bytes = config.a_tile.copied_bytes + config.b_tile.copied_bytes + config.scale_bytes

@@ -12,43 +12,42 @@ from cutlass import Boolean, Constexpr, Int32
 from gemm_amax_kernels.arch import tcgen05
 from gemm_amax_kernels.config.arguments import Schedule
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES
-from gemm_amax_kernels.config.tcgen05 import ATOM_COLUMNS, MMAS_PER_STAGE, MainLoop
+from gemm_amax_kernels.config.tcgen05 import ATOM_COLUMNS, MMAS_PER_STAGE, Tcgen05Config
 from gemm_amax_kernels.mainloop.tcgen05 import shared
 from gemm_amax_kernels.mainloop.tcgen05.shared import Stage
-from gemm_amax_kernels.scheduler.static import Seat
-from gemm_amax_kernels.scheduler.walk import Walk
+from gemm_amax_kernels.scheduler.work_tile import Seat, Walk
 
 
-def count_readers(config: MainLoop, schedule: Schedule) -> Int32:
+def count_readers(config: Tcgen05Config, schedule: Schedule) -> Int32:
     """How many issuers read what one loader writes: those of its row and of its column."""
     return schedule.cluster_m // config.ctas_per_mma + schedule.cluster_n - 1
 
 
-def find_loaders(config: MainLoop, seat: Seat) -> Int32:
+def find_loaders(config: Tcgen05Config, seat: Seat) -> Int32:
     """The reverse: the bit mask of the CTAs that write what this issuer reads."""
     return seat.column | seat.row | (seat.row << (config.ctas_per_mma - 1))
 
 
 @cute.jit
-def multiply_tiles(config: Constexpr[MainLoop], tmem: Int32, instruction: Int32, walk: Walk) -> None:
+def multiply_tiles(config: Constexpr[Tcgen05Config], tmem: Int32, instruction: Int32, walk: Walk) -> None:
     seat = walk.seat()
     loaders = find_loaders(config, seat)
     epilogues = Int32((1 << config.ctas_per_mma) - 1) << seat.rank
     turn, tile_turn = Int32(0), Int32(0)
     first, end, stride = walk.patches()
     for patch in cutlass.range(first, end, stride, unroll=1):
-        job = walk.job(config, seat, patch)
+        first_k, end_k = walk.k_range(config, walk.tile(config, seat, patch))
         shared.accumulator_ring(config).wait_empty(tile_turn)
         acc = tmem + (tile_turn & 1) * config.tensor_memory.second_accumulator
-        for k in cutlass.range(job.first_k, job.end_k, config.tile_k, unroll=1):
+        for k in cutlass.range(first_k, end_k, config.tile_k, unroll=1):
             shared.operand_ring(config).wait_full(turn)
             tcgen05.fence_after_sync()
-            stage = find_elements(config, turn, job.end_k - k)
+            stage = find_elements(config, turn, end_k - k)
             copy_scales(config, tmem, stage)
-            multiply_step(config, tmem, acc, instruction, stage, 0, accumulate=k > job.first_k)
+            multiply_step(config, tmem, acc, instruction, stage, 0, accumulate=k > first_k)
             for step in cutlass.range_constexpr(1, MMAS_PER_STAGE):
                 # Past K the scales are padding and may be NaN.
-                if k + step * config.tile_k // MMAS_PER_STAGE < job.end_k:
+                if k + step * config.tile_k // MMAS_PER_STAGE < end_k:
                     multiply_step(config, tmem, acc, instruction, stage, step, accumulate=Boolean(True))
             tcgen05.commit(shared.operand_ring(config).empty(turn), loaders, config.ctas_per_mma)
             turn += 1
@@ -56,7 +55,7 @@ def multiply_tiles(config: Constexpr[MainLoop], tmem: Int32, instruction: Int32,
         tile_turn += 1
 
 
-def find_elements(config: MainLoop, turn: Int32, k_left: Int32) -> Stage:
+def find_elements(config: Tcgen05Config, turn: Int32, k_left: Int32) -> Stage:
     """The last box of a padded operand ends at K, so a short stage starts inside it."""
     stage = shared.stage(config, turn)
     if not config.padded:
@@ -65,7 +64,7 @@ def find_elements(config: MainLoop, turn: Int32, k_left: Int32) -> Stage:
     return stage._replace(**{config.padded: start})
 
 
-def copy_scales(config: MainLoop, tmem: Int32, stage: Stage) -> None:
+def copy_scales(config: Tcgen05Config, tmem: Int32, stage: Stage) -> None:
     """The MMA reads its scales from tensor memory only."""
     plan, ctas = config.tensor_memory, config.ctas_per_mma
     for atom in range(plan.atoms):
@@ -77,7 +76,7 @@ def copy_scales(config: MainLoop, tmem: Int32, stage: Stage) -> None:
 
 
 def multiply_step(
-    config: MainLoop,
+    config: Tcgen05Config,
     tmem: Int32,
     acc: Int32,
     instruction: Int32,

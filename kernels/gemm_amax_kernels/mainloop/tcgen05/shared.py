@@ -6,7 +6,7 @@ from cutlass import Int32
 
 from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.barriers import Ring
-from gemm_amax_kernels.config.tcgen05 import MainLoop
+from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
 
 
 class Stage(NamedTuple):
@@ -16,20 +16,20 @@ class Stage(NamedTuple):
     b_scales: Int32
 
 
-def operand_ring(config: MainLoop) -> Ring:
+def operand_ring(config: Tcgen05Config) -> Ring:
     return Ring(memory.shared_base() + config.control_offset, config.stages)
 
 
-def accumulator_ring(config: MainLoop) -> Ring:
+def accumulator_ring(config: Tcgen05Config) -> Ring:
     return Ring(operand_ring(config).end(), config.tensor_memory.handover_stages)
 
 
-def tensor_memory_slot(config: MainLoop) -> Int32:
+def tensor_memory_slot(config: Tcgen05Config) -> Int32:
     """Where the allocation leaves the address of tensor memory."""
     return accumulator_ring(config).end()
 
 
-def stage(config: MainLoop, turn: Int32) -> Stage:
+def stage(config: Tcgen05Config, turn: Int32) -> Stage:
     index = operand_ring(config).stage(turn)
     a = memory.shared_base() + index * config.element_bytes
     a_scales = memory.shared_base() + config.scale_offset + index * config.scale_bytes

@@ -24,7 +24,7 @@ def set_up(config: WideConfig) -> None:
 
 def multiply(config: WideConfig, acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32) -> None:
     """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns."""
-    (_ahead if config.decodes_ahead else _in_step)(config, acc, first_turn, steps, k_left)
+    (_ahead if config.is_grouped else _in_step)(config, acc, first_turn, steps, k_left)
 
 
 @cute.jit

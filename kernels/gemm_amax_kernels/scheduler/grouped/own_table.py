@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import memory, ptx
-from gemm_amax_kernels.config.grouped import Groups
+from gemm_amax_kernels.config.schedulers import Groups
 from gemm_amax_kernels.scheduler.grouped import table as tables
 
 _JOINS = {"max": cutlass.max, "add": operator.add}

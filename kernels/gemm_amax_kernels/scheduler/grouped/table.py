@@ -19,8 +19,8 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import memory, ptx
-from gemm_amax_kernels.config.grouped import ENTRY_BYTES, Groups
 from gemm_amax_kernels.config.passes import TableConfig
+from gemm_amax_kernels.config.schedulers import ENTRY_BYTES, Groups
 from gemm_amax_kernels.scheduler import static as scheduler
 
 Table: TypeAlias = Int64 | Int32  # its address in global or in shared memory

@@ -10,36 +10,34 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32
 
 from gemm_amax_kernels.arch import tcgen05
-from gemm_amax_kernels.config.arguments import Affine, Sizes
-from gemm_amax_kernels.config.grouped import Pitches
-from gemm_amax_kernels.config.native import NativeConfig
-from gemm_amax_kernels.config.tcgen05 import CHUNK_COLUMNS, WARP_ROWS
+from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes
+from gemm_amax_kernels.config.tcgen05 import CHUNK_COLUMNS, WARP_ROWS, Tcgen05Config
 from gemm_amax_kernels.epilogue import activation as activations
 from gemm_amax_kernels.epilogue import affine, amax, output, runs
-from gemm_amax_kernels.epilogue.output import Finish, Spot
+from gemm_amax_kernels.epilogue.output import Spot
 from gemm_amax_kernels.epilogue.tcgen05 import finish_chunk, share_terms
 from gemm_amax_kernels.mainloop.tcgen05 import cta
-from gemm_amax_kernels.scheduler.grouped.schedule import Tile
-from gemm_amax_kernels.scheduler.grouped.walk import RaggedWalk
+from gemm_amax_kernels.scheduler.grouped.static import GroupedWalk
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
 @cute.jit
 def store_tiles(
-    config: Constexpr[NativeConfig],
+    config: Constexpr[Tcgen05Config],
     tmem: Int32,
-    walk: RaggedWalk,
+    walk: GroupedWalk,
+    c_map: None,
     finish: Finish,
-    pitches: Pitches,
     warp: Int32,
 ) -> None:
     seat, sizes, whole = walk.seat(), walk.sizes, output.global_scale(finish.target)
     largest, tile_turn = Float32(0), Int32(0)
     first, end, stride = walk.patches()
     for patch in cutlass.range(first, end, stride, unroll=1):
-        tile, _ = walk.find(config, seat, patch)
+        tile = walk.tile(config, seat, patch)
         if finish.terms.active:
-            own = output.of_expert(finish.terms, tile.expert, sizes.l, pitches)
-            share_terms(config, own, tile.first_column, sizes.n, Int32(0))
+            own = output.of_expert(finish.terms, tile.group, sizes.l, walk.work.pitches)
+            share_terms(config, own, tile.column, sizes.n, Int32(0))
         top = store_tile(config, tmem, finish, whole, tile, sizes, warp, tile_turn)
         largest = amax.of([largest, top])
         tile_turn += 1
@@ -48,17 +46,17 @@ def store_tiles(
 
 @cute.jit
 def store_tile(
-    config: Constexpr[NativeConfig],
+    config: Constexpr[Tcgen05Config],
     tmem: Int32,
     finish: Finish,
     whole: Float32,
-    tile: Tile,
+    tile: WorkTile,
     sizes: Sizes,
     warp: Int32,
     tile_turn: Int32,
 ) -> Float32:
     """Returns the largest magnitude that the thread stored."""
-    gated, first_token = finish.activation.is_gated, tile.first_line + warp * WARP_ROWS
+    gated, first_token = finish.activation.is_gated, tile.m + warp * WARP_ROWS
     token, span, largest = first_token + cute.arch.lane_idx(), CHUNK_COLUMNS << gated, Float32(0)
     row_scale = affine.fetch_row_scale(finish.terms.a_rows, token, sizes.m, Int32(0))
     acc = cta.await_accumulator(config, tmem, warp, tile_turn)
@@ -66,9 +64,9 @@ def store_tile(
     last_needed = (config.tensor_memory.chunks_before_release - 1) * CHUNK_COLUMNS & -span
     for done in cutlass.range(0, config.tile_n, span, unroll=1):
         offset = done ^ reverse
-        column = tile.first_column + offset
-        is_wanted = (first_token < tile.end_line) & (column >= 0) & (column < sizes.n)
-        has_sums = is_wanted & (tile.steps > 0)
+        column = tile.column + offset
+        is_wanted = (first_token < tile.m_end) & (column >= 0) & (column < sizes.n)
+        has_sums = is_wanted & (tile.k_tiles > 0)
         values = read_chunk(config, acc, offset, finish.terms, row_scale, has_sums)
         values += read_chunk(
             config, acc, offset + CHUNK_COLUMNS, finish.terms, row_scale, has_sums & (gated != 0)
@@ -76,7 +74,7 @@ def store_tile(
         if done == last_needed:
             cta.release_accumulator(config, tile_turn)
         if is_wanted:
-            spot = Spot(token, column >> gated, token < tile.end_line)
+            spot = Spot(token, column >> gated, token < tile.m_end)
             run = activations.apply(values, finish.activation)
             largest = amax.of([largest, runs.store(run, finish, whole, spot, sizes, native_fp4=True)])
     return largest
@@ -84,7 +82,7 @@ def store_tile(
 
 @cute.jit
 def read_chunk(
-    config: Constexpr[NativeConfig],
+    config: Constexpr[Tcgen05Config],
     acc: Int32,
     offset: Int32,
     terms: Affine,

@@ -1,0 +1,107 @@
+"""What each scheduler learns at run time: how the product is cut into work tiles, and who takes them."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from gemm_amax_kernels.config.arguments import Bytes, Schedule
+from gemm_amax_kernels.config.formats import ceil_div
+
+ENTRY_BYTES = 16  # in the table of a grouped product's tiles
+
+
+class SplitKWork(NamedTuple):
+    """A token takes `parts` rows of the token matrix, whose products are added."""
+
+    splits: int
+    parts: int = 1
+    group: int = 0  # of `GroupwiseWeights`
+
+
+class Shares(NamedTuple):
+    """Who computes what. A patch is a cluster's two tiles, and has `steps` steps along K.
+
+    The first `whole` patches go round all `clusters`. The steps of the others are laid end to end, and
+    each `gang` of the first `sharers` takes `span` of them. In a gang each has `share` steps, the first
+    `longer` have one more, and the last has all that is left: it can work on while the others write.
+    """
+
+    clusters: int
+    token_tiles: int
+    weight_pairs: int
+    steps: int
+    whole: int
+    sharers: int
+    gang: int
+    span: int
+    share: int
+    longer: int
+    band: int
+
+
+class StreamKWork(NamedTuple):
+    """`partials` has `partial_bytes` for each CTA of a sharer."""
+
+    token_bytes: int  # of a row
+    partials: Bytes
+    shares: Shares
+
+
+class Groups(NamedTuple):
+    """What the table is made from, besides the groups' ends. A token takes `parts` lines."""
+
+    experts: int
+    rows: int
+    parts: int
+    tile_lines: int
+
+    @property
+    def most_tiles(self) -> int:
+        """Each group, and the rows past the last, can end in a tile with one line."""
+        spare = min(self.rows, self.experts + 1) * (self.tile_lines - 1)
+        return ceil_div(self.rows * self.parts + spare + 1, self.tile_lines) - 1
+
+    @property
+    def table_bytes(self) -> int:
+        return (1 + self.most_tiles) * ENTRY_BYTES
+
+
+class Pitches(NamedTuple):
+    """From one expert's terms to the next's, or 0."""
+
+    b_global: Bytes = Bytes(0)
+    bias: Bytes = Bytes(0)
+
+
+class GroupedWork(NamedTuple):
+    """A CTA that makes its own table gets the groups' ends in its place, and `claims`, which may be null."""
+
+    table: Bytes
+    ctas: int
+    across: int  # the most tiles of weights that an expert's rows can touch
+    parts: int
+    token_bytes: int  # of a line
+    pitches: Pitches
+    claims: Bytes = Bytes(0)
+    follows_a_product: int = 0
+
+
+class StaticGroupedWork(NamedTuple):
+    """A's scales are realigned to the table's tiles, and have `scale_rows`."""
+
+    table: Bytes
+    scale_rows: int
+    pitches: Pitches
+    schedule: Schedule
+
+
+class Scheduler(Enum):
+    """Each with the type of its `work`."""
+
+    STATIC = Schedule
+    SPLIT_K = SplitKWork
+    STREAM_K = StreamKWork
+    GROUPED = GroupedWork
+    STATIC_GROUPED = StaticGroupedWork
+
+
+Work = Schedule | SplitKWork | StreamKWork | GroupedWork | StaticGroupedWork

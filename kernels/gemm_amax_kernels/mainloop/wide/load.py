@@ -1,0 +1,91 @@
+"""The loader: one thread that keeps the wide kernel's ring full."""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32, Int64
+
+from gemm_amax_kernels.arch import barriers, ptx, tma
+from gemm_amax_kernels.arch.memory import LINE_BYTES
+from gemm_amax_kernels.arch.tma import TensorMap
+from gemm_amax_kernels.config.arguments import Matrix, Sizes
+from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
+from gemm_amax_kernels.config.wide import TILE_WEIGHTS, WideConfig
+from gemm_amax_kernels.mainloop.wide import layout
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
+
+_BOTH_CTAS = 0b11
+
+
+class Maps(NamedTuple):
+    tokens: TensorMap
+    weights: TensorMap
+    scales: TensorMap
+
+
+def describe(config: WideConfig, a: Matrix, b: Matrix, sizes: Sizes, token_bytes: Int32) -> Maps:
+    sizes = sizes.as_one_matrix() if config.is_grouped else sizes
+    weight_extents = (Int64(sizes.k) * config.weights.element.bits // 8, sizes.n, sizes.l)
+    return Maps(
+        tma.describe(a.elements, (token_bytes, sizes.m, sizes.l), a.layout.strides, config.box_tokens),
+        tma.describe(
+            b.elements, weight_extents, b.layout.strides, TILE_WEIGHTS, config.weight_line_bytes, True
+        ),
+        tma.describe_scales(b.scales, config.weights.blocking, sizes.n, sizes, ATOM_BYTES),
+    )
+
+
+def width_of(config: WideConfig, tile: WorkTile) -> Int32:
+    """The least of the main loop's widths that holds a grouped tile's tokens."""
+    width = Int32(config.tile_tokens)
+    for narrower in config.widths[-2::-1]:
+        width = ptx.select(tile.m_end - tile.m <= narrower, Int32(narrower), width)
+    return width
+
+
+@cute.jit
+def load_shared_tile(config: Constexpr[WideConfig], maps: Maps, tile: WorkTile, turn: Int32) -> Int32:
+    """Each CTA of the cluster loads half of the tokens, for both. Returns the turn after the tile."""
+    first, end = tile.k_begin * config.stages_per_step, tile.k_end * config.stages_per_step
+    cute.arch.griddepcontrol_wait()  # as late as can be. After the first time it is free.
+    for line in cutlass.range(first, end, unroll=1):
+        stage, full = _start_stage(config, maps, tile, line, turn, config.stage_bytes)
+        half = cute.arch.block_idx_in_cluster() * config.box_tokens
+        at = (line * LINE_BYTES, tile.m + half, tile.batch)
+        tma.multicast(maps.tokens, at, stage.tokens + half * LINE_BYTES, full, _BOTH_CTAS)
+        turn += 1
+    return turn
+
+
+@cute.jit
+def load_own_tile(config: Constexpr[WideConfig], maps: Maps, tile: WorkTile, steps: Int32) -> None:
+    """After so many `steps` of earlier tiles. Only the boxes of tokens that the tile's width reaches."""
+    tokens = ceil_div(width_of(config, tile), config.box_tokens) * config.box_tokens
+    for line in cutlass.range(tile.k_tiles * config.stages_per_step, unroll=1):
+        _load_own_stage(config, maps, tile, tokens, line, steps * config.stages_per_step + line)
+
+
+def _load_own_stage(
+    config: WideConfig, maps: Maps, tile: WorkTile, tokens: Int32, line: Int32, turn: Int32
+) -> None:
+    size = config.stage_bytes - config.token_bytes + tokens * LINE_BYTES
+    stage, full = _start_stage(config, maps, tile, line, turn, size)
+    for token in range(0, config.tile_tokens, config.box_tokens):
+        at, when = (line * LINE_BYTES, tile.m + token, 0), token < tokens
+        target = stage.tokens + token * LINE_BYTES
+        tma.load_locally(maps.tokens, at, target, full, None if token < config.widths[0] else when)
+
+
+def _start_stage(
+    config: WideConfig, maps: Maps, tile: WorkTile, line: Int32, turn: Int32, size: Int32 | int
+) -> tuple[layout.Stage, Int32]:
+    """It loads the elements and scales that meet the tokens' `line`-th 128 bytes. Returns the barrier too."""
+    stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
+    layout.ring(config).wait_empty(turn)
+    barriers.arrive_expecting(full, size)
+    tma.load(maps.weights, (line * config.weight_line_bytes, tile.n, tile.batch), stage.weights, full)
+    atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)
+    at = (atom * (ATOM_BYTES // tma.RUN_UNIT), tile.n // ATOM_ROWS, tile.batch)
+    tma.load(maps.scales, at, stage.scales, full)
+    return stage, full
