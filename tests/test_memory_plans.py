@@ -5,17 +5,25 @@ import itertools
 import pytest
 
 from gemm_amax._routes import all_kernels
-from gemm_amax_kernels.config.dense import GemmConfig as Sm90Config
 from gemm_amax_kernels.config.formats import BF16, MXFP4, MXFP8, NVFP4
-from gemm_amax_kernels.config.fused import FusedWideConfig
-from gemm_amax_kernels.config.grouped import FinishingConfig, RaggedConfig
-from gemm_amax_kernels.config.narrow import SUMS_PITCH, StreamConfig
-from gemm_amax_kernels.config.swapped import SwappedConfig
-from gemm_amax_kernels.config.tcgen05 import GemmConfig, MainLoop
-from gemm_amax_kernels.config.wide import WideConfig
+from gemm_amax_kernels.config.gemm import GemmConfig
+from gemm_amax_kernels.config.narrow import SUMS_PITCH
+from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
+from gemm_amax_kernels.config.wide import NOTE_BYTES, NOTES, WideConfig
 
 CAPACITY = 232448  # bytes of shared memory that one CTA can have, on both architectures
-TCGEN05 = [config for config in all_kernels("sm_100a") if isinstance(config, MainLoop)]
+
+
+def gemms(arch, **wanted):
+    found = [config for config in all_kernels(arch) if isinstance(config, GemmConfig)]
+    found = [
+        config for config in found if all(getattr(config, name) == each for name, each in wanted.items())
+    ]
+    assert found
+    return found
+
+
+TCGEN05 = gemms("sm_100a", mainloop="tcgen05")
 
 
 def test_blackwell_takes_all_the_stages_that_fit():
@@ -29,22 +37,20 @@ def test_blackwell_takes_all_the_stages_that_fit():
 
 
 def test_the_swapped_kernels_sums_fit_in_its_stages():
-    configs = [config for config in TCGEN05 if isinstance(config, SwappedConfig)]
+    configs = [config for config in TCGEN05 if config.is_swapped]
     assert configs
     assert all(config.tile_tokens * SUMS_PITCH <= config.staging_offset for config in configs)
 
 
 def test_hopper_takes_all_the_stages_that_fit():
-    configs = [config for config in all_kernels("sm_90a") if isinstance(config, Sm90Config)]
-    assert configs
+    configs = gemms("sm_90a", mainloop="dense")
     for config in configs:
         assert config.shared_bytes <= CAPACITY < config.shared_bytes + config.stage_bytes
         assert config.barrier_offset + 16 * config.stages <= config.shared_bytes
 
 
 def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
-    configs = [config for config in all_kernels("sm_90a") if type(config) is StreamConfig]
-    assert configs
+    configs = gemms("sm_90a", mainloop="narrow", is_grouped=False)
     for config in configs:
         assert config.stages >= 4
         assert config.stages % config.crews == 0
@@ -55,8 +61,7 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
 
 
 def test_the_wide_kernel_takes_all_the_stages_that_fit_and_aligns_its_tiles():
-    configs = [config for config in all_kernels("sm_90a") if type(config) is WideConfig]
-    assert configs
+    configs = gemms("sm_90a", mainloop="wide", is_fused=False)
     for config in configs:
         assert config.stages >= 3
         assert config.shared_bytes <= CAPACITY < config.shared_bytes + config.stage_bytes
@@ -74,7 +79,7 @@ def test_every_slice_that_tma_writes_is_aligned():
         assert config.scale_offset % 128 == config.strip_bytes // crew % 128 == 0
         for tile in (config.a_tile, config.b_tile):
             assert tile.panels * tile.panel_bytes == tile.bytes
-            assert tile.panel_bytes // (crew if isinstance(config, GemmConfig) else 1) % 1024 == 0
+            assert tile.panel_bytes // (crew if config.output else 1) % 1024 == 0
             assert tile.lines <= 256
 
 
@@ -105,14 +110,13 @@ def test_tensor_memory_is_shared_only_where_the_epilogue_reads_first():
     ],
 )
 def test_plans_worked_out_by_hand(blocking, tile, stages, overlap):
-    config = GemmConfig(blocking, BF16, *tile)
+    config = Tcgen05Config(blocking, BF16, *tile)
     assert (config.stages, config.tensor_memory.overlap) == (stages, overlap)
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
 def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
-    configs = [config for config in all_kernels(arch) if isinstance(config, RaggedConfig)]
-    assert configs
+    configs = gemms(arch, is_grouped=True)
     for config in configs:
         assert config.stages >= 3
         assert config.sums_offset % 16 == 0
@@ -133,15 +137,14 @@ def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
 
 
 def test_no_sm_has_room_for_more_than_its_share_of_a_ragged_kernels_ctas():
-    configs = [config for config in all_kernels("sm_90a") if isinstance(config, RaggedConfig)]
+    configs = gemms("sm_90a", is_grouped=True)
     assert {config.ctas_per_sm for config in configs} == {1, 2}
     for config in configs:
         assert (CAPACITY + 1024) // (config.shared_bytes + 1024) == config.ctas_per_sm
 
 
 def test_every_kernel_for_sm120_fits_its_shared_memory():
-    configs = [config for config in all_kernels("sm_120a") if isinstance(config, StreamConfig)]
-    assert configs
+    configs = gemms("sm_120a", mainloop="narrow")
     for config in configs:
         assert config.stages >= 3
         assert config.stages % config.crews == 0
@@ -150,19 +153,18 @@ def test_every_kernel_for_sm120_fits_its_shared_memory():
 
 
 def test_a_fused_kernels_loader_overwrites_no_note_that_is_still_needed():
-    configs = [config for config in all_kernels("sm_90a") if isinstance(config, FusedWideConfig)]
-    assert configs
+    configs = gemms("sm_90a", mainloop="wide", is_fused=True, is_grouped=False)
     for config in configs:
-        assert config.notes >= config.stages + 2
-        assert config.notes_offset % config.note_bytes == 0
+        assert config.stages + 2 <= NOTES
+        assert config.messages_offset % NOTE_BYTES == 0
         assert config.shared_bytes <= CAPACITY
 
 
 def test_the_staging_of_a_wide_kernel_holds_whatever_its_epilogue_leaves():
-    configs = [config for config in all_kernels("sm_90a") if isinstance(config, FinishingConfig)]
+    configs = gemms("sm_90a", mainloop="wide", is_fused=True)
     assert {config.batch_lines for config in configs} == {48, 64}
     for config in configs:
         assert config.batch_lines * SUMS_PITCH <= config.staging_bytes
         assert config.block_lines * 32 * 4 <= config.staging_bytes // 2  # a warpgroup's blocks of float32
-        assert config.stages >= (4 if isinstance(config, FusedWideConfig) else 3)
+        assert config.stages >= (3 if config.is_grouped else 4)
         assert config.shared_bytes <= CAPACITY

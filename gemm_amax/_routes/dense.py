@@ -20,10 +20,9 @@ from gemm_amax_kernels.config.arguments import Bytes, Layout, Matrix, Schedule, 
 from gemm_amax_kernels.config.dense import BF16_BYTES, DenseConfig
 from gemm_amax_kernels.config.formats import BF16, E4M3, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
-from gemm_amax_kernels.config.narrow import GroupwiseWeights
 from gemm_amax_kernels.config.passes import NO_TILES, DecodeConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, BothConfig, RowsArguments, RowsConfig, RowsOutput
-from gemm_amax_kernels.config.weights import STEP_K
+from gemm_amax_kernels.config.weights import STEP_K, DeepSpeedWeights
 
 SLAB_BYTES = 64 * 2**20  # of folded weights at a time, if the problem is frugal
 _TILE_M, _WIDTHS = 128, (256, 128)
@@ -34,7 +33,7 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     a, b, output = kind.a, kind.b, kind.epilogue.output
     widths = kind.tiling.tile[1:] if kind.tiling.tile else _WIDTHS
     if b.deepspeed:
-        decode = DecodeConfig(GroupwiseWeights(b.deepspeed.byte), output, has_a=False)
+        decode = DecodeConfig(DeepSpeedWeights(b.deepspeed.byte), output, has_a=False)
         yield from (
             Decoded("dense deepspeed", each, DenseConfig(output, each, output), decode) for each in widths
         )
@@ -44,7 +43,12 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
         )
     if E4M3 in operands.mma_types(kind) and not kind.groups:
         is_fused = kind.epilogue.is_fused
-        gemm = DenseConfig(None if is_fused else output, _WIDTHS[0], E4M3, epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN)
+        gemm = DenseConfig(
+            None if is_fused else output,
+            _WIDTHS[0],
+            E4M3,
+            epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN,
+        )
         passes = operands.rows_pass(a, E4M3), operands.rows_pass(b, E4M3)
         for has_one_pass in (True, False) if a.blocking and not kind.frugal else (False,):
             yield Folded(
@@ -185,5 +189,7 @@ class Folded:
             finish = slots.from_column(slots.finish(problem, tokens.affine), first)
             tiles = _schedule(Sizes(m, rows, k, l), self.tile, cluster, device)
             launches = self._fold_b(problem, launches, of_b, device)
-            launches.append((self.gemm, tokens.matrix, b, finish, Sizes(slots.sizes(problem).m, rows, k, l), tiles))
+            launches.append(
+                (self.gemm, tokens.matrix, b, finish, Sizes(slots.sizes(problem).m, rows, k, l), tiles)
+            )
         return Launches(device, launches, used + l * slab * (line + 4))

@@ -22,11 +22,10 @@ from gemm_amax_kernels.config.narrow import (
     PORTABLE_TILE_TOKENS,
     TILE_TOKENS,
     TILE_WEIGHTS,
-    GroupwiseWeights,
     NarrowConfig,
 )
 from gemm_amax_kernels.config.schedulers import Scheduler, SplitKWork
-from gemm_amax_kernels.config.weights import STEP_K
+from gemm_amax_kernels.config.weights import STEP_K, DeepSpeedWeights
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 _MOST_ROWS_ON_MMA_SYNC = 128
@@ -38,7 +37,7 @@ _grouped_config = functools.partial(NarrowConfig, scheduler=Scheduler.GROUPED, e
 
 def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[GemmProblem]]:
     if kind.b.deepspeed:
-        decoder = GroupwiseWeights(kind.b.deepspeed.byte)
+        decoder = DeepSpeedWeights(kind.b.deepspeed.byte)
         for tile in () if mma_sync else TILE_TOKENS:
             gemm = NarrowConfig(decoder, tile, kind.a.number)
             yield SplitK("narrow deepspeed", tile, gemm, None, tile == TILE_TOKENS[-1])
@@ -151,7 +150,9 @@ class SplitK:
 
     def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:
         tokens, deepspeed = operands.for_narrow(problem, self.before), problem.b.deepspeed
-        work = SplitKWork(splits, operands.parts(problem) if self.before else 1, deepspeed.run if deepspeed else 0)
+        work = SplitKWork(
+            splits, operands.parts(problem) if self.before else 1, deepspeed.run if deepspeed else 0
+        )
         finish = slots.finish(problem, tokens.affine)
         gemm = (self.gemm, tokens.matrix, slots.weights(problem), finish, slots.sizes(problem), work)
         cleared = 0 if self.before else slots.amax_to_clear(problem.epilogue)

@@ -58,7 +58,9 @@ def from_column(whole: Finish, column: int) -> Finish:
         alpha=Bytes(terms.alpha + 4 * terms.alpha_step * column),
         bias=Bytes(terms.bias + bias_bytes * column),
     )
-    return Finish(terms, activation, target._replace(c=Bytes(target.c + column * OUTPUTS[target.output].bits // 8)))
+    return Finish(
+        terms, activation, target._replace(c=Bytes(target.c + column * OUTPUTS[target.output].bits // 8))
+    )
 
 
 def can_fuse(problem: GemmProblem) -> bool:

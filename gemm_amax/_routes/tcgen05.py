@@ -44,12 +44,24 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
         return
     if not kind.is_basic:
         for tile in GROUPED_TILES:
-            yield Grouped(tile, Tcgen05Config(blocking, None, *tile, padded="b" * is_mixed, scheduler=Scheduler.STATIC_GROUPED, epilogue=Epilogue.FUSED))
+            yield Grouped(
+                tile,
+                Tcgen05Config(
+                    blocking,
+                    None,
+                    *tile,
+                    padded="b" * is_mixed,
+                    scheduler=Scheduler.STATIC_GROUPED,
+                    epilogue=Epilogue.FUSED,
+                ),
+            )
         return
     passes, majors = [PaddingConfig()] * (blocking.bits == 4), (kind.a.k_major, kind.b.k_major)
     # Asking for a tile or a cluster shape is asking for the persistent kernel.
     for width in SWAPPED_TILE_TOKENS if all(majors) and kind.tiling == Tiling() else ():
-        gemm = Tcgen05Config(blocking, None, CTA_ROWS, width, padded="a" * is_mixed, scheduler=Scheduler.SPLIT_K)
+        gemm = Tcgen05Config(
+            blocking, None, CTA_ROWS, width, padded="a" * is_mixed, scheduler=Scheduler.SPLIT_K
+        )
         yield Swapped(width, [*passes, gemm], gemm.tile_k)
     for tile in [kind.tiling.tile] if kind.tiling.tile else TILES:
         yield Persistent(
@@ -120,7 +132,9 @@ def _aligning(problem: GemmProblem, plan: Plan) -> Plan:
     return _WithAlignedWeights(plan) if _is_mixed(problem) else plan
 
 
-def _product(problem: GemmProblem, gemm: KernelConfig, work: Work, sfa: int = AT.sfa, sfb: int = AT.sfb) -> Launch:
+def _product(
+    problem: GemmProblem, gemm: KernelConfig, work: Work, sfa: int = AT.sfa, sfb: int = AT.sfb
+) -> Launch:
     a, b = map(Matrix, (AT.a, AT.b), (Bytes(sfa), Bytes(sfb)), problem.layouts)
     return gemm, a, b, slots.finish(problem, slots.affine(problem.epilogue)), problem.sizes, work
 

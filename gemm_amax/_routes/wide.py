@@ -44,7 +44,9 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
             operands.wide_pass(kind, mma),
         )
         if kind.groups:
-            gemm = WideConfig(weights, GROUPED_TILE_TOKENS, mma, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
+            gemm = WideConfig(
+                weights, GROUPED_TILE_TOKENS, mma, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED
+            )
             yield grouped.Listed(f"grouped {name}", gemm, before)
             continue
         stores = _stores(kind)

@@ -6,8 +6,8 @@ import torch
 from api_base import device, launches
 from gemm_amax_kernels.config.arguments import Layout, Sizes, Strides
 from gemm_amax_kernels.config.formats import BF16, F16, WeightByte
-from gemm_amax_kernels.config.narrow import GroupwiseWeights
 from gemm_amax_kernels.config.passes import DecodeConfig
+from gemm_amax_kernels.config.weights import DeepSpeedWeights
 
 pytestmark = [pytest.mark.compiler, pytest.mark.interpreted]
 
@@ -38,7 +38,7 @@ def test_deepspeed_weights_whose_groups_straddle_rows(hopper, byte, number, dtyp
 
     (b, sfb, b_decoded), layout = launches.addresses(3), Layout(Strides(n, 0), 0, 0)
     buffers, strides = (0, b, 0, sfb, 0, b_decoded, 0, 0), Strides(2 * padded_k, 0)
-    config = DecodeConfig(GroupwiseWeights(byte), number, has_a=False)
+    config = DecodeConfig(DeepSpeedWeights(byte), number, has_a=False)
     launch = (config, *buffers, Sizes(0, n, k, 1), layout, layout, strides, strides, group)
     launches.Launches(device.inspect(codes.device), [launch]).run((codes, scales, decoded))
 

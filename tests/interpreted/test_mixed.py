@@ -7,7 +7,7 @@ import torch
 
 from gemm_amax import gemm
 from gemm_amax._routes import tcgen05
-from gemm_amax_kernels.config.tcgen05 import GemmConfig
+from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
 from tests.interpreted.edits import editing, replace
 from tests.quantized import check_result, exact_operands, label, normal, product
 from tools.ptx_interpreter import Fault, Kind
@@ -22,7 +22,7 @@ def check(gpu, k, tile=(128, 128), kind="mxfp8", dtype=BF16, batch=(), m=130, n=
     with mock.patch.object(tcgen05, "choose_tiling", return_value=(tile, (tile[0] // 128, 1))):
         check_result(gemm(a.tensor(), b.tensor(), bias=bias, out_dtype=dtype), product(a, b, bias), dtype)
     assert [(type(each), each.padded, each.tile_m, each.tile_n) for each in gpu.configs] == [
-        (GemmConfig, "b", *tile)
+        (Tcgen05Config, "b", *tile)
     ]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gemm_amax import Gated, gemm, grouped_gemm, quantize
-from gemm_amax_kernels.config.grouped import RaggedConfig
+from gemm_amax_kernels.config.gemm import GemmConfig
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
@@ -25,7 +25,7 @@ SLOW = pytest.mark.slow
 
 
 def kernels(gpu):
-    return [config for config in gpu.configs if isinstance(config, RaggedConfig)]
+    return [config for config in gpu.configs if isinstance(config, GemmConfig) and config.is_grouped]
 
 
 def check_terms(gpu, sizes, pair, tile, dtype, route="grouped narrow", n=72, k=160):

@@ -8,8 +8,8 @@ import torch
 
 from gemm_amax import Gated, gemm, grouped_gemm, quantize
 from gemm_amax._routes import tcgen05
-from gemm_amax_kernels.config.native import NativeConfig
 from gemm_amax_kernels.config.passes import RealignConfig
+from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
 from tests import quantized
 from tests import test_nn_experts as layers
 from tests.activations import ACTIVATIONS, GPT_OSS, activated
@@ -38,7 +38,7 @@ def gpu(blackwell):
     """With one cluster for all tiles. The test's last launch must be this kernel."""
     blackwell.sm_count = 1
     yield blackwell
-    assert isinstance(blackwell.configs[-1], NativeConfig)
+    assert blackwell.configs[-1].mainloop == "tcgen05" and blackwell.configs[-1].is_grouped
 
 
 # Every pair of operands meets every tile.
@@ -180,7 +180,7 @@ def test_a_layer(blackwell, format, activations):
     names = [config.name.split("_")[0] for config in blackwell.configs]
     inner = [*["ragged"] * 3, *["quantize"] * (activations == "nvfp4"), *["ragged"] * 3]
     assert names == ["routing", "quantize", *inner, "routing"]
-    assert sum(isinstance(config, NativeConfig) for config in blackwell.configs) == 2
+    assert sum(isinstance(config, Tcgen05Config) for config in blackwell.configs) == 2
 
 
 RACE = {Kind.RACE, Kind.UNWRITTEN}

@@ -10,7 +10,6 @@ from api_base.device import Device
 from gemm_amax import GemmAmax, gemm
 from gemm_amax._routes import tcgen05
 from gemm_amax.nn import BlockScaledLinear
-from gemm_amax_kernels.config.swapped import SwappedConfig
 from tests import test_numbers
 from tests.calls import only_route, run
 from tests.cases import Case
@@ -39,7 +38,7 @@ def check(gpu, m, k, pair, splits, dtype=BF16, batch=(), n=139):
     terms = {"bias": normal(n, seed=1), "alpha": normal(n, seed=2)}
     with splitting(splits):
         check_result(gemm(a.tensor(), b.tensor(), out_dtype=dtype, **terms), product(a, b, **terms), dtype)
-    assert isinstance(gpu.configs[-1], SwappedConfig)
+    assert gpu.configs[-1].is_swapped
     assert gpu.traces[-1].launch.cluster == (splits, 1, 1)
 
 
@@ -91,7 +90,7 @@ def test_only_the_weights_leave_l2_first(blackwell):
 def test_the_operator(blackwell, case):
     with splitting(2):
         run(case.build("cpu"), GemmAmax).check()
-    assert isinstance(blackwell.configs[-1], SwappedConfig)
+    assert blackwell.configs[-1].is_swapped
 
 
 def test_special_values(blackwell):
@@ -100,7 +99,7 @@ def test_special_values(blackwell):
     problem = Case(2, 8, 128).build("cpu")
     problem.fill("a", math.nan)
     assert run(problem, GemmAmax).amax.isnan()
-    assert all(isinstance(config, SwappedConfig) for config in blackwell.configs)
+    assert all(config.is_swapped for config in blackwell.configs)
 
 
 @pytest.mark.parametrize(

@@ -2,20 +2,30 @@
 
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, E5M2, F16, F32, MXFP4, MXFP4_16, MXFP8, NVFP4
-from gemm_amax_kernels.config.native import NativeConfig
-from gemm_amax_kernels.config.swapped import SwappedConfig
-from gemm_amax_kernels.config.tcgen05 import GemmConfig
+from gemm_amax_kernels.config.gemm import Epilogue
+from gemm_amax_kernels.config.schedulers import Scheduler
+from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
 from tools.proof.case import Case, RaggedCase, SplitCase
 
 
 def case(blocking, output, tile, mnk, l=1, majors="kk", **options):
-    return Case(GemmConfig(blocking, output, *tile, *(m == "k" for m in majors)), Sizes(*mnk, l), **options)
+    return Case(
+        Tcgen05Config(blocking, output, *tile, *(m == "k" for m in majors)), Sizes(*mnk, l), **options
+    )
 
 
 def wrapping(blocking, output, tile, mn, **options):
     """K is one stage longer than the ring."""
-    config = GemmConfig(blocking, output, *tile)
+    config = Tcgen05Config(blocking, output, *tile)
     return Case(config, Sizes(*mn, (config.stages + 1) * config.tile_k, 1), **options)
+
+
+def swapped(blocking, tokens):
+    return Tcgen05Config(blocking, None, 128, tokens, scheduler=Scheduler.SPLIT_K)
+
+
+def grouped(blocking, *tile):
+    return Tcgen05Config(blocking, None, *tile, scheduler=Scheduler.STATIC_GROUPED, epilogue=Epilogue.FUSED)
 
 
 WITH_C = {
@@ -37,7 +47,7 @@ WITH_C = {
     "pair": case(MXFP8, BF16, (256, 128), (256, 128, 128), majors="mn", cluster=(2, 1)),
     "pairs_with_multicast": case(MXFP8, BF16, (256, 128), (512, 128, 128), cluster=(4, 1)),
     "pair_with_overlapping_accumulators": case(NVFP4, BF16, (256, 256), (512, 256, 256), cluster=(2, 1)),
-    "split_k": SplitCase(SwappedConfig(MXFP8, 128), Sizes(3, 128, 256, 1), splits=2),
+    "split_k": SplitCase(swapped(MXFP8, 128), Sizes(3, 128, 256, 1), splits=2),
 }
 
 WITHOUT_C = {
@@ -50,10 +60,10 @@ WITHOUT_C = {
     # Left without C to save time.
     "wrapping_ring_with_multicast": wrapping(MXFP8, BF16, (128, 128), (256, 128), cluster=(2, 1)),
     "wrapping_ring_of_a_pair": wrapping(MXFP8, BF16, (256, 256), (256, 256), cluster=(2, 1)),
-    "four_splits_of_two_tiles": SplitCase(SwappedConfig(NVFP4, 128), Sizes(19, 136, 1280, 1), splits=4),
+    "four_splits_of_two_tiles": SplitCase(swapped(NVFP4, 128), Sizes(19, 136, 1280, 1), splits=4),
     # The reference has no groups. An idle expert, one that starts inside an atom, and unused rows.
-    "groups": RaggedCase(NativeConfig(NVFP4, 128, 128), Sizes(9, 96, 256, 3), ends=(3, 3, 7), clusters=2),
+    "groups": RaggedCase(grouped(NVFP4, 128, 128), Sizes(9, 96, 256, 3), ends=(3, 3, 7), clusters=2),
     "groups_on_a_pair_with_a_gate_and_scales": RaggedCase(
-        NativeConfig(MXFP8, 256, 256), Sizes(135, 192, 128, 2), ends=(130, 134), finishes=True
+        grouped(MXFP8, 256, 256), Sizes(135, 192, 128, 2), ends=(130, 134), finishes=True
     ),
 }

@@ -10,11 +10,14 @@ from gemm_amax_kernels.config.arguments import (
     Activation,
     Affine,
     Bytes,
+    Finish,
     Layout,
+    Matrix,
     ScaleRule,
     Schedule,
     Sizes,
     Strides,
+    Target,
 )
 from gemm_amax_kernels.config.formats import (
     ATOM_BLOCKS,
@@ -28,9 +31,8 @@ from gemm_amax_kernels.config.formats import (
     Rounding,
     ceil_div,
 )
-from gemm_amax_kernels.config.grouped import Pitches, Target
-from gemm_amax_kernels.config.narrow import Work
-from gemm_amax_kernels.config.tcgen05 import CTA_ROWS
+from gemm_amax_kernels.config.schedulers import Pitches, SplitKWork, StaticGroupedWork, Work
+from gemm_amax_kernels.config.tcgen05 import CTA_ROWS, Tcgen05Config
 
 # Made-up addresses, by the launcher's names for them. Nothing reads them: they tell the buffers apart.
 _BUFFERS = ("a", "b", "sfa", "sfb", "c", "amax_word", "alpha", "bias", "table", "sfc")
@@ -46,7 +48,7 @@ def _dense(lines: int, line_bytes: int) -> Strides:
 class Case:
     """All tensors are dense. `clusters` is how many fit on the device, so 1 gives a CTA several tiles."""
 
-    config: Any  # a `GemmConfig`, unless a subclass says otherwise
+    config: Tcgen05Config
     sizes: Sizes
     cluster: tuple[int, int] = (1, 1)
     clusters: int = 1
@@ -59,7 +61,7 @@ class Case:
 
     @property
     def output(self) -> Number:
-        return self.config.output
+        return self.config.output or F32
 
     @property
     def table(self) -> list[list[int]]:
@@ -79,15 +81,24 @@ class Case:
         atoms_along_k = ceil_div(self.sizes.k, self.config.blocking.size * ATOM_BLOCKS)
         return ceil_div(rows, ATOM_ROWS) * atoms_along_k * ATOM_BYTES
 
+    @property
+    def finish(self) -> Finish:
+        target = Target(ADDRESSES["c"], self.c_strides, OUTPUTS.index(self.output), ADDRESSES["amax_word"])
+        return Finish(_TERMS if self.with_terms else Affine(), Activation(), target)
+
+    @property
+    def work(self) -> Work:
+        return self.schedule
+
     def launch_arguments(self) -> dict[str, Any]:
+        a = self._layout(self.sizes.m, self.config.a_k_major, self.fp8_types[0])
+        b = self._layout(self.sizes.n, self.config.b_k_major, self.fp8_types[1])
         return {
-            **ADDRESSES,
-            "terms": _TERMS if self.with_terms else Affine(),
+            "a": Matrix(ADDRESSES["a"], ADDRESSES["sfa"], a),
+            "b": Matrix(ADDRESSES["b"], ADDRESSES["sfb"], b),
+            "finish": self.finish,
             "sizes": self.sizes,
-            "a_layout": self._layout(self.sizes.m, self.config.a_k_major, self.fp8_types[0]),
-            "b_layout": self._layout(self.sizes.n, self.config.b_k_major, self.fp8_types[1]),
-            "c_strides": self.c_strides,
-            "schedule": self.schedule,
+            "work": self.work,
         }
 
     def _layout(self, rows: int, k_major: bool, number: Number) -> Layout:
@@ -97,23 +108,16 @@ class Case:
 
 @dataclass(frozen=True)
 class SplitCase(Case):
-    """For a `SwappedConfig`."""
-
     splits: int = 1
 
     @property
-    def output(self) -> Number:
-        return F32
-
-    def launch_arguments(self) -> dict[str, Any]:
-        given = super().launch_arguments()
-        strides = (given["a_layout"].strides, given["b_layout"].strides, self.c_strides)
-        return given | {"work": Work(self.splits, 1, 0, OUTPUTS.index(self.output), *strides)}
+    def work(self) -> Work:
+        return SplitKWork(self.splits)
 
 
 @dataclass(frozen=True)
 class RaggedCase(Case):
-    """For a `NativeConfig`, with a bias. With `finishes`, there is a gate too, and C is MXFP8."""
+    """With a bias. With `finishes`, there is a gate too, and C is MXFP8."""
 
     ends: tuple[int, ...] = ()
     finishes: bool = False
@@ -132,25 +136,19 @@ class RaggedCase(Case):
         ]
         return [[len(entries), 0, 0, 0], *entries]
 
-    def launch_arguments(self) -> dict[str, Any]:
-        n, entries, null = self.sizes.n, len(self.table) - 1, Bytes(0)
-        patches = grouped.tiles_across(n, self.config.tile_n)
-        c = (
-            ADDRESSES["c"],
-            Bytes(self.c_strides.line >> self.finishes),
-            OUTPUTS.index(self.output),
-            ADDRESSES["amax_word"],
+    @property
+    def finish(self) -> Finish:
+        target = super().finish.target._replace(
+            strides=_dense(self.sizes.m, self.c_strides.line >> self.finishes),
+            scales=ADDRESSES["sfc"] if self.finishes else Bytes(0),
+            rule=ScaleRule.of(Rounding.UP, E4M3),
         )
-        scales = ADDRESSES["sfc"] if self.finishes else null
-        return super().launch_arguments() | {
-            "terms": Affine(active=1, bias=ADDRESSES["bias"]),
-            "activation": Activation(FUNCTIONS.index("relu"), 1, limit=7.0)
-            if self.finishes
-            else Activation(limit=7.0),
-            "target": Target(*c, scales, null, null, ScaleRule.of(Rounding.UP, E4M3)),
-            "pitches": Pitches(null, Bytes(4 * n)),
-            "scale_rows": entries * self.config.tile_m,
-            "schedule": Schedule(
-                self.config.ctas_per_mma, 1, self.clusters, entries, patches, entries * patches
-            ),
-        }
+        gate = (FUNCTIONS.index("relu"), 1) if self.finishes else ()
+        return Finish(Affine(active=1, bias=ADDRESSES["bias"]), Activation(*gate)._replace(limit=7.0), target)
+
+    @property
+    def work(self) -> Work:
+        entries, across = len(self.table) - 1, grouped.tiles_across(self.sizes.n, self.config.tile_n)
+        schedule = Schedule(self.config.ctas_per_mma, 1, self.clusters, entries, across, entries * across)
+        pitches = Pitches(bias=Bytes(4 * self.sizes.n))
+        return StaticGroupedWork(ADDRESSES["table"], entries * self.config.tile_m, pitches, schedule)

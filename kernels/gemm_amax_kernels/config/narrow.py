@@ -3,12 +3,11 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gemm_amax_kernels.config.formats import BF16, E4M3, Number, WeightByte
+from gemm_amax_kernels.config.formats import BF16, E4M3, Number
 from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.schedulers import ENTRY_BYTES, Scheduler
-from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, STEP_K, ScaledWeights
+from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, STEP_K, TILE_WEIGHTS, Weights
 
-TILE_WEIGHTS = 128  # rows of B, so columns of C
 TILE_TOKENS = (8, 16, 32, 64, 128)
 PORTABLE_TILE_TOKENS = (8, 16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
 IN_PLACE_TILE_TOKENS = (8, 16, 32)  # for more, reordering costs more than the launch that it saves
@@ -26,26 +25,6 @@ FAST_TILE_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class GroupwiseWeights:
-    """N-major fp8, with a float32 scale for each group of consecutive bytes."""
-
-    byte: WeightByte
-
-    line_bytes: ClassVar[int] = TILE_WEIGHTS
-    # A stage has a scale for each k and each warp. The words to spare spread their copies over all banks.
-    scale_pitch: ClassVar[int] = 4 * (STEP_K + 4)
-    scale_bytes: ClassVar[int] = CREW_WARPS * scale_pitch
-    gain: ClassVar[int] = 0
-
-    @property
-    def name(self) -> str:
-        return f"groupwise_{self.byte.value}"
-
-    def gain_as(self, operand: Number) -> int:
-        return self.gain
-
-
-@dataclass(frozen=True)
 class NarrowConfig(GemmConfig):
     """Shared memory holds, in order: the stages' tokens, their weights, their scales, and the barriers.
 
@@ -58,7 +37,7 @@ class NarrowConfig(GemmConfig):
     or if their rows end inside a fetch of L2's.
     """
 
-    weights: ScaledWeights | GroupwiseWeights
+    weights: Weights
     tile_tokens: int
     operand: Number = BF16
     portable: bool = False
@@ -118,7 +97,7 @@ class NarrowConfig(GemmConfig):
     @property
     def helper_warps(self) -> int:
         """Those that fill a part of each stage: reordered tokens, or scales that TMA cannot copy."""
-        return self.reordering_warps + isinstance(self.weights, GroupwiseWeights)
+        return self.reordering_warps + self.weights.gathers_scales
 
     @property
     def threads(self) -> int:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.config.arguments import Bytes
-from gemm_amax_kernels.config.formats import BF16, Blocking, Number
-from gemm_amax_kernels.config.narrow import GroupwiseWeights
+from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, Blocking, Number
 from gemm_amax_kernels.config.schedulers import Groups
+from gemm_amax_kernels.config.weights import ScaledWeights, Weights
 
 
 class TileList(NamedTuple):
@@ -52,7 +52,7 @@ class ClearConfig:
 class DecodeConfig:
     """`source` is how B is stored, and A too if it `has_a`."""
 
-    source: Blocking | GroupwiseWeights
+    source: Blocking | Weights
     output: Number = BF16
     has_a: bool = True
 
@@ -61,6 +61,14 @@ class DecodeConfig:
     @property
     def name(self) -> str:
         return f"decode_{self.source.name}" + ("" if self.has_a else f"_weights_to_{self.output.name}")
+
+    @property
+    def weights(self) -> Weights:
+        """A `Blocking` leaves the flavour of fp8 to run time, so e4m3 stands for both."""
+        source = self.source
+        if isinstance(source, Blocking):
+            return ScaledWeights(source, E2M1 if source.bits == 4 else E4M3)
+        return source
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ class SplitKWork(NamedTuple):
 
     splits: int
     parts: int = 1
-    group: int = 0  # of `GroupwiseWeights`
+    group: int = 0  # of `DeepSpeedWeights`
 
 
 class Shares(NamedTuple):

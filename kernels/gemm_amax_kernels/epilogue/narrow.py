@@ -45,7 +45,7 @@ def leave_sums(config: NarrowConfig, acc: cute.Tensor, crew: Int32, rows: tuple[
         memory.store(
             "shared",
             first + 4 * rows[lower // 8] + token * SUMS_PITCH,
-            [(acc[index] * 2.0**config.weights.gain).bitcast(Uint32)],
+            [(acc[index] * 2.0**config.gain).bitcast(Uint32)],
             4,
         )
 

@@ -1,7 +1,7 @@
 """Multiplying pairs of a weight's elements by their block's scale, into bfloat16, in few instructions."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -9,6 +9,7 @@ from cutlass import Uint32
 
 from gemm_amax_kernels.arch import convert, ptx
 from gemm_amax_kernels.config.formats import E2M1, E4M3, E8M0
+from gemm_amax_kernels.config.weights import ScaledWeights
 
 Blocks = list[list[Uint32]]  # some pairs of each
 _TINY_EXPONENT, _TINY_BITS = 126, 0x81C081C0
@@ -51,11 +52,13 @@ def tiny_pairs(word: Uint32) -> list[Uint32]:
     return pairs
 
 
-def scale(kind: Any, blocks: Blocks, codes: list[Code]) -> Blocks:
-    """fp4 elements come as tiny pairs, and fp8 ones at their true size. The results lack `kind.gain`."""
-    if kind.element == E2M1 and kind.blocking.scale == E8M0:
+def scale(weights: ScaledWeights, blocks: Blocks, codes: list[Code]) -> Blocks:
+    """fp4 elements come as tiny pairs, and fp8 ones at their true size. The results lack `weights.gain`."""
+    if weights.element == E2M1 and weights.blocking.scale == E8M0:
         return _scale_tiny_pairs(blocks, [code.alone() for code in codes])
-    decode = _two_powers if kind.blocking.scale == E8M0 else functools.partial(_two_fractions, kind.gain)
+    decode = (
+        _two_powers if weights.blocking.scale == E8M0 else functools.partial(_two_fractions, weights.gain)
+    )
     return _times(blocks, [each for two in map(decode, codes[::2], codes[1::2]) for each in _apart(two)])
 
 
@@ -91,7 +94,7 @@ def _times(blocks: Blocks, factors: list[Uint32]) -> Blocks:
 
 @cute.jit
 def _scale_tiny_pairs(blocks: Blocks, codes: list[Uint32]) -> Blocks:
-    """A scale up to 2 times 2^126 is still a bfloat16. Larger ones, rare in weights, take a second step."""
+    """A scale up to 2 times 2^126 is still a bfloat16. Larger ones, rare in weights, take two factors."""
     capped = [cutlass.min(code, _SCALE_OF_TWO) for code in codes]
     blocks = _times(blocks, [((code + _TINY_EXPONENT) << 7) * _BOTH_HALVES for code in capped])
     if cute.arch.vote_any_sync(cutlass.max(*codes) > _SCALE_OF_TWO):

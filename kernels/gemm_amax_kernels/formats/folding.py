@@ -1,28 +1,35 @@
 """Folding E8M0 scales into e4m3 elements, so that several blocks can share the largest of their scales.
 
 A block is shifted down by how far its scale is below that one. An MXFP4 block comes through exactly for
-14 such steps. An MXFP8 block already fills e4m3's range, and loses its smallest values.
+14 powers of two. An MXFP8 block already fills e4m3's range, and loses its smallest values.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx
-from gemm_amax_kernels.config.formats import E2M1, E4M3, F16, FP4_HEADROOM
-from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES
+from gemm_amax_kernels.config.formats import E4M3, F16, FP4_HEADROOM
+from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, Weights
 
 _E2M1_IN_F16X2 = (0x38000000, 0x3E003C00, 0x42004000, 0x46004400)
 ENTRY_BYTES = 8
 LAST_ENTRY = FOLD_TABLE_BYTES // ENTRY_BYTES - 1  # of the table. It has only zeros, as any later one would.
 
 
-def factor(steps_down: Int32) -> Uint32:
-    """2^-steps as two float16, in which it rounds to zero well after every element has."""
-    value = ((127 - cutlass.min(steps_down, 126)) << 23).bitcast(Float32)
+class FoldingKernel(Protocol):
+    @property
+    def weights(self) -> Weights: ...
+    @property
+    def fold_table_offset(self) -> int: ...
+
+
+def factor(binades: Int32) -> Uint32:
+    """2^-binades as two float16, in which it rounds to zero well after every element has."""
+    value = ((127 - cutlass.min(binades, 126)) << 23).bitcast(Float32)
     return convert.narrow([value, value], F16)[0]
 
 
@@ -56,9 +63,9 @@ def _shift(pairs: Sequence[Uint32 | int], by: Uint32) -> Uint32:
     return ptx.compute(Uint32, text, *map(Uint32, pairs), by)
 
 
-def e2m1_table(steps_down: Int32) -> list[Uint32]:
+def e2m1_table(binades: Int32) -> list[Uint32]:
     """For `convert.look_up_e2m1`. The elements come out `FP4_HEADROOM` powers of two too large."""
-    by = factor(steps_down - FP4_HEADROOM)
+    by = factor(binades - FP4_HEADROOM)
     return [_shift(_E2M1_IN_F16X2[:2], by), _shift(_E2M1_IN_F16X2[2:], by)]
 
 
@@ -69,18 +76,18 @@ def apply(bits: int, words: list[Uint32], folder: list[Uint32]) -> list[Uint32]:
     return [_shift(convert.fp8_to_f16x2(word, E4M3), *folder) for word in words]
 
 
-def shift_down(bits: int, words: list[Uint32], steps_down: Int32) -> list[Uint32]:
+def shift_down(bits: int, words: list[Uint32], binades: Int32) -> list[Uint32]:
     """`apply` for a block whose `folder` serves no other."""
-    return apply(bits, words, e2m1_table(steps_down) if bits == 4 else [factor(steps_down)])
+    return apply(bits, words, e2m1_table(binades) if bits == 4 else [factor(binades)])
 
 
-def fill_table(config: Any) -> None:
+def fill_table(config: FoldingKernel) -> None:
     """In shared memory, entry i is e2m1's eight magnitudes, folded down by i. One warp calls this."""
-    if config.weights.element == E2M1:
+    if config.weights.bits == 4:
         lane = cute.arch.lane_idx()
         entry = memory.shared_base() + config.fold_table_offset + ENTRY_BYTES * lane
         memory.store("shared", entry, e2m1_table(lane), ENTRY_BYTES)
 
 
-def read_table(config: Any, shared_base: Int32, byte: Int32) -> list[Uint32]:
+def read_table(config: FoldingKernel, shared_base: Int32, byte: Int32) -> list[Uint32]:
     return memory.load("shared", shared_base + config.fold_table_offset + byte, ENTRY_BYTES)

@@ -1,30 +1,58 @@
-"""What the kernels ask of a format, and the table of formats."""
+"""What the narrow main loop and the decoding pass ask of a format."""
 
-from collections.abc import Callable
-from typing import ClassVar, Protocol
+from collections.abc import Iterator
+from typing import ClassVar, Protocol, TypeVar
 
-from cutlass import Int32, Int64
+from cutlass import Int32, Int64, Uint32
 
-from gemm_amax_kernels.config.formats import Blocking, Number
-from gemm_amax_kernels.config.narrow import GroupwiseWeights
-from gemm_amax_kernels.formats.block_scaled import BlockScaled
-from gemm_amax_kernels.formats.deepspeed import DeepSpeed
-from gemm_amax_kernels.formats.squares import Matrix, Square
+from gemm_amax_kernels.arch.tma import TensorMap
+from gemm_amax_kernels.config.arguments import Matrix, Sizes
+from gemm_amax_kernels.config.formats import Number
+from gemm_amax_kernels.formats.squares import DecodeArguments, Square
+
+Offsets = TypeVar("Offsets")  # what a lane works out once, for every `read`
+Loaded = TypeVar("Loaded")  # its part of a stage, in registers
+Fragment = list[list[Uint32]]  # 16-bit pairs of a thread's upper and lower row, for 64 values of K
 
 
-class WeightFormat(Protocol):
+class ScaleGather(Protocol):
+    def copy(self, scales: Int32, k: Int32) -> None:
+        """The lane's `cp.async` of the k-tile from `k` on, into a stage's scales."""
+
+
+class WeightFormat(Protocol[Offsets, Loaded]):
+    # The narrow main loop's producers
+
+    def tensor_maps(self, b: Matrix, sizes: Sizes, is_streamed: bool) -> tuple[TensorMap, TensorMap]:
+        """Of the elements, and of the scales."""
+
+    def boxes(self, n: Int32, k_tile: Int32, batch: Int32) -> list[tuple]:
+        """Where a stage's elements are in their map, and its scales unless a warp gathers them."""
+
+    def scale_gather(self, b: Matrix, sizes: Sizes, group: Int32, n: Int32) -> ScaleGather:
+        """For the tile from row `n` on. It is asked only if the weights say `gathers_scales`."""
+        raise NotImplementedError
+
+    # Its consumers. Each of eight warps has 16 rows of B.
+
+    def thread_rows(self, warp: Int32) -> tuple[Int32, Int32]:
+        """The rows of the tile that serve as the thread's upper and lower row."""
+
+    def find_offsets(self, warp: Int32) -> Offsets: ...
+
+    def read(self, elements: Int32, scales: Int32, k_left: Int32, offsets: Offsets) -> Loaded:
+        """From those two addresses of a stage. K ends `k_left` values after its start."""
+
+    def decode(self, loaded: Loaded, operand: Number, has_spare_registers: bool) -> Iterator[Fragment]:
+        """Each half of the k-tile in turn, so that the second is decoded while the first is multiplied."""
+
+    # The decoding pass
+
     decoding_ctas_per_sm: ClassVar[int]  # as many as leave a thread the registers for its square
     is_one_n_major_matrix: ClassVar[bool]  # or else the layout and the batch are learnt at run time
 
     def scales_at(self, address: Int64, group: Int32) -> tuple:
         """What it takes to find an element's scale."""
 
-    def decode_square(self, matrix: Matrix, k: Int32, square: Square, output: Number) -> None:
+    def decode_square(self, matrix: DecodeArguments, k: Int32, square: Square, output: Number) -> None:
         """From global memory, into `squares.store_rows`."""
-
-
-_FORMATS: dict[type, Callable[..., WeightFormat]] = {Blocking: BlockScaled, GroupwiseWeights: DeepSpeed}
-
-
-def format_of(stored: Blocking | GroupwiseWeights) -> WeightFormat:
-    return _FORMATS[type(stored)](stored)

@@ -1,7 +1,7 @@
 """The order of K in a token matrix whose weights are decoded a block to a lane.
 
 wgmma gives the four lanes of a row interleaved words of k. But a sum does not care about its order. So
-lane t simply takes the t-th 32 weights of each step of 128, and the r-th word that it decodes meets word
+lane t simply takes the t-th 32 weights of each k-tile of 128, and the r-th word that it decodes meets word
 4r + t of the token's row.
 
 For example, lane 1 decodes k = 32 to 63. As bfloat16 from fp8 its words are (32, 33), (34, 35), …, so those
@@ -12,6 +12,9 @@ import cutlass.cute as cute
 from cutlass import Uint32
 
 from gemm_amax_kernels.arch import convert, ptx
+from gemm_amax_kernels.config.weights import STEP_K
+
+LANE_K = STEP_K // 4
 
 
 def transpose_lanes(words: list[Uint32], apart: int) -> list[Uint32]:

@@ -12,7 +12,7 @@ from gemm_amax_kernels.config.arguments import Layout, Strides
 SQUARE = 8
 
 
-class Matrix(NamedTuple):
+class DecodeArguments(NamedTuple):
     """One operand, and where it goes. `scales` is what its format's `scales_at` returns."""
 
     elements: Int64
@@ -32,7 +32,7 @@ class Square(NamedTuple):
 
 
 def _load_lines(
-    matrix: Matrix, first: Int32, lines: Int32, byte: Int32, size: int, batch: Int32
+    matrix: DecodeArguments, first: Int32, lines: Int32, byte: Int32, size: int, batch: Int32
 ) -> list[Uint32]:
     """`size` bytes from each of 8 lines. Past the last line it repeats that one, to no effect on C."""
     words = []
@@ -43,12 +43,12 @@ def _load_lines(
     return words
 
 
-def load_rows(matrix: Matrix, square: Square, bits: int) -> list[Uint32]:
+def load_rows(matrix: DecodeArguments, square: Square, bits: int) -> list[Uint32]:
     size = SQUARE * bits // 8
     return _load_lines(matrix, square.row, matrix.rows, (square.k >> 3) * size, size, square.batch)
 
 
-def load_columns(matrix: Matrix, k: Int32, square: Square) -> list[Uint32]:
+def load_columns(matrix: DecodeArguments, k: Int32, square: Square) -> list[Uint32]:
     """What `load_rows` gives, from an M- or N-major operand."""
     words = _load_lines(matrix, square.k, k, square.row, SQUARE, square.batch)
     rows = []
@@ -60,7 +60,7 @@ def load_columns(matrix: Matrix, k: Int32, square: Square) -> list[Uint32]:
     return rows
 
 
-def store_rows(matrix: Matrix, square: Square, rows: Iterable[list[Uint32]]) -> None:
+def store_rows(matrix: DecodeArguments, square: Square, rows: Iterable[list[Uint32]]) -> None:
     """Each is four pairs of 16-bit values."""
     first = memory.line_address(matrix.decoded, matrix.decoded_strides, square.row, square.batch)
     first += Int64(square.k * 2)

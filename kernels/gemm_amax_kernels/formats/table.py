@@ -1,12 +1,17 @@
-"""The module that reads and decodes each kind of weight."""
+"""The device code of each format, by the class that describes its weights."""
 
-from types import ModuleType
+from collections.abc import Callable
 
-from gemm_amax_kernels.config.narrow import NarrowConfig
-from gemm_amax_kernels.config.weights import ScaledWeights
-from gemm_amax_kernels.formats import groupwise_weights, scaled_weights
+from gemm_amax_kernels.config.weights import DeepSpeedWeights, ScaledWeights, Weights
+from gemm_amax_kernels.formats.block_scaled import BlockScaled
+from gemm_amax_kernels.formats.deepspeed import DeepSpeed
+from gemm_amax_kernels.formats.interface import WeightFormat
+
+_FORMATS: dict[type[Weights], Callable[..., WeightFormat]] = {
+    ScaledWeights: BlockScaled,
+    DeepSpeedWeights: DeepSpeed,
+}
 
 
-def decoder(config: NarrowConfig) -> ModuleType:
-    """Both modules have `describe`, `boxes`, `thread_rows`, `find_offsets`, `read` and `decode`."""
-    return scaled_weights if isinstance(config.weights, ScaledWeights) else groupwise_weights
+def format_of(weights: Weights) -> WeightFormat:
+    return _FORMATS[type(weights)](weights)

@@ -13,8 +13,8 @@ from gemm_amax_kernels.config.arguments import Layout, Sizes, Strides
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.passes import DecodeConfig
 from gemm_amax_kernels.epilogue import amax
-from gemm_amax_kernels.formats.interface import format_of
-from gemm_amax_kernels.formats.squares import SQUARE, Matrix, Square
+from gemm_amax_kernels.formats.squares import SQUARE, DecodeArguments, Square
+from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.passes.launching import Amax
 from gemm_amax_kernels.scheduler import static as scheduler
 
@@ -46,10 +46,10 @@ def launch(
     stream: CUstream,
 ) -> None:
     """With an M of 0, only B is decoded. The decoded rows have room for a multiple of 8 values."""
-    format = format_of(config.source)
+    format = format_of(config.weights)
     a_scales, b_scales = format.scales_at(sfa.toint(), group), format.scales_at(sfb.toint(), group)
-    of_a = Matrix(a.toint(), a_scales, a_decoded.toint(), sizes.m, a_layout, a_decoded_strides)
-    of_b = Matrix(b.toint(), b_scales, b_decoded.toint(), sizes.n, b_layout, b_decoded_strides)
+    of_a = DecodeArguments(a.toint(), a_scales, a_decoded.toint(), sizes.m, a_layout, a_decoded_strides)
+    of_b = DecodeArguments(b.toint(), b_scales, b_decoded.toint(), sizes.n, b_layout, b_decoded_strides)
     kernel(config, of_a, of_b, Amax(amax_word.toint(), fresh_amax), sizes).launch(
         grid=(count_tiles(sizes.m, sizes) + count_tiles(sizes.n, sizes), 1, 1),
         block=(THREADS, 1, 1),
@@ -60,7 +60,9 @@ def launch(
 
 
 @cute.kernel
-def kernel(config: Constexpr[DecodeConfig], a: Matrix, b: Matrix, prepared: Amax, sizes: Sizes) -> None:
+def kernel(
+    config: Constexpr[DecodeConfig], a: DecodeArguments, b: DecodeArguments, prepared: Amax, sizes: Sizes
+) -> None:
     cute.arch.griddepcontrol_launch_dependents()
     amax.prepare(*prepared)
     tile, b_tiles = cute.arch.block_idx()[0], count_tiles(sizes.n, sizes)
@@ -71,16 +73,16 @@ def kernel(config: Constexpr[DecodeConfig], a: Matrix, b: Matrix, prepared: Amax
 
 
 @cute.jit
-def decode_tile(config: Constexpr[DecodeConfig], matrix: Matrix, k: Int32, tile: Int32) -> None:
+def decode_tile(config: Constexpr[DecodeConfig], matrix: DecodeArguments, k: Int32, tile: Int32) -> None:
     square = find_square(config, matrix, k, tile)
     if (square.row < matrix.rows) & (square.k < k):
-        format_of(config.source).decode_square(matrix, k, square, config.output)
+        format_of(config.weights).decode_square(matrix, k, square, config.output)
 
 
-def find_square(config: DecodeConfig, matrix: Matrix, k: Int32, tile: Int32) -> Square:
+def find_square(config: DecodeConfig, matrix: DecodeArguments, k: Int32, tile: Int32) -> Square:
     """Neighbouring threads take squares that are neighbours in the operand's memory."""
     thread = cute.arch.thread_idx()[0]
-    if format_of(config.source).is_one_n_major_matrix:
+    if format_of(config.weights).is_one_n_major_matrix:
         batch, (tile_k, tile_row) = Int32(0), scheduler.divide(tile, ceil_div(matrix.rows, TILE_ROWS))
         across, down = scheduler.divide(thread, TILE_ROWS // SQUARE)
     else:

@@ -8,7 +8,7 @@ from cutlass import Constexpr, Int32
 
 from gemm_amax_kernels.arch import barriers, warp_mma, wgmma
 from gemm_amax_kernels.config.narrow import STEP_K, NarrowConfig
-from gemm_amax_kernels.formats.table import decoder
+from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.mainloop.narrow import layout
 
 
@@ -22,12 +22,12 @@ def accumulators(config: NarrowConfig) -> cute.Tensor:
 
 def thread_rows(config: NarrowConfig, warp: Int32) -> tuple[Int32, Int32]:
     """The rows of the tile whose sums the thread has."""
-    return decoder(config).thread_rows(warp)
+    return format_of(config.weights).thread_rows(warp)
 
 
 def find_offsets(config: NarrowConfig, warp: Int32) -> tuple:
     """Where in a stage the lane reads its weights, and its tokens."""
-    return decoder(config).find_offsets(config, warp), 0 if config.uses_wgmma else warp_mma.find_offset()
+    return format_of(config.weights).find_offsets(warp), 0 if config.uses_wgmma else warp_mma.find_offset()
 
 
 @cute.jit
@@ -42,8 +42,9 @@ def multiply_step(config: NarrowConfig, acc: cute.Tensor, turn: Int32, k_left: I
     """Each line of K is decoded while the MMAs of the one before it run."""
     ring = layout.ring(config)
     ring.wait_full(turn)
-    loaded = decoder(config).read(config, layout.stage(config, turn), k_left, offsets[0])
-    for line, rows in enumerate(decoder(config).decode(config, loaded)):
+    format, stage = format_of(config.weights), layout.stage(config, turn)
+    loaded = format.read(stage.weights, stage.scales, k_left, offsets[0])
+    for line, rows in enumerate(format.decode(loaded, config.operand, config.tile_tokens == 8)):
         tokens = layout.token_line(config, turn, line) + offsets[1]
         _multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
         _multiplier(config).wait(1)

@@ -8,7 +8,6 @@ from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.barriers import Ring
 from gemm_amax_kernels.arch.memory import LINE_BYTES
 from gemm_amax_kernels.config.narrow import STEP_K, NarrowConfig
-from gemm_amax_kernels.config.weights import ScaledWeights
 
 LINES_PER_STEP = 2 * STEP_K // LINE_BYTES  # of a 16-bit token
 
@@ -17,10 +16,6 @@ class Stage(NamedTuple):
     tokens: Int32
     weights: Int32
     scales: Int32
-
-
-def is_scaled(config: NarrowConfig) -> bool:
-    return isinstance(config.weights, ScaledWeights)
 
 
 def ring(config: NarrowConfig) -> Ring:

@@ -13,11 +13,9 @@ from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.narrow import CREW_WARPS, STEP_K, NarrowConfig
 from gemm_amax_kernels.config.schedulers import GroupedWork, SplitKWork
-from gemm_amax_kernels.formats import groupwise_weights
-from gemm_amax_kernels.formats.scaled_weights import LANE_K
-from gemm_amax_kernels.formats.table import decoder
+from gemm_amax_kernels.formats.order import LANE_K
+from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.mainloop.narrow import layout, reordering
-from gemm_amax_kernels.mainloop.narrow.layout import is_scaled
 from gemm_amax_kernels.passes import tokens as tokens_kernel
 from gemm_amax_kernels.scheduler.grouped import dynamic, notes
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
@@ -58,7 +56,7 @@ def describe(
         if config.has_own_table
         else tma.describe(a.elements, extents, a.layout.strides, config.box_tokens)
     )
-    return tokens, *decoder(config).describe(config, b, sizes)
+    return tokens, *format_of(config.weights).tensor_maps(b, sizes, config.is_streamed)
 
 
 def init(config: NarrowConfig) -> None:
@@ -85,9 +83,8 @@ def load_tile(config: Constexpr[NarrowConfig], sources: Sources, tile: WorkTile,
 
 
 def _warm(config: NarrowConfig, sources: Sources, tile: WorkTile, step: Int32) -> None:
-    for source, at in zip(
-        sources.weight_maps, decoder(config).boxes(config.weights, tile, step), strict=False
-    ):
+    boxes = format_of(config.weights).boxes(tile.n, step, tile.batch)
+    for source, at in zip(sources.weight_maps, boxes, strict=False):
         tma.warm(source, at)
 
 
@@ -153,9 +150,9 @@ def _load_weights(
 ) -> None:
     """The stage is full when they have come, and `more` bytes. A portable copy takes no `policy` for L2."""
     stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
-    weight_bytes = config.weight_bytes + (config.weights.scale_bytes if is_scaled(config) else 0)
+    weight_bytes = config.weight_bytes + (0 if config.weights.gathers_scales else config.weights.scale_bytes)
     barriers.arrive_expecting(full, weight_bytes + more)
-    boxes = decoder(config).boxes(config.weights, tile, step)
+    boxes = format_of(config.weights).boxes(tile.n, step, tile.batch)
     for source, at, target in zip(sources.weight_maps, boxes, (stage.weights, stage.scales), strict=False):
         if config.portable:
             tma.load_locally(source, at, target, full)
@@ -177,8 +174,20 @@ def help(
         _load_tokens(config, sources, sizes, member)
     elif config.in_place:
         reordering.reorder_tile(config, tiles, member)
-    elif config.helper_warps:
-        groupwise_weights.load_scales(config, sources.b.scales, sizes, work, tiles)
+    elif config.weights.gathers_scales:
+        _gather_scales(config, sources.b, sizes, work, tiles)
+
+
+@cute.jit
+def _gather_scales(
+    config: Constexpr[NarrowConfig], b: Matrix, sizes: Sizes, work: SplitKWork, tile: WorkTile
+) -> None:
+    gather = format_of(config.weights).scale_gather(b, sizes, work.group, tile.n)
+    cute.arch.griddepcontrol_wait()
+    for turn in cutlass.range(tile.k_tiles, unroll=1):
+        layout.ring(config).wait_empty(turn)
+        gather.copy(layout.stage(config, turn).scales, (tile.k_begin + turn) * STEP_K)
+        ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", layout.ring(config).full(turn))
 
 
 @cute.jit
