@@ -175,7 +175,7 @@ def test_folding_finds_a_weights_largest_scale_wherever_it_lies(tile, format):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "route", ["grouped narrow in place", "grouped narrow in place paired"], ids=["one crew", "two crews"]
+    "route", ["grouped narrow in place", "grouped narrow in place paired"], ids=["single", "paired"]
 )
 @pytest.mark.parametrize("experts", [1, 415, 416, 671, 672, 900])
 def test_each_cta_clamps_the_ends_of_more_experts_than_it_has_threads(route, experts):

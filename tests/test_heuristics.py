@@ -94,12 +94,12 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
 @pytest.mark.parametrize(
     ("m", "precision", "kernel"),
     [
-        (1, "exact", "stream_mxfp8_e4m3_bf16_8"),
-        (1, "fast", "stream_mxfp8_e4m3_bf16_8"),
-        (64, "exact", "stream_mxfp8_e4m3_bf16_64"),
+        (1, "exact", "narrow_mxfp8_e4m3_bf16_8"),
+        (1, "fast", "narrow_mxfp8_e4m3_bf16_8"),
+        (64, "exact", "narrow_mxfp8_e4m3_bf16_64"),
         (512, "exact", "wide_mxfp8_e4m3_bf16_256"),
         (300, "fast", "wide_mxfp8_e4m3_e4m3_160"),
-        (4096, "fast", "gemm_e4m3_128x256_bf16"),
+        (4096, "fast", "dense_e4m3_128x256_bf16"),
     ],
 )
 def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
@@ -114,12 +114,12 @@ def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
 @pytest.mark.parametrize(
     ("experts", "each", "k", "kernel"),
     [
-        (128, 2, 768, "ragged_stream_mxfp4_e2m1_bf16_8"),
-        (128, 16, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
-        (128, 16, 4096, "ragged_stream_mxfp4_e2m1_e4m3_64"),
-        (8, 16, 4096, "ragged_stream_mxfp4_e2m1_e4m3_64_two_crews"),
-        (128, 48, 768, "ragged_stream_mxfp4_e2m1_e4m3_64"),
-        (128, 256, 768, "ragged_wide_mxfp4_e2m1_e4m3_288"),
+        (128, 2, 768, "grouped_narrow_mxfp4_e2m1_bf16_8"),
+        (128, 16, 768, "grouped_narrow_mxfp4_e2m1_e4m3_64"),
+        (128, 16, 4096, "grouped_narrow_mxfp4_e2m1_e4m3_64"),
+        (8, 16, 4096, "grouped_narrow_mxfp4_e2m1_e4m3_64_paired"),
+        (128, 48, 768, "grouped_narrow_mxfp4_e2m1_e4m3_64"),
+        (128, 256, 768, "grouped_wide_mxfp4_e2m1_e4m3_288"),
     ],
 )
 def test_the_kernel_of_fast_groups_follows_their_sizes(configs, experts, each, k, kernel):
@@ -127,13 +127,15 @@ def test_the_kernel_of_fast_groups_follows_their_sizes(configs, experts, each, k
 
 
 @pytest.mark.parametrize(
-    ("format", "memory_rate", "has_two_crews"),
+    ("format", "memory_rate", "has_two_consumer_groups"),
     [("mxfp4", 3.35e6, True), ("mxfp4", 4.8e6, False), ("mxfp8", 4.8e6, True), ("mxfp8", 0, False)],
 )
-def test_fast_groups_that_wait_for_memory_get_two_crews(configs, format, memory_rate, has_two_crews):
+def test_fast_groups_that_wait_for_memory_get_two_consumer_groups(
+    configs, format, memory_rate, has_two_consumer_groups
+):
     """gpt-oss's first product at 256 tokens, on an H100, an H200 and a card that names no rate."""
     kernel = kernel_of_fast_groups(Sizes(1024, 5760, 2880, 32), format, memory_rate)
-    assert kernel.endswith("e4m3_64_two_crews" if has_two_crews else "e4m3_64")
+    assert kernel.endswith("e4m3_64_paired" if has_two_consumer_groups else "e4m3_64")
 
 
 @pytest.mark.parametrize(("n", "k"), [(1536, 2048), (2048, 768), (1536, 2304)])
@@ -215,10 +217,10 @@ def test_a_schedule_covers_c_and_has_no_spare_patch():
         tile, cluster = dense_tiling(sizes, request)
         plan = static.schedule(sizes, tile, cluster, 66)
         for size, count, side, ctas in zip(
-            sizes, (plan.patches_m, plan.patches_n), tile, cluster, strict=False
+            sizes, (plan.cluster_tiles_m, plan.cluster_tiles_n), tile, cluster, strict=False
         ):
             assert (count - 1) * side * ctas < size <= count * side * ctas
-        assert 1 <= plan.clusters <= min(66, plan.patches)
+        assert 1 <= plan.clusters <= min(66, plan.cluster_tiles)
         assert cluster[0] * cluster[1] <= 2
 
 

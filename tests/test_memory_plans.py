@@ -53,9 +53,9 @@ def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
     configs = gemms("sm_90a", mainloop="narrow", is_grouped=False)
     for config in configs:
         assert config.stages >= 4
-        assert config.stages % config.crews == 0
+        assert config.stages % config.consumer_groups == 0
         assert config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
-        assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
+        assert config.consumer_groups * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
         barrier_bytes = 16 * config.stages + 8 * config.landings
         assert config.barrier_offset + barrier_bytes <= config.shared_bytes <= CAPACITY
 
@@ -69,17 +69,19 @@ def test_the_wide_kernel_takes_all_the_stages_that_fit_and_aligns_its_tiles():
             config.staging_bytes % 1024 == config.token_bytes // 2 % 1024 == config.weight_bytes % 1024 == 0
         )
         assert config.barrier_offset + 16 * config.stages <= config.shared_bytes
-        assert config.math_registers % 8 == 0
-        assert 128 * (config.loader_registers + 2 * config.math_registers) <= 384 * 168  # as it is launched
+        assert config.consumer_registers % 8 == 0
+        assert (
+            128 * (config.producer_registers + 2 * config.consumer_registers) <= 384 * 168
+        )  # as it is launched
 
 
 def test_every_slice_that_tma_writes_is_aligned():
-    for config, crew in itertools.product(TCGEN05, (1, 2, 4)):
+    for config, sharers in itertools.product(TCGEN05, (1, 2, 4)):
         assert config.element_bytes % 1024 == config.a_tile.bytes % 1024 == config.staging_offset % 1024 == 0
-        assert config.scale_offset % 128 == config.strip_bytes // crew % 128 == 0
+        assert config.scale_offset % 128 == config.strip_bytes // sharers % 128 == 0
         for tile in (config.a_tile, config.b_tile):
             assert tile.panels * tile.panel_bytes == tile.bytes
-            assert tile.panel_bytes // (crew if config.output else 1) % 1024 == 0
+            assert tile.panel_bytes // (sharers if config.output else 1) % 1024 == 0
             assert tile.lines <= 256
 
 
@@ -147,8 +149,8 @@ def test_every_kernel_for_sm120_fits_its_shared_memory():
     configs = gemms("sm_120a", mainloop="narrow")
     for config in configs:
         assert config.stages >= 3
-        assert config.stages % config.crews == 0
-        assert config.crews * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
+        assert config.stages % config.consumer_groups == 0
+        assert config.consumer_groups * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
         assert config.shared_bytes <= 99 * 1024
 
 

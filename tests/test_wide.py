@@ -135,13 +135,13 @@ def test_shares_cover_every_step_once_and_leave_no_sharer_idle():
         tile, shares = candidate.tile, wide.share_out(*option.schedule)
         assert 0 <= shares.token_tiles * tile - sizes.m < tile
         assert 0 <= shares.weight_pairs * 256 - sizes.n < 256
-        assert 0 <= shares.steps * 128 - sizes.k < 128
+        assert 0 <= shares.k_tiles * 128 - sizes.k < 128
         assert shares.sharers <= shares.clusters <= sm_count // 2
-        places = (divmod(cluster, shares.gang) for cluster in range(shares.sharers + 1))
+        places = (divmod(cluster, shares.members) for cluster in range(shares.sharers + 1))
         starts = [
             gang * shares.span + each * shares.share + min(each, shares.longer) for gang, each in places
         ]
         assert starts == sorted(set(starts))
         assert (
-            starts[-1] == (shares.token_tiles * shares.weight_pairs * sizes.l - shares.whole) * shares.steps
+            starts[-1] == (shares.token_tiles * shares.weight_pairs * sizes.l - shares.whole) * shares.k_tiles
         )

@@ -22,7 +22,7 @@ from gemm_amax_kernels.config.formats import BF16, E4M3, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.passes import NO_TILES, DecodeConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, BothConfig, RowsArguments, RowsConfig, RowsOutput
-from gemm_amax_kernels.config.weights import STEP_K, DeepSpeedWeights
+from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights
 
 SLAB_BYTES = 64 * 2**20  # of folded weights at a time, if the problem is frugal
 _TILE_M, _WIDTHS = 128, (256, 128)
@@ -71,9 +71,9 @@ def _options(
     clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))] if hint else [(2, 1), (1, 2), (1, 1)]
     schedules = [_schedule(sizes, width, cluster, device) for cluster in clusters]
     options = []
-    for each in sorted(schedules, key=lambda each: each.patches * each.cluster_m * each.cluster_n):
-        waves = slabs * ceil_div(each.patches, each.clusters)
-        options.append((each[:2], [cost.Effort(row, waves, sizes.k / STEP_K, launches=slabs)]))
+    for each in sorted(schedules, key=lambda each: each.cluster_tiles * each.cluster_m * each.cluster_n):
+        waves = slabs * ceil_div(each.cluster_tiles, each.clusters)
+        options.append((each[:2], [cost.Effort(row, waves, sizes.k / TILE_K, launches=slabs)]))
     return cost.ranked(options, device)
 
 

@@ -22,7 +22,7 @@ from gemm_amax_kernels.config.narrow import TILE_WEIGHTS, NarrowConfig
 from gemm_amax_kernels.config.passes import ClearConfig, TableConfig, TileList, TokensConfig
 from gemm_amax_kernels.config.rows import RowsConfig
 from gemm_amax_kernels.config.schedulers import GroupedWork, Groups, Pitches
-from gemm_amax_kernels.config.weights import STEP_K
+from gemm_amax_kernels.config.weights import TILE_K
 from gemm_amax_kernels.config.wide import WideConfig
 
 GroupedConfig = NarrowConfig | WideConfig
@@ -84,16 +84,30 @@ def _options(problem: GemmProblem, name: str, gemm: GroupedConfig, device: Devic
     waves = _waves(problem, gemm, tiles, device)
     waves = gemm.ctas_per_sm * (waves + _LAST_WAVE if waves > FEW_WAVES else math.ceil(waves))
     read = min(experts, tiles) * operands.weight_bytes(problem)
-    return cost.ranked([(None, [cost.Effort(row, waves, ceil_div(k, STEP_K), width, 0, 0, read)])], device)
+    return cost.ranked([(None, [cost.Effort(row, waves, ceil_div(k, TILE_K), width, 0, 0, read)])], device)
 
 
 def _product(
-    problem: GemmProblem, gemm: GroupedConfig, tokens: operands.Tokens, table: int, device: Device, *own: int
+    problem: GemmProblem,
+    gemm: GroupedConfig,
+    tokens: operands.Tokens,
+    table: int,
+    device: Device,
+    claims: int = NULL,
 ) -> Launch:
-    """`own` is the rest of the work of a kernel that makes its own table."""
     groups, across = _groups(problem, gemm), tiles_across(problem.sizes.n)
     ctas = min(groups.most_tiles * across, device.sm_count * gemm.ctas_per_sm)
-    work = GroupedWork(Bytes(table), ctas, across, groups.parts, tokens.strides.line, pitches(problem), *own)
+    follows = int(bool(problem.groups and problem.groups.follows_a_product))
+    work = GroupedWork(
+        Bytes(table),
+        ctas,
+        across,
+        groups.parts,
+        tokens.strides.line,
+        pitches(problem),
+        Bytes(claims),
+        follows,
+    )
     finish = slots.finish(problem, tokens.terms(problem))
     return gemm, tokens.matrix, slots.weights(problem), finish, problem.sizes, work
 
@@ -162,6 +176,5 @@ class InPlace:
         waves = _waves(problem, self.gemm, likely_tiles(_groups(problem, self.gemm)), device)
         counter = WORKSPACE if waves > FEW_WAVES else NULL
         clearing = [(ClearConfig(), AT.amax, counter)] if problem.epilogue.amax or counter else []
-        follows = int(bool(problem.groups and problem.groups.follows_a_product))
-        product = _product(problem, self.gemm, operands.in_place(problem), AT.ends, device, counter, follows)
+        product = _product(problem, self.gemm, operands.in_place(problem), AT.ends, device, counter)
         return Launches(device, [*clearing, product], _COUNTER_BYTES if counter else 0)

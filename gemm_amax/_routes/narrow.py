@@ -25,7 +25,7 @@ from gemm_amax_kernels.config.narrow import (
     NarrowConfig,
 )
 from gemm_amax_kernels.config.schedulers import Scheduler, SplitKWork
-from gemm_amax_kernels.config.weights import STEP_K, DeepSpeedWeights
+from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 _MOST_ROWS_ON_MMA_SYNC = 128
@@ -70,13 +70,13 @@ def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     weights, reordering = operands.weights(kind), operands.narrow_pass(kind)
     pairings = ((False, ""), (True, " paired"))
     for paired, suffix in pairings if kind.a == operands.IN_PLACE else ():
-        gemm = _grouped_config(weights, 8, in_place=True, two_crews=paired)
+        gemm = _grouped_config(weights, 8, in_place=True, paired=paired)
         yield grouped.InPlace(f"grouped narrow in place{suffix}", gemm)
     for tile in (8, 16, 32, 48, 64):
         yield grouped.Listed("grouped narrow", _grouped_config(weights, tile), reordering)
-    yield grouped.Listed("grouped narrow paired", _grouped_config(weights, 8, two_crews=True), reordering)
+    yield grouped.Listed("grouped narrow paired", _grouped_config(weights, 8, paired=True), reordering)
     for paired, suffix in pairings if kind.groups and E4M3 in operands.mma_types(kind) else ():
-        gemm = _grouped_config(weights, FAST_TILE_TOKENS, E4M3, two_crews=paired)
+        gemm = _grouped_config(weights, FAST_TILE_TOKENS, E4M3, paired=paired)
         yield grouped.Listed(f"grouped narrow fast{suffix}", gemm, operands.rows_pass(kind.a, E4M3))
 
 
@@ -142,7 +142,7 @@ class SplitK:
         if (is_outdone and not self.has_any_tiles) or not self._fits(problem, parts):
             return None
         reordered = 0 if self.before or problem.b.deepspeed else m  # by the kernel itself
-        counts = (tiles, ceil_div(k, STEP_K), reordered, l * operands.weight_bytes(problem))
+        counts = (tiles, ceil_div(k, TILE_K), reordered, l * operands.weight_bytes(problem))
         before = [cost.of_a_pass(3 * l * m * parts * k, f"{self.name}, reading A")]
         if not self.before and problem.epilogue.amax == Amax.FRESH:
             before.append(cost.Effort(f"{self.name}, clearing amax"))

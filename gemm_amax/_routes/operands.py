@@ -14,7 +14,7 @@ from gemm_amax_kernels.config.arguments import Affine, Bytes, Layout, Matrix, St
 from gemm_amax_kernels.config.formats import BF16, E4M3, F16, FORMATS, WIDE, Number, ceil_div
 from gemm_amax_kernels.config.passes import NO_TILES, TokensConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsArguments, RowsConfig, RowsOutput
-from gemm_amax_kernels.config.weights import STEP_K, ScaledWeights
+from gemm_amax_kernels.config.weights import TILE_K, ScaledWeights
 
 IN_PLACE = Operand(BF16)  # An MMA can take it where it lies.
 LARGEST_COUNT = 2**31 - 1  # of rows, each of which may have a CTA
@@ -138,7 +138,7 @@ def parts(kind: GemmProblem) -> int:
 
 
 def reordered_line(problem: GemmProblem) -> Bytes:
-    return Bytes(2 * ceil_div(problem.sizes.k, STEP_K) * STEP_K)
+    return Bytes(2 * ceil_div(problem.sizes.k, TILE_K) * TILE_K)
 
 
 def can_reorder(problem: GemmProblem, rows: int) -> bool:

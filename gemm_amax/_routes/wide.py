@@ -21,7 +21,7 @@ from gemm_amax_kernels.config.schedulers import Scheduler, Shares, StreamKWork
 from gemm_amax_kernels.config.wide import (
     GROUPED_TILE_TOKENS,
     PAIR,
-    STEP_K,
+    TILE_K,
     TILE_TOKENS,
     TILE_WEIGHTS,
     WideConfig,
@@ -134,7 +134,7 @@ class StreamK:
         if l * m > operands.LARGEST_COUNT or (problem.epilogue.is_fused and not slots.can_fuse(problem)):
             return None
         tiles, pairs = ceil_div(m, self.tile), ceil_div(n, PAIR * TILE_WEIGHTS)
-        grid = Grid(tiles, pairs, ceil_div(k, STEP_K), tiles * pairs * l)
+        grid = Grid(tiles, pairs, ceil_div(k, TILE_K), tiles * pairs * l)
         if self.before:
             before = [operands.rewriting(problem, l * m, self.before.operand)]
         else:

@@ -79,7 +79,7 @@ def test_the_wide_main_loops(hopper, pair, tile, dtype, route):
         ("grouped narrow fast", ("mxfp8", "mxfp4")),
         pytest.param("grouped narrow fast paired", ("mxfp8", "mxfp8"), marks=SLOW),
     ],
-    ids=["one crew", "two crews"],
+    ids=["single", "paired"],
 )
 def test_the_narrow_fast_loop_in_every_width(hopper, route, pair):
     check_terms(hopper, [17, 0, 32, 33, 48, 49, 65], pair, 64, BF16, route, n=8, k=288)
@@ -126,7 +126,7 @@ def test_in_place_the_ctas_claim_their_tiles_unless_the_waves_are_few(hopper, ex
     assert hopper.traces[-1].count("atom") == claims
 
 
-def test_two_crews_share_the_steps_of_each_tile(hopper):
+def test_two_consumer_groups_share_the_steps_of_each_tile(hopper):
     """With three steps, they take turns at starting a tile."""
     check_terms(hopper, [3, 0, 9], (BF16, "mxfp4"), 8, BF16, "grouped narrow paired", k=352)
 
@@ -311,7 +311,7 @@ def test_a_layer_on_blackwell(blackwell):
 def test_large_groups_that_no_ragged_kernel_takes_are_composed_on_blackwell(blackwell):
     a, b, ends = operands([257, 2], "cpu", ("nvfp4", "nvfp4"), k=64)
     check_result(run(a, b, ends), reference(a, b, ends), F32)
-    assert blackwell.configs[0].name.startswith("gemm_nvfp4")
+    assert blackwell.configs[0].name.startswith("tcgen05_nvfp4")
 
 
 # Each is a pattern in the PTX of one kernel, what takes its place, and what that must be found to be.

@@ -38,7 +38,8 @@ def gpu(blackwell):
     """With one cluster for all tiles. The test's last launch must be this kernel."""
     blackwell.sm_count = 1
     yield blackwell
-    assert blackwell.configs[-1].mainloop == "tcgen05" and blackwell.configs[-1].is_grouped
+    assert blackwell.configs[-1].mainloop == "tcgen05"
+    assert blackwell.configs[-1].is_grouped
 
 
 # Every pair of operands meets every tile.

@@ -113,4 +113,4 @@ def test_a_layer_on_blackwell_reads_its_weight_as_it_is_stored(blackwell, activa
     x, weight = exact_operands(2, 40, 160, (torch.bfloat16, "mxfp4"), "cpu")
     y = BlockScaledLinear(weight.tensor(), activations=activations)(x)
     assert torch.equal(y, product(x, weight).bfloat16())  # MXFP8 holds these inputs
-    assert blackwell.configs[-1].name == "stream_mxfp4_e2m1_bf16_8_portable" + "_in_place" * (not activations)
+    assert blackwell.configs[-1].name == "narrow_mxfp4_e2m1_bf16_8_portable" + "_in_place" * (not activations)

@@ -113,7 +113,7 @@ def test_a_layer_with_quantized_activations(blackwell):
     x, weight = exact_operands(2, 40, 192, (BF16, "mxfp4"), "cpu")
     y = BlockScaledLinear(weight.tensor(), activations="mxfp8")(x)
     assert torch.equal(y, product(x, weight).bfloat16())  # MXFP8 holds these inputs
-    assert blackwell.configs[-1].name == "swapped_mxfp8_by_mxfp4_8"
+    assert blackwell.configs[-1].name == "swapped_tcgen05_mxfp8_by_mxfp4_8"
 
 
 FAULTS = {

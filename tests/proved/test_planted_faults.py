@@ -19,7 +19,7 @@ def findings(verdict):
 
 
 def test_no_wait_for_an_empty_stage(prove, monkeypatch):
-    monkeypatch.setattr(f"{BARRIERS}.Ring.wait_empty", lambda ring, turn: None)
+    monkeypatch.setattr(f"{BARRIERS}.Pipeline.wait_empty", lambda pipeline, state: None)
     verdict = prove(WITH_C["wrapping_ring"], with_c=False)
     assert findings(verdict) == ("not_wellsynced", {"missing_successful_wait_handoff"})
 
@@ -56,13 +56,13 @@ def test_wrong_scale_index(prove, monkeypatch):
 
 def test_sums_that_are_written_after_the_clusters_barrier(prove, monkeypatch):
     from gemm_amax_kernels.epilogue import narrow as epilogue
-    from gemm_amax_kernels.gemm import swapped as gemm
+    from gemm_amax_kernels.epilogue import tcgen05 as gemm
 
     leave, store, put_off = gemm.leave_sums, epilogue.store_tokens, []
 
     def leave_and_store(config, *others):
         with monkeypatch.context() as patch:  # the accumulator is gone by now
-            patch.setattr(gemm.tcgen05, "load_chunk", lambda _, columns: [gemm.cutlass.Float32(1)] * columns)
+            patch.setattr(gemm.tcgen05, "load_chunk", lambda _, columns: [gemm.Float32(1)] * columns)
             leave(*put_off)
         return store(config, *others)
 

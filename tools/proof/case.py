@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 from gemm_amax._routes import grouped, static
 from gemm_amax_kernels.config.arguments import (
@@ -90,16 +89,11 @@ class Case:
     def work(self) -> Work:
         return self.schedule
 
-    def launch_arguments(self) -> dict[str, Any]:
+    def launch_arguments(self) -> tuple[Matrix, Matrix, Finish, Sizes, Work]:
         a = self._layout(self.sizes.m, self.config.a_k_major, self.fp8_types[0])
         b = self._layout(self.sizes.n, self.config.b_k_major, self.fp8_types[1])
-        return {
-            "a": Matrix(ADDRESSES["a"], ADDRESSES["sfa"], a),
-            "b": Matrix(ADDRESSES["b"], ADDRESSES["sfb"], b),
-            "finish": self.finish,
-            "sizes": self.sizes,
-            "work": self.work,
-        }
+        matrices = Matrix(ADDRESSES["a"], ADDRESSES["sfa"], a), Matrix(ADDRESSES["b"], ADDRESSES["sfb"], b)
+        return *matrices, self.finish, self.sizes, self.work
 
     def _layout(self, rows: int, k_major: bool, number: Number) -> Layout:
         strides = _dense(rows, self.k_bytes) if k_major else _dense(self.k_bytes, rows)

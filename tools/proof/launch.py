@@ -1,8 +1,6 @@
 """Compile a kernel and run its real host launcher, to see what it would hand to the GPU."""
 
 import ctypes
-import importlib
-import inspect
 import os
 import re
 import shlex
@@ -80,20 +78,6 @@ def _link_to_recorder(host_object: Path) -> Path:
     return library
 
 
-def _arguments(case: Case) -> list[Any]:
-    """In the launcher's order. Where a case names none, a tuple has its defaults and the rest are null."""
-    given = case.launch_arguments()
-
-    def value(name: str, kind: Any) -> Any:
-        if name in given:
-            return given[name]
-        return kind() if hasattr(kind, "_fields") else 0
-
-    launcher = importlib.import_module(case.config.module).launch
-    _, *parameters = inspect.signature(launcher).parameters.values()
-    return [value(parameter.name, parameter.annotation) for parameter in parameters]
-
-
 def record(case: Case, folder: Path) -> Launch:
     traced = compiler.trace(case.config, ARCH, folder)
     ptx, library = traced.ptx.read_text().rstrip("\0"), str(_link_to_recorder(traced.host_object))
@@ -109,6 +93,6 @@ def record(case: Case, folder: Path) -> Launch:
     ctypes.CDLL(tvm_ffi.libinfo.find_libtvm_ffi(), ctypes.RTLD_GLOBAL)
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(library), "on_launch")
     hook.value = ctypes.cast(on_launch, ctypes.c_void_p).value
-    tvm_ffi.load_module(library)["with_pointers"](*_arguments(case))
+    tvm_ffi.load_module(library)["with_pointers"](*case.launch_arguments())
     (launch,) = launches
     return launch

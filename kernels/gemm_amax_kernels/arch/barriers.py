@@ -1,4 +1,4 @@
-"""mbarriers, and the ring of buffers that a producer and a consumer pass between them."""
+"""mbarriers, and the pipeline of buffers that a producer and a consumer pass between them."""
 
 from typing import Any, NamedTuple
 
@@ -59,51 +59,51 @@ def meet_cluster() -> None:
     cute.arch.cluster_wait()
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     """`stages` buffers, each with a "full" and an "empty" barrier.
 
-    Both sides count the buffers they have handled. That count, the `turn`, gives the stage and the
-    barrier's phase, so the ring has no state of its own.
+    Both sides count the buffers they have handled. That count, the `state`, gives the stage and the
+    barrier's phase, so the pipeline has no state of its own.
     """
 
     barriers: Int32
     stages: int
 
     def init(self, fillers: Any, drainers: Any) -> None:
-        for turn in range(self.stages):
-            init(self.full(turn), fillers)
-            init(self.empty(turn), drainers)
+        for state in range(self.stages):
+            init(self.full(state), fillers)
+            init(self.empty(state), drainers)
 
     def end(self) -> Int32:
         return self.barriers + 2 * self.stages * BARRIER_BYTES
 
-    def stage(self, turn: Any) -> Int32:
-        return Int32(Uint32(turn) % self.stages)
+    def stage(self, state: Any) -> Int32:
+        return Int32(Uint32(state) % self.stages)
 
-    def full(self, turn: Any) -> Int32:
-        return self.barriers + self.stage(turn) * BARRIER_BYTES
+    def full(self, state: Any) -> Int32:
+        return self.barriers + self.stage(state) * BARRIER_BYTES
 
-    def empty(self, turn: Any) -> Int32:
-        return self.full(turn) + self.stages * BARRIER_BYTES
+    def empty(self, state: Any) -> Int32:
+        return self.full(state) + self.stages * BARRIER_BYTES
 
-    def wait_full(self, turn: Any) -> None:
-        wait(self.full(turn), self._lap(turn))
+    def wait_full(self, state: Any) -> None:
+        wait(self.full(state), self._phase(state))
 
-    def wait_empty(self, turn: Any) -> None:
-        # This waits for the previous lap. A new barrier counts "lap -1" as over, so the first is free.
-        wait(self.empty(turn), self._lap(turn) ^ 1)
+    def wait_empty(self, state: Any) -> None:
+        # This waits for the previous phase. A new barrier counts "phase -1" as over, so the first is free.
+        wait(self.empty(state), self._phase(state) ^ 1)
 
-    def release(self, turn: Any, ctas: int = 1, when: Any = True) -> None:
+    def release(self, state: Any, ctas: int = 1, when: Any = True) -> None:
         """Once for the warp."""
         if ctas == 1:
-            arrive(self.empty(turn), when=(cute.arch.lane_idx() == 0) & when)
+            arrive(self.empty(state), when=(cute.arch.lane_idx() == 0) & when)
         else:
-            self.release_in_cluster(turn, ctas, when)
+            self.release_in_cluster(state, ctas, when)
 
-    def release_in_cluster(self, turn: Any, ctas: Any, when: Any = True) -> None:
-        """For a stage that the loaders of 1 or 2 CTAs write to. Lane i tells that of CTA i."""
+    def release_in_cluster(self, state: Any, ctas: Any, when: Any = True) -> None:
+        """For a stage that the producers of 1 or 2 CTAs write to. Lane i tells that of CTA i."""
         lane = cute.arch.lane_idx()
-        arrive_in_cta(self.empty(turn), lane & (ctas - 1), when=(lane < ctas) & when)
+        arrive_in_cta(self.empty(state), lane & (ctas - 1), when=(lane < ctas) & when)
 
-    def _lap(self, turn: Any) -> Uint32:
-        return (Uint32(turn) // self.stages) & 1
+    def _phase(self, state: Any) -> Uint32:
+        return (Uint32(state) // self.stages) & 1

@@ -44,10 +44,10 @@ def _matrix_descriptor(base: Int32, offset: int, line_bytes: int, panel_bytes: i
     return ptx.compute(Int64, f"mov.b64 $0, {{$1, {high:#x}}};", low)
 
 
-def operand_descriptor(address: Int32, tile: OperandTile, step: int) -> Int64:
+def operand_descriptor(address: Int32, tile: OperandTile, k_block: int) -> Int64:
     # A swizzled K-major tile has no use for the offset between panels, and the ISA has it be 1.
     panel_bytes = 16 if tile.k_major else tile.panel_bytes
-    return _matrix_descriptor(address, step * tile.bytes_per_mma, tile.line_bytes, panel_bytes)
+    return _matrix_descriptor(address, k_block * tile.bytes_per_mma, tile.line_bytes, panel_bytes)
 
 
 def instruction_descriptor(config: Tcgen05Config, a_is_e5m2: Int32, b_is_e5m2: Int32) -> Int32:

@@ -15,7 +15,7 @@ from gemm_amax_kernels.arch.memory import LINE_BYTES, SWIZZLE_BYTES
 from gemm_amax_kernels.config.formats import BF16, E4M3, F16, Number
 
 ROWS, K_BYTES, MOST_COLUMNS = 64, 32, 256
-STEPS_PER_LINE = LINE_BYTES // K_BYTES
+K_BLOCKS_PER_LINE = LINE_BYTES // K_BYTES
 _TYPES = {BF16: cutlass.BFloat16, F16: cutlass.Float16, E4M3: cutlass.Float8E4M3FN}
 
 
@@ -69,9 +69,9 @@ def multiply_shared(number: Number, acc: cute.Tensor, a: Int32, b: Int32, accumu
     a_descriptors = mma.make_fragment_A(mma.get_slice(0).partition_A(_tile(number, a, ROWS)))
     b_descriptors = _b_descriptors(mma, number, b, n)
     warpgroup.fence()
-    for step in range(STEPS_PER_LINE):
-        mma.set(warpgroup.Field.ACCUMULATE, accumulate if step == 0 else True)
-        cute.gemm(mma, acc, a_descriptors[None, None, step], b_descriptors[None, None, step], acc)
+    for k_block in range(K_BLOCKS_PER_LINE):
+        mma.set(warpgroup.Field.ACCUMULATE, accumulate if k_block == 0 else True)
+        cute.gemm(mma, acc, a_descriptors[None, None, k_block], b_descriptors[None, None, k_block], acc)
     warpgroup.commit_group()
 
 
@@ -101,10 +101,10 @@ def multiply_registers(
     for index in range(cute.size(words)):
         words[index] = rows[index % 2][index // 2]
     warpgroup.fence()
-    for step in range(STEPS_PER_LINE):
+    for k_block in range(K_BLOCKS_PER_LINE):
         for mma, sums, b_descriptors in parts:
-            mma.set(warpgroup.Field.ACCUMULATE, accumulate or step > 0)
-            cute.gemm(mma, sums, a[None, None, step], b_descriptors[None, None, step], sums)
+            mma.set(warpgroup.Field.ACCUMULATE, accumulate or k_block > 0)
+            cute.gemm(mma, sums, a[None, None, k_block], b_descriptors[None, None, k_block], sums)
     warpgroup.commit_group()
 
 

@@ -116,11 +116,11 @@ class Finish(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """C is cut into patches, each of `cluster_m` × `cluster_n` CTA tiles, which `clusters` share."""
+    """C is cut into cluster tiles, each of `cluster_m` × `cluster_n` CTA tiles, which `clusters` share."""
 
     cluster_m: int
     cluster_n: int
     clusters: int
-    patches_m: int
-    patches_n: int
-    patches: int
+    cluster_tiles_m: int
+    cluster_tiles_n: int
+    cluster_tiles: int

@@ -29,7 +29,7 @@ class DenseConfig(GemmConfig):
     tile_m: ClassVar[int] = 128
     cta_rows: ClassVar[int] = tile_m
     k_bytes: ClassVar[int] = 128  # of a row in one stage: a swizzled line
-    math_warps: ClassVar[int] = 8
+    consumer_warps: ClassVar[int] = 8
     warp_rows: ClassVar[int] = 16
     warp_lines: ClassVar[int] = 8  # of sums at a time, in a fused epilogue
 
@@ -65,7 +65,7 @@ class DenseConfig(GemmConfig):
     @property
     def stages(self) -> int:
         reserved = (
-            self.math_warps * self.staging_bytes_per_warp + self.tile_n * TERM_BYTES + self.barrier_bytes
+            self.consumer_warps * self.staging_bytes_per_warp + self.tile_n * TERM_BYTES + self.barrier_bytes
         )
         return (SHARED_MEMORY_BYTES - reserved) // self.stage_bytes
 
@@ -75,7 +75,7 @@ class DenseConfig(GemmConfig):
 
     @property
     def terms_offset(self) -> int:
-        return self.staging_offset + self.math_warps * self.staging_bytes_per_warp
+        return self.staging_offset + self.consumer_warps * self.staging_bytes_per_warp
 
     @property
     def barrier_offset(self) -> int:

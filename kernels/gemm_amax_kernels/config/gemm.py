@@ -14,16 +14,16 @@ class Epilogue(Enum):
 
 # Those that are built, with the start of their kernels' names.
 COMBINATIONS = {
-    ("narrow", Scheduler.SPLIT_K, Epilogue.PLAIN): "stream",
-    ("narrow", Scheduler.GROUPED, Epilogue.FUSED): "ragged_stream",
+    ("narrow", Scheduler.SPLIT_K, Epilogue.PLAIN): "narrow",
+    ("narrow", Scheduler.GROUPED, Epilogue.FUSED): "grouped_narrow",
     ("wide", Scheduler.STREAM_K, Epilogue.PLAIN): "wide",
     ("wide", Scheduler.STREAM_K, Epilogue.FUSED): "fused_wide",
-    ("wide", Scheduler.GROUPED, Epilogue.FUSED): "ragged_wide",
-    ("dense", Scheduler.STATIC, Epilogue.PLAIN): "gemm",
-    ("dense", Scheduler.STATIC, Epilogue.FUSED): "fused_gemm",
-    ("tcgen05", Scheduler.STATIC, Epilogue.PLAIN): "gemm",
-    ("tcgen05", Scheduler.SPLIT_K, Epilogue.PLAIN): "swapped",
-    ("tcgen05", Scheduler.STATIC_GROUPED, Epilogue.FUSED): "ragged",
+    ("wide", Scheduler.GROUPED, Epilogue.FUSED): "grouped_wide",
+    ("dense", Scheduler.STATIC, Epilogue.PLAIN): "dense",
+    ("dense", Scheduler.STATIC, Epilogue.FUSED): "fused_dense",
+    ("tcgen05", Scheduler.STATIC, Epilogue.PLAIN): "tcgen05",
+    ("tcgen05", Scheduler.SPLIT_K, Epilogue.PLAIN): "swapped_tcgen05",
+    ("tcgen05", Scheduler.STATIC_GROUPED, Epilogue.FUSED): "grouped_tcgen05",
 }
 
 

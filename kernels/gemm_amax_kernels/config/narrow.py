@@ -6,13 +6,13 @@ from typing import ClassVar
 from gemm_amax_kernels.config.formats import BF16, E4M3, Number
 from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.schedulers import ENTRY_BYTES, Scheduler
-from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, STEP_K, TILE_WEIGHTS, Weights
+from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, TILE_K, TILE_WEIGHTS, Weights
 
 TILE_TOKENS = (8, 16, 32, 64, 128)
 PORTABLE_TILE_TOKENS = (8, 16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
 IN_PLACE_TILE_TOKENS = (8, 16, 32)  # for more, reordering costs more than the launch that it saves
 LANE_COLUMNS = TILE_WEIGHTS // 32  # of C, which a lane stores at once
-CREW_WARPS = 8  # 16 rows of the tile each
+CONSUMER_GROUP_WARPS = 8  # 16 rows of the tile each
 MAX_SPLITS = 8  # the largest cluster that every GPU can run
 # Between the float32 sums of two tokens. The four words to spare spread a warp's stores over all banks.
 SUMS_PITCH = 4 * (TILE_WEIGHTS + 4)
@@ -33,8 +33,8 @@ class NarrowConfig(GemmConfig):
 
     A `portable` kernel runs on every architecture: it has no wgmma, and fits SM120's shared memory. One that
     is `in_place` reads the caller's bfloat16 A. In a grouped kernel, a second CTA on the SM does what a
-    second crew would, and also hides the first one's epilogue. `two_crews` are quicker if the tiles are few,
-    or if their rows end inside a fetch of L2's.
+    second consumer group would, and also hides the first one's epilogue. `paired` are quicker if the tiles
+    are few, or if their rows end inside a fetch of L2's.
     """
 
     weights: Weights
@@ -42,16 +42,16 @@ class NarrowConfig(GemmConfig):
     operand: Number = BF16
     portable: bool = False
     in_place: bool = False
-    two_crews: bool = False
+    paired: bool = False
     scheduler: Scheduler = field(default=Scheduler.SPLIT_K, kw_only=True)
 
     mainloop: ClassVar[str] = "narrow"
-    tile_k: ClassVar[int] = STEP_K
+    tile_k: ClassVar[int] = TILE_K
     widths: ClassVar[tuple[int, ...]] = (16, 24, 32, 40, 48, 64)  # of the fast loop
 
     @property
     def options(self) -> str:
-        variant = "_portable" * self.portable + "_in_place" * self.in_place + "_two_crews" * self.two_crews
+        variant = "_portable" * self.portable + "_in_place" * self.in_place + "_paired" * self.paired
         return f"{self.weights.name}_{self.operand.name}_{self.tile_tokens}{variant}"
 
     @property
@@ -77,18 +77,22 @@ class NarrowConfig(GemmConfig):
         return self.has_own_table
 
     @property
-    def crews(self) -> int:
-        """Crews take the steps in turn. Unless the MMAs are wide, one crew cannot keep the SM issuing."""
-        return 1 + (self.two_crews if self.is_grouped else self.tile_tokens <= 16)
+    def consumer_groups(self) -> int:
+        """They take the k-tiles in turn. Unless the MMAs are wide, one cannot keep the SM issuing."""
+        return 1 + (self.paired if self.is_grouped else self.tile_tokens <= 16)
 
     @property
     def ctas_per_sm(self) -> int:
         """Exact tiles of over 48 tokens lack the registers for two."""
-        return 2 if self.is_grouped and self.crews == 1 and (self.is_fast or self.tile_tokens <= 48) else 1
+        return (
+            2
+            if self.is_grouped and self.consumer_groups == 1 and (self.is_fast or self.tile_tokens <= 48)
+            else 1
+        )
 
     @property
-    def math_warps(self) -> int:
-        return self.crews * CREW_WARPS
+    def consumer_warps(self) -> int:
+        return self.consumer_groups * CONSUMER_GROUP_WARPS
 
     @property
     def reordering_warps(self) -> int:
@@ -101,11 +105,11 @@ class NarrowConfig(GemmConfig):
 
     @property
     def threads(self) -> int:
-        return 32 * (self.math_warps + 1 + self.helper_warps)
+        return 32 * (self.consumer_warps + 1 + self.helper_warps)
 
     @property
     def note_readers(self) -> int:
-        return self.math_warps + self.helper_warps
+        return self.consumer_warps + self.helper_warps
 
     @property
     def is_streamed(self) -> bool:
@@ -125,12 +129,12 @@ class NarrowConfig(GemmConfig):
     def batch_lines(self) -> int:
         """Of sums, which pass through shared memory at a time: what the registers have room for."""
         if self.is_fast:
-            return 16 * self.crews
+            return 16 * self.consumer_groups
         return 16 if self.tile_tokens in (32, 48) else self.tile_tokens
 
     @property
     def token_bytes(self) -> int:
-        return self.tile_tokens * STEP_K * self.operand.bits // 8
+        return self.tile_tokens * TILE_K * self.operand.bits // 8
 
     @property
     def weight_bytes(self) -> int:
@@ -138,8 +142,8 @@ class NarrowConfig(GemmConfig):
 
     @property
     def sums_bytes(self) -> int:
-        """Beside the stages. A second crew's sums pass through them all at once."""
-        return self.is_grouped * (self.tile_tokens if self.two_crews else self.batch_lines) * SUMS_PITCH
+        """Beside the stages. A second consumer group's sums pass through them all at once."""
+        return self.is_grouped * (self.tile_tokens if self.paired else self.batch_lines) * SUMS_PITCH
 
     @property
     def table_bytes(self) -> int:
@@ -147,18 +151,20 @@ class NarrowConfig(GemmConfig):
 
     @property
     def stages(self) -> int:
-        """A multiple of `crews`, so that every lap of a stage goes to the same crew.
+        """A multiple of `consumer_groups`, so that every phase of a stage goes to the same consumer group.
 
-        A grouped kernel is slower with more than four a crew: they only queue up at the memory.
+        A grouped kernel is slower with more than four a consumer group: they only queue up at the memory.
         """
         whole = SMALL_SHARED_BYTES if self.portable else SHARED_BYTES // self.ctas_per_sm
         room = whole - BARRIER_BYTES - self.sums_bytes - self.table_bytes
-        each = room // (self.token_bytes + self.weight_bytes + self.weights.scale_bytes) // self.crews
-        return self.crews * (min(each, 4) if self.is_grouped else each)
+        each = (
+            room // (self.token_bytes + self.weight_bytes + self.weights.scale_bytes) // self.consumer_groups
+        )
+        return self.consumer_groups * (min(each, 4) if self.is_grouped else each)
 
     @property
     def landings(self) -> int:
-        """Barriers for tokens that TMA brings to be reordered. Every lap of one goes to the same warp."""
+        """Barriers for tokens that TMA brings to be reordered. Every phase of one goes to the same warp."""
         is_needed = self.in_place and not self.is_grouped
         return self.stages + -self.stages % self.reordering_warps if is_needed else 0
 

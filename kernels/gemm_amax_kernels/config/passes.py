@@ -39,13 +39,13 @@ class TokensConfig:
 @dataclass(frozen=True)
 class TableConfig:
     module: ClassVar[str] = "gemm_amax_kernels.scheduler.grouped.table"
-    name: ClassVar[str] = "ragged_table"
+    name: ClassVar[str] = "grouped_table"
 
 
 @dataclass(frozen=True)
 class ClearConfig:
     module: ClassVar[str] = "gemm_amax_kernels.passes.clear"
-    name: ClassVar[str] = "ragged_clear"
+    name: ClassVar[str] = "grouped_clear"
 
 
 @dataclass(frozen=True)
@@ -80,4 +80,4 @@ class PaddingConfig:
 @dataclass(frozen=True)
 class RealignConfig:
     module: ClassVar[str] = "gemm_amax_kernels.passes.realign"
-    name: ClassVar[str] = "ragged_realign"
+    name: ClassVar[str] = "grouped_realign"

@@ -5,8 +5,8 @@ from typing import ClassVar, NamedTuple
 
 from gemm_amax_kernels.config.arguments import Bytes, Layout, Sizes
 from gemm_amax_kernels.config.formats import BF16, E4M3, Blocking, Format, Number, ceil_div
+from gemm_amax_kernels.config.weights import TILE_K
 
-TILE_K = 128  # rows are padded with zeros to whole k-tiles
 VECTOR = 16  # values to a thread at a time
 MAX_THREADS = 1024
 NATURAL_ORDER = 0

@@ -18,20 +18,20 @@ class SplitKWork(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Who computes what. A patch is a cluster's two tiles, and has `steps` steps along K.
+    """Who computes what. A cluster tile is a cluster's two tiles, and has `k_tiles` k-tiles along K.
 
-    The first `whole` patches go round all `clusters`. The steps of the others are laid end to end, and
-    each `gang` of the first `sharers` takes `span` of them. In a gang each has `share` steps, the first
-    `longer` have one more, and the last has all that is left: it can work on while the others write.
+    The first `whole` cluster tiles go round all `clusters`. The k-tiles of the others are laid end to end,
+    and each `members` of the first `sharers` takes `span` of them. In a gang each has `share` k-tiles, the
+    first `longer` have one more, and the last has all that is left: it can work on while the others write.
     """
 
     clusters: int
     token_tiles: int
     weight_pairs: int
-    steps: int
+    k_tiles: int
     whole: int
     sharers: int
-    gang: int
+    members: int
     span: int
     share: int
     longer: int

@@ -137,8 +137,8 @@ class Tcgen05Config(GemmConfig):
 
     mainloop: ClassVar[str] = "tcgen05"
     cta_rows: ClassVar[int] = CTA_ROWS
-    crews: ClassVar[int] = 1  # as split-K's epilogue counts its warps
-    math_warps: ClassVar[int] = EPILOGUE_WARPS
+    consumer_groups: ClassVar[int] = 1  # as split-K's epilogue counts its warps
+    consumer_warps: ClassVar[int] = EPILOGUE_WARPS
 
     @property
     def options(self) -> str:

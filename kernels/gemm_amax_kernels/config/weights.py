@@ -14,7 +14,7 @@ from gemm_amax_kernels.config.formats import (
     WeightByte,
 )
 
-STEP_K = 128
+TILE_K = 128
 TILE_WEIGHTS = 128  # rows of B, so columns of C
 GROUP_GRANULE = 16  # N and the group size of DeepSpeed's weights are multiples of this
 FOLD_TABLE_BYTES = 32 * 8  # see `formats.folding`
@@ -35,7 +35,7 @@ class Weights(Protocol):
     @property
     def line_bytes(self) -> int:
         """Of the elements that a stage has for each row of B."""
-        return STEP_K * self.bits // 8
+        return TILE_K * self.bits // 8
 
     @property
     def scale_bytes(self) -> int:
@@ -80,7 +80,7 @@ class ScaledWeights(Weights):
 
     @property
     def scale_bytes(self) -> int:
-        return STEP_K // self.blocking.size // ATOM_BLOCKS * ATOM_BYTES
+        return TILE_K // self.blocking.size // ATOM_BLOCKS * ATOM_BYTES
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class DeepSpeedWeights(Weights):
     gathers_scales: ClassVar[bool] = True
     bits: ClassVar[int] = 8
     # A stage has a scale for each k and each granule. The words to spare spread their copies over all banks.
-    scale_pitch: ClassVar[int] = 4 * (STEP_K + 4)
+    scale_pitch: ClassVar[int] = 4 * (TILE_K + 4)
     scale_bytes: ClassVar[int] = TILE_WEIGHTS // GROUP_GRANULE * scale_pitch
 
     @property

@@ -7,24 +7,24 @@ from gemm_amax_kernels.config.formats import ATOM_BYTES, BF16, E4M3, TERM_BYTES,
 from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
 from gemm_amax_kernels.config.schedulers import Scheduler
-from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, STEP_K, ScaledWeights
+from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, TILE_K, ScaledWeights
 
 TILE_TOKENS = (128, 160, 208, 256)  # each about a quarter more than the last
 GROUPED_TILE_TOKENS = 288  # a little over 256, so that groups of about a power of two end in no sliver
 PAIR = 2  # the CTAs of a cluster. They have the same tokens, and neighbouring weights.
-MATH_WARPS = 8  # 16 weights each
+CONSUMER_WARPS = 8  # 16 weights each
 _REGISTERS_FOR_THREE = 504  # a thread of each warpgroup together
 _SHARED_BYTES = 227 * 1024
 _BARRIER_BYTES, _LINE_BYTES, _SWIZZLE_BYTES = 256, 128, 1024
 NOTE_BYTES = 16
-NOTES = 16  # Under stream-K, the loader can be ahead by a piece for each stage, and one more.
+NOTES = 16  # Under stream-K, the producer can be ahead by a work tile for each stage, and one more.
 
 
 @dataclass(frozen=True)
 class WideConfig(GemmConfig):
     """Shared memory holds, in order: C's staging, the stages' tokens, weights and scales, a table, barriers.
 
-    What the loader and the scouts tell the math warps comes last. A stage has one 128-byte line of each
+    What the producer and the scouts tell the consumer warps comes last. A stage has one 128-byte line of each
     token. `operand` is what the tensor cores multiply.
     """
 
@@ -53,7 +53,7 @@ class WideConfig(GemmConfig):
 
     @property
     def note_readers(self) -> int:
-        return MATH_WARPS + self.scouts
+        return CONSUMER_WARPS + self.scouts
 
     @property
     def is_short_of_registers(self) -> bool:
@@ -80,21 +80,21 @@ class WideConfig(GemmConfig):
         return 32 if self.is_grouped else self.tile_tokens // PAIR
 
     @property
-    def loader_registers(self) -> int:
-        """The loader's warpgroup gives what it can spare to the two that hold accumulators."""
+    def producer_registers(self) -> int:
+        """The producer's warpgroup gives what it can spare to the two that hold accumulators."""
         return 24 if self.tile_tokens >= max(TILE_TOKENS) and self.is_fast else 40
 
     @property
-    def math_registers(self) -> int:
-        return (_REGISTERS_FOR_THREE - self.loader_registers) // 2
+    def consumer_registers(self) -> int:
+        return (_REGISTERS_FOR_THREE - self.producer_registers) // 2
 
     @property
     def stage_k(self) -> int:
         return _LINE_BYTES * 8 // self.operand.bits
 
     @property
-    def stages_per_step(self) -> int:
-        return STEP_K // self.stage_k
+    def stages_per_k_tile(self) -> int:
+        return TILE_K // self.stage_k
 
     @property
     def weight_line_bytes(self) -> int:
@@ -166,8 +166,8 @@ class WideConfig(GemmConfig):
 
 def warp_partial_bytes(tile_tokens: int) -> int:
     """A warp's float32 sums, and a line of its own for their flag."""
-    return 4 * tile_tokens * TILE_WEIGHTS // MATH_WARPS + _LINE_BYTES
+    return 4 * tile_tokens * TILE_WEIGHTS // CONSUMER_WARPS + _LINE_BYTES
 
 
 def partial_bytes(tile_tokens: int) -> int:
-    return MATH_WARPS * warp_partial_bytes(tile_tokens)
+    return CONSUMER_WARPS * warp_partial_bytes(tile_tokens)

@@ -26,7 +26,7 @@ COMMON = (
     Case("silu", True, E4M3, has_scales=True, is_bare=True),
 )
 ANY = len(COMMON)  # the number of the last case, which takes all the rest
-OF_GROUPS = (0, 1, 2, 3)  # those that the ragged kernels have
+OF_GROUPS = (0, 1, 2, 3)  # those that the grouped kernels have
 # Those of a fused `gemm`, with the most common first. On an H100, code past a kernel's first 64 KB or so
 # comes from memory only as it is reached, which takes some 8 µs for an epilogue. The wide kernel's products
 # are too short to hide that, so it does without a third case.

@@ -42,7 +42,7 @@ def fetch_factors(
 def apply_factors(config: DenseConfig, acc: cute.Tensor, fetched: list[Float32]) -> None:
     scale, bias, *row_scales = fetched
     table = memory.shared_base() + config.terms_offset
-    affine.share(table, 32 * config.math_warps, [(scale, bias)], config.tile_n)
+    affine.share(table, 32 * config.consumer_warps, [(scale, bias)], config.tile_n)
     for start in range(0, cute.size(acc), 4):
         columns = affine.read_pair(table, wgmma.first_of_thread()[1] + wgmma.offset(start)[1])
         for index in range(start, start + 4):

@@ -1,7 +1,7 @@
 """Add up the splits of K, and write C and amax.
 
-Every crew leaves its sums in shared memory, a line for each token. The warps of the cluster then share
-the tokens out, and each reads its token's line from all CTAs in the order of their ranks. So the result
+Every consumer group leaves its sums in shared memory, a line for each token. The warps of the cluster then
+share the tokens out, and each reads its token's line from all CTAs in the order of their ranks. So the result
 does not depend on timing, and needs no memory that must be cleared.
 """
 
@@ -21,7 +21,7 @@ from gemm_amax_kernels.config.schedulers import SplitKWork
 from gemm_amax_kernels.epilogue import affine, amax
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-_MATH_BARRIER = 1
+_CONSUMER_BARRIER = 1
 _RANKS_IN_FLIGHT = 4
 
 
@@ -31,15 +31,19 @@ class Sums(Protocol):
     @property
     def tile_tokens(self) -> int: ...
     @property
-    def crews(self) -> int: ...
+    def consumer_groups(self) -> int: ...
     @property
-    def math_warps(self) -> int: ...
+    def consumer_warps(self) -> int: ...
 
 
-def leave_sums(config: NarrowConfig, acc: cute.Tensor, crew: Int32, rows: tuple[Int32, Int32]) -> None:
-    """This overwrites the stages, so every math warp must be done with them."""
-    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * config.math_warps)
-    first = memory.shared_base() + (crew * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
+def leave_sums(
+    config: NarrowConfig, acc: cute.Tensor, consumer_group: Int32, rows: tuple[Int32, Int32]
+) -> None:
+    """This overwrites the stages, so every consumer warp must be done with them."""
+    cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=32 * config.consumer_warps)
+    first = (
+        memory.shared_base() + (consumer_group * config.tile_tokens + wgmma.first_of_thread()[1]) * SUMS_PITCH
+    )
     for index in range(cute.size(acc)):
         lower, token = wgmma.offset(index)
         memory.store(
@@ -82,7 +86,7 @@ def store_tokens(
     """Returns the largest magnitude that the thread stored."""
     column, largest = first_column(tile), Float32(0)
     first, end = lines_of_warp(config, sizes, work, tile, warp)
-    for line in cutlass.range(first, end, config.math_warps * work.splits * work.parts, unroll=1):
+    for line in cutlass.range(first, end, config.consumer_warps * work.splits * work.parts, unroll=1):
         token = (tile.m + line) >> (work.parts - 1)
         row_scale = affine.fetch_row_scale(finish.terms.a_rows, token, sizes.m, tile.batch)
         sums = add_splits(config, line, work.splits)
@@ -122,10 +126,10 @@ def add_splits(config: Constexpr[Sums], line: Int32, splits: Int32) -> list[Floa
 
 def add_ranks(config: Sums, sums: list[Float32], line: Int32, first: Int32, splits: Int32) -> list[Float32]:
     address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
-    for later, crew in itertools.product(range(_RANKS_IN_FLIGHT), range(config.crews)):
+    for later, consumer_group in itertools.product(range(_RANKS_IN_FLIGHT), range(config.consumer_groups)):
         source = (
             barriers.in_cta(address, cutlass.min(first + later, splits - 1))
-            + crew * config.tile_tokens * SUMS_PITCH
+            + consumer_group * config.tile_tokens * SUMS_PITCH
         )
         words = memory.load("shared::cluster", source, 4 * LANE_COLUMNS, when=first + later < splits)
         sums = [total + value for total, value in zip(sums, convert.widen(words, F32), strict=True)]

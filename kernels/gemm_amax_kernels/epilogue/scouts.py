@@ -3,8 +3,8 @@
     notes ──▶ scouts ──▶ tops: each weight's largest scale byte, for the fast main loop
                      └─▶ terms: each token's scale, and each column's scale and bias, for the epilogue
 
-Each has one place in shared memory. The math warps take the tops when a tile starts, and the terms when it
-ends. So they never wait for global memory, and keep next to nothing in registers through the main loop.
+Each has one place in shared memory. The consumer warps take the tops when a tile starts, and the terms when
+it ends. So they never wait for global memory, and keep next to nothing in registers through the main loop.
 """
 
 import cutlass
@@ -12,12 +12,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import barriers, convert, memory, wgmma
-from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.config.arguments import Affine, Sizes
 from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, F32, TERM_BYTES
 from gemm_amax_kernels.config.schedulers import Pitches
-from gemm_amax_kernels.config.wide import MATH_WARPS, TILE_WEIGHTS, WideConfig
+from gemm_amax_kernels.config.wide import CONSUMER_WARPS, TILE_WEIGHTS, WideConfig
 from gemm_amax_kernels.epilogue import affine, output
 from gemm_amax_kernels.epilogue.wide import scale_columns, thread_tokens
 from gemm_amax_kernels.formats import folding
@@ -29,12 +29,12 @@ _TOPS, _TERMS = range(2)
 _ATOMS_AT_ONCE = 3  # what a scout's registers hold
 
 
-def _ring(config: WideConfig, which: int) -> Ring:
-    return Ring(memory.shared_base() + config.messages_offset + which * 2 * barriers.BARRIER_BYTES, 1)
+def _pipeline(config: WideConfig, which: int) -> Pipeline:
+    return Pipeline(memory.shared_base() + config.messages_offset + which * 2 * barriers.BARRIER_BYTES, 1)
 
 
 def _column_terms(config: WideConfig, row: Int32) -> Int32:
-    return _ring(config, _TERMS).end() + row * TERM_BYTES
+    return _pipeline(config, _TERMS).end() + row * TERM_BYTES
 
 
 def _token_scale(config: WideConfig, token: Int32) -> Int32:
@@ -47,7 +47,7 @@ def _top(config: WideConfig, scout: Int32, row: Int32) -> Int32:
 
 def init(config: WideConfig) -> None:
     for which in (_TOPS, _TERMS) if config.scouts else ():
-        _ring(config, which).init(32 * config.scouts, 32 * MATH_WARPS)
+        _pipeline(config, which).init(32 * config.scouts, 32 * CONSUMER_WARPS)
 
 
 @cute.jit
@@ -71,7 +71,7 @@ def run(
 def _leave_tops(
     config: Constexpr[WideConfig], index: Int32, scales: Int64, tile: WorkTile, scout: Int32
 ) -> None:
-    """A step has one atom, and the scouts take them in turn. Lane i finds rows i, i + 32, … in one chunk.
+    """A k-tile has one atom, and the scouts take them in turn. Lane i finds rows i, i + 32, … in one chunk.
 
     Each round waits for its loads, and the tile for the last round. So all atoms are first called into L2.
     """
@@ -83,11 +83,11 @@ def _leave_tops(
     own = atoms + lane * CHUNK_BYTES
     for first in cutlass.range(scout, tile.k_tiles, config.scouts * _ATOMS_AT_ONCE, unroll=1):
         halves = _raise(config, halves, own + Int64(first) * ATOM_BYTES, tile.k_tiles - first)
-    _ring(config, _TOPS).wait_empty(index)
+    _pipeline(config, _TOPS).wait_empty(index)
     for word in cutlass.range_constexpr(len(halves)):
         top = cutlass.max(halves[word], halves[word] << 16) >> 24
         memory.store("shared", _top(config, scout, lane + 32 * word), [top], 1)
-    barriers.arrive(_ring(config, _TOPS).full(index))
+    barriers.arrive(_pipeline(config, _TOPS).full(index))
 
 
 def _raise(config: WideConfig, halves: list[Uint32], chunk: Int64, atoms_left: Int32) -> list[Uint32]:
@@ -111,7 +111,7 @@ def _leave_terms(
 ) -> None:
     """Where there is no such expert, column or token, they are those of the nearest."""
     thread, threads = 32 * scout + cute.arch.lane_idx(), 32 * config.scouts
-    _ring(config, _TERMS).wait_empty(index)
+    _pipeline(config, _TERMS).wait_empty(index)
     for first in cutlass.range_constexpr(0, config.tile_tokens, threads):
         scale = affine.fetch_row_scale(terms.a_rows, tile.m + first + thread, sizes.m, Int32(0))
         words = [(scale * 2.0**config.gain).bitcast(Uint32)]
@@ -122,19 +122,19 @@ def _leave_terms(
         memory.store(
             "shared", _column_terms(config, row), [each.bitcast(Uint32) for each in column], TERM_BYTES
         )
-    barriers.arrive(_ring(config, _TERMS).full(index))
+    barriers.arrive(_pipeline(config, _TERMS).full(index))
 
 
 def take_tops(config: WideConfig, index: Int32) -> tuple[Uint32, ...]:
-    """Those of a math thread's upper and lower row, if the main loop is the fast one."""
+    """Those of a consumer thread's upper and lower row, if the main loop is the fast one."""
     if not config.is_fast:
         return ()
-    _ring(config, _TOPS).wait_full(index)
+    _pipeline(config, _TOPS).wait_full(index)
     tops = tuple(
         cutlass.max(*[memory.load("shared", _top(config, each, row), 1)[0] for each in range(config.scouts)])
         for row in layout.thread_rows()
     )
-    barriers.arrive(_ring(config, _TOPS).empty(index))
+    barriers.arrive(_pipeline(config, _TOPS).empty(index))
     return tops
 
 
@@ -143,19 +143,19 @@ def apply_terms(
     config: Constexpr[WideConfig], index: Int32, acc: cute.Tensor, tops: tuple, terms: Affine
 ) -> None:
     """With any `tops`. Folded tokens always have scales, and those carry any gain."""
-    _ring(config, _TERMS).wait_full(index)
+    _pipeline(config, _TERMS).wait_full(index)
     if (terms.a_rows != 0) | (config.is_fast or config.gain != 0):
         _scale_tokens(config, acc)
     if cutlass.const_expr(config.is_fast):
         _scale_columns(config, acc, [folding.scale(top) for top in tops])
     elif terms.active:
         _scale_columns(config, acc, [1.0, 1.0])
-    barriers.arrive(_ring(config, _TERMS).empty(index))
+    barriers.arrive(_pipeline(config, _TERMS).empty(index))
 
 
 def drop_terms(config: WideConfig, index: Int32) -> None:
-    _ring(config, _TERMS).wait_full(index)
-    barriers.arrive(_ring(config, _TERMS).empty(index))
+    _pipeline(config, _TERMS).wait_full(index)
+    barriers.arrive(_pipeline(config, _TERMS).empty(index))
 
 
 def _scale_tokens(config: WideConfig, acc: cute.Tensor) -> None:

@@ -16,7 +16,7 @@ from gemm_amax_kernels.config.tcgen05 import CHUNK_COLUMNS, CTA_ROWS, EPILOGUE_W
 from gemm_amax_kernels.epilogue import affine, amax, staging
 from gemm_amax_kernels.epilogue.staging import Boxes
 from gemm_amax_kernels.mainloop.tcgen05 import cta
-from gemm_amax_kernels.scheduler.static import StaticWalk
+from gemm_amax_kernels.scheduler.static import StaticScheduler
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
@@ -34,26 +34,26 @@ def describe(config: Tcgen05Config, target: Target, sizes: Sizes) -> TensorMap |
 def store_tiles(
     config: Constexpr[Tcgen05Config],
     tmem: Int32,
-    walk: StaticWalk,
+    scheduler: StaticScheduler,
     c_map: TensorMap,
     finish: Finish,
     warp: Int32,
 ) -> None:
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(c_map)
-    seat, sizes, terms = walk.seat(), walk.sizes, finish.terms
-    largest, tile_turn = Float32(0), Int32(0)
-    first, end, stride = walk.patches()
-    for patch in range(first, end, stride):
-        tile = walk.tile(config, seat, patch)
+    cluster_coord, sizes, terms = scheduler.cluster_coord(), scheduler.sizes, finish.terms
+    largest, tile_state = Float32(0), Int32(0)
+    first, end, stride = scheduler.cluster_tiles()
+    for cluster_tile in range(first, end, stride):
+        tile = scheduler.tile(config, cluster_coord, cluster_tile)
         part = tile._replace(m=tile.m + warp * WARP_ROWS)
         if terms.active:
             share_terms(config, terms, tile.n, sizes.n, tile.batch)
         row_scale = affine.fetch_row_scale(terms.a_rows, part.m + cute.arch.lane_idx(), sizes.m, tile.batch)
-        with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_turn, largest)
+        with_row = store_tile(config, tmem, c_map, terms, row_scale, sizes, part, warp, tile_state, largest)
         # Rows and columns outside C hold products of padding, which may be NaN.
         largest = ptx.select(part.m + cute.arch.lane_idx() < sizes.m, with_row, largest)
-        tile_turn += 1
+        tile_state += 1
     amax.publish(largest, finish.target.amax)
     staging.drain()
 
@@ -76,19 +76,19 @@ def store_tile(
     sizes: Sizes,
     part: WorkTile,
     warp: Int32,
-    tile_turn: Int32,
+    tile_state: Int32,
     largest: Float32,
 ) -> Float32:
     plan, cut = config.tensor_memory, boxes(config)
-    acc = cta.await_accumulator(config, tmem, warp, tile_turn)
+    acc = cta.await_accumulator(config, tmem, warp, tile_state)
     buffers = memory.shared_base() + config.staging_offset + warp * (config.staging_bytes // EPILOGUE_WARPS)
-    reverse = cta.reading_order(config, tile_turn, CHUNK_COLUMNS)
+    reverse = cta.reading_order(config, tile_state, CHUNK_COLUMNS)
     chunks_per_box = cut.columns // CHUNK_COLUMNS
     for chunk in range(config.tile_n // CHUNK_COLUMNS):
         column = (chunk * CHUNK_COLUMNS) ^ reverse
         values = tcgen05.load_chunk(acc + column)
         if chunk + 1 == plan.chunks_before_release:
-            cta.release_accumulator(config, tile_turn)
+            cta.release_accumulator(config, tile_state)
         values = finish_chunk(config, values, terms.active, row_scale, column)
         largest = include_chunk(largest, values, sizes.n - part.n - column)
         box, place = divmod(chunk, chunks_per_box)

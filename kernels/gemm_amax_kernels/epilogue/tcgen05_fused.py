@@ -17,7 +17,7 @@ from gemm_amax_kernels.epilogue import affine, amax, output, runs
 from gemm_amax_kernels.epilogue.output import Spot
 from gemm_amax_kernels.epilogue.tcgen05 import finish_chunk, share_terms
 from gemm_amax_kernels.mainloop.tcgen05 import cta
-from gemm_amax_kernels.scheduler.grouped.static import GroupedWalk
+from gemm_amax_kernels.scheduler.grouped.static import GroupedScheduler
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
@@ -25,22 +25,26 @@ from gemm_amax_kernels.scheduler.work_tile import WorkTile
 def store_tiles(
     config: Constexpr[Tcgen05Config],
     tmem: Int32,
-    walk: GroupedWalk,
+    scheduler: GroupedScheduler,
     c_map: None,
     finish: Finish,
     warp: Int32,
 ) -> None:
-    seat, sizes, whole = walk.seat(), walk.sizes, output.global_scale(finish.target)
-    largest, tile_turn = Float32(0), Int32(0)
-    first, end, stride = walk.patches()
-    for patch in cutlass.range(first, end, stride, unroll=1):
-        tile = walk.tile(config, seat, patch)
+    cluster_coord, sizes, whole = (
+        scheduler.cluster_coord(),
+        scheduler.sizes,
+        output.global_scale(finish.target),
+    )
+    largest, tile_state = Float32(0), Int32(0)
+    first, end, stride = scheduler.cluster_tiles()
+    for cluster_tile in cutlass.range(first, end, stride, unroll=1):
+        tile = scheduler.tile(config, cluster_coord, cluster_tile)
         if finish.terms.active:
-            own = output.of_expert(finish.terms, tile.group, sizes.l, walk.work.pitches)
+            own = output.of_expert(finish.terms, tile.group, sizes.l, scheduler.work.pitches)
             share_terms(config, own, tile.column, sizes.n, Int32(0))
-        top = store_tile(config, tmem, finish, whole, tile, sizes, warp, tile_turn)
+        top = store_tile(config, tmem, finish, whole, tile, sizes, warp, tile_state)
         largest = amax.of([largest, top])
-        tile_turn += 1
+        tile_state += 1
     amax.publish_prepared(largest, finish.target.amax)
 
 
@@ -53,14 +57,14 @@ def store_tile(
     tile: WorkTile,
     sizes: Sizes,
     warp: Int32,
-    tile_turn: Int32,
+    tile_state: Int32,
 ) -> Float32:
     """Returns the largest magnitude that the thread stored."""
     gated, first_token = finish.activation.is_gated, tile.m + warp * WARP_ROWS
     token, span, largest = first_token + cute.arch.lane_idx(), CHUNK_COLUMNS << gated, Float32(0)
     row_scale = affine.fetch_row_scale(finish.terms.a_rows, token, sizes.m, Int32(0))
-    acc = cta.await_accumulator(config, tmem, warp, tile_turn)
-    reverse = cta.reading_order(config, tile_turn, span)
+    acc = cta.await_accumulator(config, tmem, warp, tile_state)
+    reverse = cta.reading_order(config, tile_state, span)
     last_needed = (config.tensor_memory.chunks_before_release - 1) * CHUNK_COLUMNS & -span
     for done in cutlass.range(0, config.tile_n, span, unroll=1):
         offset = done ^ reverse
@@ -72,7 +76,7 @@ def store_tile(
             config, acc, offset + CHUNK_COLUMNS, finish.terms, row_scale, has_sums & (gated != 0)
         )
         if done == last_needed:
-            cta.release_accumulator(config, tile_turn)
+            cta.release_accumulator(config, tile_state)
         if is_wanted:
             spot = Spot(token, column >> gated, token < tile.m_end)
             run = activations.apply(values, finish.activation)

@@ -1,23 +1,23 @@
 """From the sums of Cᵀ to `lines`. The terms are applied in registers, and shared memory then transposes."""
 
-from typing import Any
-
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import memory, wgmma
 from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes
-from gemm_amax_kernels.config.formats import NVFP4, ceil_div
-from gemm_amax_kernels.config.narrow import CREW_WARPS, SUMS_PITCH, NarrowConfig
+from gemm_amax_kernels.config.formats import E2M1, NVFP4, ceil_div
+from gemm_amax_kernels.config.narrow import CONSUMER_GROUP_WARPS, SUMS_PITCH, NarrowConfig
 from gemm_amax_kernels.config.schedulers import Pitches
+from gemm_amax_kernels.config.weights import ScaledWeights
+from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.epilogue import affine, amax, cases, lines, output
 from gemm_amax_kernels.epilogue.affine import ColumnTerms
 from gemm_amax_kernels.epilogue.lines import Lines
 from gemm_amax_kernels.epilogue.wide import Fetched, apply_terms
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-_MATH_BARRIER = 1
+_CONSUMER_BARRIER = 1
 _PAST_ALL_TOKENS = 2**30
 Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
 
@@ -45,7 +45,7 @@ def _fetch_columns(
 
 @cute.jit
 def finish_tile(
-    config: Constexpr[Any],
+    config: Constexpr[NarrowConfig | WideConfig],
     acc: cute.Tensor,
     rows: Rows,
     fetched: Fetched,
@@ -67,8 +67,14 @@ def finish_tile(
 
 
 @cute.jit
-def scale(config: Constexpr[Any], acc: cute.Tensor, fetched: Fetched, terms: Affine, tile: WorkTile) -> None:
-    """A tile with no steps keeps its zeros."""
+def scale(
+    config: Constexpr[NarrowConfig | WideConfig],
+    acc: cute.Tensor,
+    fetched: Fetched,
+    terms: Affine,
+    tile: WorkTile,
+) -> None:
+    """A tile with no k-tiles keeps its zeros."""
     if tile.k_tiles > 0:
         apply_terms(config, acc, terms, fetched)
 
@@ -79,7 +85,7 @@ def count_lines(acc: cute.Tensor, tile: WorkTile) -> Int32:
 
 @cute.jit
 def store_batches(
-    config: Constexpr[Any],
+    config: Constexpr[NarrowConfig | WideConfig],
     case: Constexpr[int],
     acc: cute.Tensor,
     rows: Rows,
@@ -90,36 +96,39 @@ def store_batches(
     parts: Int32,
 ) -> Float32:
     whole, largest = output.global_scale(finish.target), Float32(0)
-    batches, share = ceil_div(2 * cute.size(acc), config.batch_lines), config.batch_lines // CREW_WARPS
+    batches, share = (
+        ceil_div(2 * cute.size(acc), config.batch_lines),
+        config.batch_lines // CONSUMER_GROUP_WARPS,
+    )
     for index in cutlass.range(batches, unroll=1 if case == cases.ANY else batches):
         if index * config.batch_lines < count:
-            _sync_math_warps()  # with the readers of the lines before
+            _sync_consumer_warps()  # with the readers of the lines before
             for candidate in cutlass.range_constexpr(batches):
                 if index == candidate:
                     _leave_lines(config, acc, rows, candidate)
-            _sync_math_warps()
+            _sync_consumer_warps()
             own, batch = _own_warp(config) * share, _batch(config, tile, index, count, parts)
             largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
     return largest
 
 
-def _own_warp(config: Any) -> Int32:
+def _own_warp(config: NarrowConfig | WideConfig) -> Int32:
     """If a branch on it might diverge, ptxas keeps the next main loop out of uniform registers.
 
-    The exact narrow loops of one crew do not mind. They are quicker without the shuffle, except for the MX
-    formats with an SM to themselves.
+    The exact narrow loops of one consumer group do not mind. They are quicker without the shuffle, except for
+    the MX formats with an SM to themselves.
     """
-    can_do_without = isinstance(config, NarrowConfig) and not config.is_fast and config.crews == 1
-    if can_do_without and (config.ctas_per_sm == 2 or config.weights.blocking == NVFP4):
+    can_do_without = isinstance(config, NarrowConfig) and not config.is_fast and config.consumer_groups == 1
+    if can_do_without and (config.ctas_per_sm == 2 or config.weights == ScaledWeights(NVFP4, E2M1)):
         return cute.arch.thread_idx()[0] >> 5
     return cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
 
-def _sync_math_warps() -> None:
-    cute.arch.barrier(barrier_id=_MATH_BARRIER, number_of_threads=32 * CREW_WARPS)
+def _sync_consumer_warps() -> None:
+    cute.arch.barrier(barrier_id=_CONSUMER_BARRIER, number_of_threads=32 * CONSUMER_GROUP_WARPS)
 
 
-def _leave_lines(config: Any, acc: cute.Tensor, rows: Rows, batch: int) -> None:
+def _leave_lines(config: NarrowConfig | WideConfig, acc: cute.Tensor, rows: Rows, batch: int) -> None:
     start = memory.shared_base() + config.sums_offset + wgmma.first_of_thread()[1] * SUMS_PITCH
     for index in range(cute.size(acc)):
         lower, line = wgmma.offset(index)
@@ -128,7 +137,9 @@ def _leave_lines(config: Any, acc: cute.Tensor, rows: Rows, batch: int) -> None:
             memory.store("shared", address, [acc[index].bitcast(Uint32)], 4)
 
 
-def _batch(config: Any, tile: WorkTile, index: Int32, count: Int32, parts: Int32) -> Lines:
+def _batch(
+    config: NarrowConfig | WideConfig, tile: WorkTile, index: Int32, count: Int32, parts: Int32
+) -> Lines:
     """Where a token takes two lines, the first has its sums."""
     first, end = ((tile.m + line) >> (parts - 1) for line in (index * config.batch_lines, count))
     to_odd = 1 + (parts - 1) * (_PAST_ALL_TOKENS - 1)

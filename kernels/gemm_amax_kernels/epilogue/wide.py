@@ -5,7 +5,7 @@ are one line, so it lays them out in shared memory, and TMA stores them during t
 types go straight to global memory.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import cutlass
 import cutlass.cute as cute
@@ -44,7 +44,7 @@ class WideEpilogue(Protocol):
         self,
         config: WideConfig,
         acc: cute.Tensor,
-        fetched: Fetched,
+        fetched: Fetched | None,
         finish: Finish,
         c_maps: tuple,
         tile: WorkTile,
@@ -100,13 +100,13 @@ def scale_columns(acc: cute.Tensor, columns: list[affine.ColumnTerms]) -> None:
 def store(
     config: Constexpr[WideConfig],
     acc: cute.Tensor,
-    fetched: Fetched,
+    fetched: Fetched | None,
     finish: Finish,
     c_maps: tuple,
     tile: WorkTile,
     sizes: Sizes,
 ) -> None:
-    apply_terms(config, acc, finish.terms, fetched)
+    apply_terms(config, acc, finish.terms, cast(Fetched, fetched))
     target = finish.target
     for index in cutlass.range_constexpr(OUTPUTS.index(E2M1)):
         if target.output == index:

@@ -17,7 +17,7 @@ from gemm_amax_kernels.arch import convert, memory, ptx, tma, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.formats import BF16, E4M3, F16, F32, Number, WeightByte
-from gemm_amax_kernels.config.weights import GROUP_GRANULE, STEP_K, TILE_WEIGHTS, DeepSpeedWeights
+from gemm_amax_kernels.config.weights import GROUP_GRANULE, TILE_K, TILE_WEIGHTS, DeepSpeedWeights
 from gemm_amax_kernels.formats import squares
 from gemm_amax_kernels.formats.interface import Fragment, ScaleGather, WeightFormat
 from gemm_amax_kernels.formats.squares import SQUARE, DecodeArguments, Square
@@ -56,11 +56,11 @@ class DeepSpeed(WeightFormat[Int32, _Loaded]):
     def tensor_maps(self, b: Matrix, sizes: Sizes, is_streamed: bool) -> tuple[TensorMap, TensorMap]:
         """The scales need none."""
         extents = (sizes.n, sizes.k, sizes.l)
-        elements = tma.describe(b.elements, extents, b.layout.strides, STEP_K, streamed=is_streamed)
+        elements = tma.describe(b.elements, extents, b.layout.strides, TILE_K, streamed=is_streamed)
         return elements, elements
 
     def boxes(self, n: Int32, k_tile: Int32, batch: Int32) -> list[tuple]:
-        return [(n, k_tile * STEP_K, batch)]
+        return [(n, k_tile * TILE_K, batch)]
 
     def scale_gather(self, b: Matrix, sizes: Sizes, group: Int32, n: Int32) -> ScaleGather:
         first_k, warp = divide(cute.arch.lane_idx(), _WARPS)
@@ -77,7 +77,7 @@ class DeepSpeed(WeightFormat[Int32, _Loaded]):
 
     def read(self, elements: Int32, scales: Int32, k_left: Int32, warp: Int32) -> _Loaded:
         first = elements + memory.swizzled(cute.arch.lane_idx(), warp * GROUP_GRANULE)
-        addresses = (first + k * memory.LINE_BYTES for k in range(0, STEP_K, 32))
+        addresses = (first + k * memory.LINE_BYTES for k in range(0, TILE_K, 32))
         words = [word for address in addresses for word in memory.load_matrices(address, transposed=True)]
         return _Loaded(words, scales + warp * _SCALE_PITCH + 4 * wgmma.first_of_thread()[1])
 
@@ -128,12 +128,12 @@ class _Gather(NamedTuple):
 def _copy_k_tile(gather: _Gather, target: Int32, start: Int32) -> None:
     """The usual case has a stride, which spares a division for each copy."""
     sizes = gather.sizes
-    if (gather.straddling == 0) & (start + STEP_K <= sizes.k):
+    if (gather.straddling == 0) & (start + TILE_K <= sizes.k):
         source = gather.scales.of(start + gather.first_k, gather.n, sizes.n)
-        for k in cutlass.range_constexpr(0, STEP_K, _K_PER_COPY):
+        for k in cutlass.range_constexpr(0, TILE_K, _K_PER_COPY):
             _copy_word(target + 4 * k, source + Int64(4 * gather.groups_per_row) * k, Int32(4))
     else:
-        for later in cutlass.range(0, STEP_K, _K_PER_COPY, unroll=4):
+        for later in cutlass.range(0, TILE_K, _K_PER_COPY, unroll=4):
             at = start + gather.first_k + later
             address = gather.scales.of(cutlass.min(at, sizes.k - 1), gather.n, sizes.n)
             _copy_word(target + 4 * later, address, ptx.select(at < sizes.k, Int32(4), Int32(0)))

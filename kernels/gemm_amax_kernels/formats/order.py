@@ -12,9 +12,9 @@ import cutlass.cute as cute
 from cutlass import Uint32
 
 from gemm_amax_kernels.arch import convert, ptx
-from gemm_amax_kernels.config.weights import STEP_K
+from gemm_amax_kernels.config.weights import TILE_K
 
-LANE_K = STEP_K // 4
+LANE_K = TILE_K // 4
 
 
 def transpose_lanes(words: list[Uint32], apart: int) -> list[Uint32]:

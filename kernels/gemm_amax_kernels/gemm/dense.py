@@ -1,10 +1,11 @@
 """C = A·Bᵀ and its amax, for K-major operands of 16 bits, or of e4m3 with a scale for each row.
 
-    loader (one thread)  ──full──▶  ring of A and B tiles  ──▶  2 math warpgroups  ──▶  epilogue  ──▶  C, amax
-                         ◀─empty──                              64 rows each
+    producer ──full──▶ pipeline of A and B tiles ──▶ 2 consumer warpgroups ──▶ epilogue ──▶ C, amax
+    1 thread ◀─empty──                               64 rows each
 
-The loader waits until the math warps of every CTA it writes to have left a stage. The math warps wait
-until all of a stage's bytes have landed. While they store one tile, the loader fills the ring for the next.
+The producer waits until the consumer warps of every CTA it writes to have left a stage. The consumer warps
+wait until all of a stage's bytes have landed. While they store one tile, the producer fills the pipeline for
+the next.
 """
 
 import cutlass
@@ -21,10 +22,10 @@ from gemm_amax_kernels.epilogue import dense as epilogue
 from gemm_amax_kernels.gemm import roles
 from gemm_amax_kernels.mainloop.dense import load, multiply
 from gemm_amax_kernels.scheduler import static
-from gemm_amax_kernels.scheduler.static import StaticWalk
+from gemm_amax_kernels.scheduler.static import StaticScheduler
 
-# The loader's warpgroup gives its registers to the two that hold accumulators.
-LOADER_REGISTERS, MATH_REGISTERS = 40, 232
+# The producer's warpgroup gives its registers to the two that hold accumulators.
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
 @cute.jit
@@ -40,7 +41,7 @@ def launch(
     maps = *load.describe(config, a, b, sizes, work), epilogue.describe(config, finish.target, sizes)
     kernel(config, *maps, b, finish, sizes, work).launch(
         **static.launch_shape(work),
-        block=(32 * config.math_warps + 128, 1, 1),
+        block=(32 * config.consumer_warps + 128, 1, 1),
         smem=config.shared_bytes,
         min_blocks_per_mp=1,
         stream=stream,
@@ -62,51 +63,66 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(a_map, b_map)
-        multiply.operand_ring(config).init(1, config.math_warps * work.cluster_m * work.cluster_n)
+        multiply.operand_pipeline(config).init(1, config.consumer_warps * work.cluster_m * work.cluster_n)
         cute.arch.mbarrier_init_fence()
     barriers.sync_cluster()
     cute.arch.griddepcontrol_wait()  # All that has overlapped the end of the pass that prepares the operands.
 
-    walk = StaticWalk(work, sizes)
-    roles.run(config, config.math_warps, consume, produce, warp, (walk, (a_map, b_map, c_map), b, finish))
+    scheduler = StaticScheduler(work, sizes)
+    roles.run(
+        config, config.consumer_warps, consume, produce, warp, (scheduler, (a_map, b_map, c_map), b, finish)
+    )
     # A CTA's barriers must exist for as long as its neighbours may arrive on them.
     barriers.sync_cluster()
 
 
 @cute.jit
 def produce(
-    config: Constexpr[DenseConfig], warp: Int32, walk: StaticWalk, maps: tuple, b: Matrix, finish: Finish
+    config: Constexpr[DenseConfig],
+    warp: Int32,
+    scheduler: StaticScheduler,
+    maps: tuple,
+    b: Matrix,
+    finish: Finish,
 ) -> None:
-    cute.arch.setmaxregister_decrease(LOADER_REGISTERS)
-    if warp == config.math_warps:
+    cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+    if warp == config.consumer_warps:
         with cute.arch.elect_one():
-            load.load_tiles(config, maps[0], maps[1], walk)
+            load.load_tiles(config, maps[0], maps[1], scheduler)
 
 
 @cute.jit
 def consume(
-    config: Constexpr[DenseConfig], warp: Int32, walk: StaticWalk, maps: tuple, b: Matrix, finish: Finish
+    config: Constexpr[DenseConfig],
+    warp: Int32,
+    scheduler: StaticScheduler,
+    maps: tuple,
+    b: Matrix,
+    finish: Finish,
 ) -> None:
-    cute.arch.setmaxregister_increase(MATH_REGISTERS)
-    seat, sizes = walk.seat(), walk.sizes
-    steps, ctas = load.count_steps(config, sizes), walk.schedule.cluster_m * walk.schedule.cluster_n
-    acc, largest, turn = wgmma.accumulators(config.tile_n), Float32(0), Int32(0)
-    first, end, stride = walk.patches()
-    for patch in range(first, end, stride):
-        tile = walk.tile(config, seat, patch)
+    cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+    cluster_coord, sizes = scheduler.cluster_coord(), scheduler.sizes
+    k_tiles, ctas = (
+        load.count_k_tiles(config, sizes),
+        scheduler.schedule.cluster_m * scheduler.schedule.cluster_n,
+    )
+    acc, largest, state = wgmma.accumulators(config.tile_n), Float32(0), Int32(0)
+    first, end, stride = scheduler.cluster_tiles()
+    for cluster_tile in range(first, end, stride):
+        tile = scheduler.tile(config, cluster_coord, cluster_tile)
         fetched = epilogue.fetch_factors(config, finish.terms, b.scales, sizes, tile, warp)
         if cutlass.const_expr(config.operand.bits == 8):
-            multiply.promote(config, acc, turn, steps, warp, ctas)
+            multiply.promote(config, acc, state, k_tiles, warp, ctas)
             epilogue.apply_factors(config, acc, fetched)
         else:
-            multiply.accumulate(config, acc, turn, steps, warp, ctas)
+            multiply.accumulate(config, acc, state, k_tiles, warp, ctas)
             if finish.terms.active:
                 epilogue.apply_factors(config, acc, fetched)
         if cutlass.const_expr(config.is_fused):
             largest = dense_fused.store_tile(config, acc, finish, sizes, tile, warp, largest)
         else:
             largest = epilogue.store_tile(config, acc, maps[2], sizes, tile, warp, largest)
-        turn += steps
+        state += k_tiles
     amax.publish_prepared(largest, finish.target.amax)
     if cutlass.const_expr(not config.is_fused):
         staging.drain()

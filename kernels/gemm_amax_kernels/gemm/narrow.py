@@ -1,12 +1,12 @@
 """Cᵀ = B·Aᵀ for few tokens. B is decoded in registers, and only an MMA's first operand can be there.
 
-    loader ──full──▶ ring of stages ──▶ crews of 8 warps ──▶ epilogue ──▶ C, amax
-    helpers ◀─empty──                   decode, multiply
+    producer ──full──▶ pipeline ──▶ consumer groups of 8 warps ──▶ epilogue ──▶ C, amax
+    helpers  ◀─empty──              decode, multiply
 
-Under split-K a CTA has one tile, and the crews of its cluster add their sums through shared memory. A grouped
-kernel is persistent. Its loader claims the tiles and names them in `notes`, and its ring runs on from one to
-the next, so weights arrive during an epilogue. Helper warps fill what TMA cannot: reordered tokens, or
-scales.
+Under split-K a CTA has one tile, and the consumer groups of its cluster add their sums through shared memory.
+A grouped kernel is persistent. Its producer claims the tiles and names them in `notes`, and its pipeline runs
+on from one to the next, so weights arrive during an epilogue. Helper warps fill what TMA cannot: reordered
+tokens, or scales.
 """
 
 import cutlass
@@ -17,13 +17,13 @@ from cutlass import Constexpr, Float32, GridConstant, Int32
 from gemm_amax_kernels.arch import barriers, tma
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Finish, Matrix, Sizes
-from gemm_amax_kernels.config.narrow import CREW_WARPS, STEP_K, NarrowConfig
+from gemm_amax_kernels.config.narrow import CONSUMER_GROUP_WARPS, TILE_K, NarrowConfig
 from gemm_amax_kernels.config.schedulers import GroupedWork, Scheduler, SplitKWork
 from gemm_amax_kernels.epilogue import amax, transposed
 from gemm_amax_kernels.epilogue import narrow as split_sums
 from gemm_amax_kernels.formats import folding
 from gemm_amax_kernels.gemm import roles
-from gemm_amax_kernels.mainloop.narrow import crews, exact, fast, load
+from gemm_amax_kernels.mainloop.narrow import consumer_groups, exact, fast, load
 from gemm_amax_kernels.mainloop.narrow.load import Sources
 from gemm_amax_kernels.scheduler import split_k
 from gemm_amax_kernels.scheduler.grouped import dynamic, notes
@@ -81,7 +81,7 @@ def kernel(
 
     sources = Sources(token_map, (weight_map, scale_map), a, b)
     consume = compute_groups if cutlass.const_expr(config.is_grouped) else compute_split
-    roles.run(config, config.math_warps, consume, produce, warp, (tiles, sources, finish, sizes, work))
+    roles.run(config, config.consumer_warps, consume, produce, warp, (tiles, sources, finish, sizes, work))
     SCHEDULERS[config.scheduler].end()
 
 
@@ -95,11 +95,11 @@ def produce(
     sizes: Sizes,
     work: Work,
 ) -> None:
-    if warp == config.math_warps or cutlass.const_expr(config.is_grouped and not config.helper_warps):
+    if warp == config.consumer_warps or cutlass.const_expr(config.is_grouped and not config.helper_warps):
         with cute.arch.elect_one():
             SCHEDULERS[config.scheduler].produce(config, tiles, load.load_tile, sources, sizes, work)
     else:
-        load.help(config, tiles, sources, sizes, work, warp - config.math_warps - 1)
+        load.help(config, tiles, sources, sizes, work, warp - config.consumer_warps - 1)
     SCHEDULERS[config.scheduler].end_producers()
 
 
@@ -117,13 +117,13 @@ def compute_split(
     column_terms = split_sums.fetch_terms(finish.terms, sizes, tile)
     acc = exact.accumulators(config)
     acc.fill(0.0)
-    crew, member = divide(warp, CREW_WARPS)
+    consumer_group, member = divide(warp, CONSUMER_GROUP_WARPS)
     offsets = exact.find_offsets(config, member)
-    for turn in cutlass.range(crew, tile.k_tiles, config.crews, unroll=1):
-        exact.multiply_step(config, acc, turn, sizes.k - (tile.k_begin + turn) * STEP_K, offsets)
+    for state in cutlass.range(consumer_group, tile.k_tiles, config.consumer_groups, unroll=1):
+        exact.multiply_k_tile(config, acc, state, sizes.k - (tile.k_begin + state) * TILE_K, offsets)
     exact.drain(config)
 
-    split_sums.leave_sums(config, acc, crew, exact.thread_rows(config, member))
+    split_sums.leave_sums(config, acc, consumer_group, exact.thread_rows(config, member))
     barriers.sync_cluster()
     largest = split_sums.store_tokens(config, finish, column_terms, sizes, work, tile, warp)
     # The other CTAs' sums have been used, so on Hopper no fence is needed. The ISA does not promise that.
@@ -152,23 +152,25 @@ def compute_groups(
 def compute_tiles(
     config: Constexpr[NarrowConfig], finish: Finish, sizes: Sizes, work: GroupedWork, warp: Int32
 ) -> None:
-    first_turn, index = Int32(0), Int32(0)
-    crew, member, largest = crews.of_warp(config, warp), warp & 7, Float32(0)
+    first_state, index = Int32(0), Int32(0)
+    consumer_group, member, largest = consumer_groups.of_warp(config, warp), warp & 7, Float32(0)
     acc = exact.accumulators(config)
     rows, offsets = exact.thread_rows(config, member), exact.find_offsets(config, member)
     while notes.has_tile(config, index):
         tile = notes.read(config, index)
-        steps = cute.arch.make_warp_uniform(tile.k_tiles)
+        k_tiles = cute.arch.make_warp_uniform(tile.k_tiles)
         fetched = transposed.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
         acc.fill(0.0)
-        exact.multiply(config, acc, crews.turns(config, crew, first_turn, steps), offsets)
+        exact.multiply(
+            config, acc, consumer_groups.states(config, consumer_group, first_state, k_tiles), offsets
+        )
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
-        first_turn, index = first_turn + steps, index + 1
-        crews.join(config, acc, crew, tile.m_end - tile.m)
-        if crew == 0:
+        first_state, index = first_state + k_tiles, index + 1
+        consumer_groups.join(config, acc, consumer_group, tile.m_end - tile.m)
+        if consumer_group == 0:
             if work.parts == 2:
                 split_sums.join_parts(acc)
             top = transposed.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work.parts)
             largest = amax.of([largest, top])
-    if (crew == 0) & (index > 0):
+    if (consumer_group == 0) & (index > 0):
         amax.publish_prepared(largest, finish.target.amax)

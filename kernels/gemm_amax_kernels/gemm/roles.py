@@ -30,7 +30,7 @@ class TileScheduler(Protocol[Config, Work, Tiles]):
     def produce(
         self, config: Config, tiles: Tiles, load_tile: Callable, sources: tuple, sizes: Sizes, work: Work
     ) -> None:
-        """The loader's whole job: `load_tile(config, sources, tile, k-tiles so far)` for each tile."""
+        """For each tile, `load_tile(config, sources, tile, done)`, after `done` k-tiles."""
 
     def end_producers(self) -> None: ...
 

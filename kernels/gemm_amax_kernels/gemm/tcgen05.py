@@ -1,15 +1,17 @@
-"""Block-scaled C = A·Bᵀ on Blackwell's tensor cores. Three roles pass work along two rings.
+"""Block-scaled C = A·Bᵀ on Blackwell's tensor cores. Three roles pass work along two pipelines.
 
-    loader ──full──▶ stages of A, B and scales ──▶ issuer ──full──▶ two accumulators ──▶ epilogue
-    1 thread ◀─empty──   (shared memory)         1 thread ◀─empty──  (tensor memory)     4 warps
+    producer ──full──▶ stages of A, B and scales ──▶ issuer ──full──▶ two accumulators ──▶ epilogue
+    1 thread ◀─empty──      (shared memory)        1 thread ◀─empty──  (tensor memory)     4 warps
 
-A stage is full when TMA has delivered its bytes, and empty when the MMAs of every CTA that the loader
+A stage is full when TMA has delivered its bytes, and empty when the MMAs of every CTA that the producer
 writes to have read it. An accumulator is full when its last MMA is done, and empty when every epilogue
 warp has read the columns that the next tile needs.
 
 Under split-K the operands are swapped. A cluster has 128 weights and all tokens, and ends as a narrow one
 does.
 """
+
+from collections.abc import Mapping
 
 import cutlass
 import cutlass.cute as cute
@@ -28,7 +30,7 @@ from gemm_amax_kernels.mainloop.tcgen05 import cta, load
 from gemm_amax_kernels.mainloop.tcgen05.load import Maps, Source
 from gemm_amax_kernels.scheduler import split_k, static
 from gemm_amax_kernels.scheduler.grouped import table as tables
-from gemm_amax_kernels.scheduler.grouped.static import GroupedWalk
+from gemm_amax_kernels.scheduler.grouped.static import GroupedScheduler
 
 Work = Schedule | SplitKWork | StaticGroupedWork
 
@@ -38,6 +40,18 @@ def sharers(work: Work) -> Schedule:
     if isinstance(work, SplitKWork):
         return split_k.alone()
     return work.schedule if isinstance(work, StaticGroupedWork) else work
+
+
+def launch_shape(config: Tcgen05Config, sizes: Sizes, work: Work) -> Mapping[str, object]:
+    if isinstance(work, SplitKWork):
+        return split_k.launch_shape(config, sizes, work)
+    return static.launch_shape(sharers(work))
+
+
+def tiles_of(work: Schedule | StaticGroupedWork, sizes: Sizes) -> GroupedScheduler | static.StaticScheduler:
+    if isinstance(work, StaticGroupedWork):
+        return GroupedScheduler(work, sizes, tables.count(work.table))
+    return static.StaticScheduler(work, sizes)
 
 
 def as_mma_operands(config: Tcgen05Config, a: Matrix, b: Matrix, sizes: Sizes, work: Work) -> list[Source]:
@@ -65,12 +79,8 @@ def launch(
     instruction = tcgen05.instruction_descriptor(
         config, left.matrix.layout.is_e5m2, right.matrix.layout.is_e5m2
     )
-    if cutlass.const_expr(config.is_swapped):
-        shape = split_k.launch_shape(config, sizes, work)
-    else:
-        shape = static.launch_shape(sharers(work))
     kernel(config, *maps, finish.target, instruction, sizes, work, finish.terms, finish.activation).launch(
-        **shape, **cta.launch_options(config), stream=stream
+        **launch_shape(config, sizes, work), **cta.launch_options(config), stream=stream
     )
 
 
@@ -108,16 +118,13 @@ def compute_tiles(
     work: Schedule | StaticGroupedWork,
 ) -> None:
     tmem = cta.set_up(config, maps, sharers(work), warp)
-    if cutlass.const_expr(config.is_grouped):
-        walk = GroupedWalk(work, sizes, tables.count(work.table))
-    else:
-        walk = static.StaticWalk(work, sizes)
+    scheduler = tiles_of(work, sizes)
     if warp < EPILOGUE_WARPS:
         (tcgen05_fused if cutlass.const_expr(config.is_fused) else epilogue).store_tiles(
-            config, tmem, walk, c_map, finish, warp
+            config, tmem, scheduler, c_map, finish, warp
         )
     else:
-        cta.fill_accumulators(config, tmem, maps, instruction, walk, warp)
+        cta.fill_accumulators(config, tmem, maps, instruction, scheduler, warp)
     cta.tear_down(config, tmem, warp)
 
 
@@ -141,7 +148,7 @@ def compute_split(
         largest = split_sums.store_tokens(config, finish, column_terms, sizes, work, tile, warp)
         amax.publish(largest, finish.target.amax)
     else:
-        cta.fill_accumulators(config, tmem, maps, instruction, split_k.SwappedWalk(tile, sizes.k), warp)
+        cta.fill_accumulators(config, tmem, maps, instruction, split_k.SwappedScheduler(tile, sizes.k), warp)
         cta.tear_down(config, tmem, warp)
     # A CTA's sums must stay until the others have read them.
     cute.arch.sync_warp()

@@ -1,13 +1,16 @@
 """Cᵀ = B·Aᵀ for tiles of 128 weights × up to 288 tokens, with B decoded in registers.
 
-    loader ──full──▶ ring of stages ──▶ 2 warpgroups of 64 weights ──▶ epilogue ──▶ C, amax
-       │   ◀─empty──                    decode, multiply   ▲       └─▶ partial sums, under stream-K
+    producer ──full──▶ pipeline ──▶ 2 warpgroups of 64 weights ──▶ epilogue ──▶ C, amax
+       │     ◀─empty──              decode, multiply       ▲   └─▶ partial sums, under stream-K
        └─▶ notes ──▶ scouts ──▶ scales and terms ──────────┘ (grouped)
 
-While one warpgroup decodes, the other's MMAs run, and the loader fills the ring for the next tile while they
-store this one. Under stream-K the two CTAs of a cluster share their tokens, so a loader waits for the math
-warps of both. A group's last tile is seldom full, so a grouped kernel has its main loop in several widths.
+While one warpgroup decodes, the other's MMAs run, and the producer fills the pipeline for the next tile while
+they store this one. Under stream-K the two CTAs of a cluster share their tokens, so a producer waits for the
+math warps of both. A group's last tile is seldom full, so a grouped kernel has its main loop in several
+widths.
 """
+
+from typing import cast
 
 import cutlass
 import cutlass.cute as cute
@@ -19,7 +22,7 @@ from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Affine, Finish, Matrix, Sizes
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.schedulers import GroupedWork, Scheduler, StreamKWork
-from gemm_amax_kernels.config.wide import MATH_WARPS, STEP_K, WideConfig
+from gemm_amax_kernels.config.wide import CONSUMER_WARPS, TILE_K, WideConfig
 from gemm_amax_kernels.epilogue import pairs, scouts, staging
 from gemm_amax_kernels.epilogue import wide as plain
 from gemm_amax_kernels.gemm import roles
@@ -47,7 +50,7 @@ def launch(
     c_maps = EPILOGUES[config.epilogue].describe(config, finish.target, sizes)
     kernel(config, *maps, *c_maps, b, finish, sizes, work).launch(
         **SCHEDULERS[config.scheduler].launch_shape(config, sizes, work),
-        block=(32 * MATH_WARPS + 128, 1, 1),
+        block=(32 * CONSUMER_WARPS + 128, 1, 1),
         smem=config.shared_bytes,
         min_blocks_per_mp=config.ctas_per_sm,
         stream=stream,
@@ -71,7 +74,7 @@ def kernel(
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(weight_map, scale_map, token_map, None if cutlass.const_expr(config.is_fused) else c_map)
-        layout.ring(config).init(1, MATH_WARPS * config.cluster)
+        layout.pipeline(config).init(1, CONSUMER_WARPS * config.cluster)
         SCHEDULERS[config.scheduler].init(config)
         scouts.init(config)
         cute.arch.mbarrier_init_fence()
@@ -81,7 +84,12 @@ def kernel(
 
     maps = Maps(token_map, weight_map, scale_map)
     roles.run(
-        config, MATH_WARPS, consume, produce, warp, (tiles, maps, (c_map, gated_map), b, finish, sizes, work)
+        config,
+        CONSUMER_WARPS,
+        consume,
+        produce,
+        warp,
+        (tiles, maps, (c_map, gated_map), b, finish, sizes, work),
     )
     SCHEDULERS[config.scheduler].end()
 
@@ -98,13 +106,15 @@ def produce(
     sizes: Sizes,
     work: Work,
 ) -> None:
-    cute.arch.setmaxregister_decrease(config.loader_registers)
+    cute.arch.setmaxregister_decrease(config.producer_registers)
     load_tile = load.load_own_tile if cutlass.const_expr(config.cluster == 1) else load.load_shared_tile
-    if warp == MATH_WARPS:
+    if warp == CONSUMER_WARPS:
         with cute.arch.elect_one():
             SCHEDULERS[config.scheduler].produce(config, tiles, load_tile, maps, sizes, work)
     elif cutlass.const_expr(config.scouts):
-        scouts.run(config, b.scales, finish.terms, sizes, work.pitches, warp - MATH_WARPS - 1)
+        scouts.run(
+            config, b.scales, finish.terms, sizes, cast(GroupedWork, work).pitches, warp - CONSUMER_WARPS - 1
+        )
     SCHEDULERS[config.scheduler].end_producers()
 
 
@@ -119,7 +129,7 @@ def consume(
     sizes: Sizes,
     work: Work,
 ) -> None:
-    cute.arch.setmaxregister_increase(config.math_registers)
+    cute.arch.setmaxregister_increase(config.consumer_registers)
     (compute_groups if config.is_grouped else compute_shares)(config, c_maps, finish, sizes, work)
     staging.drain()
 
@@ -129,18 +139,18 @@ def compute_shares(
     config: Constexpr[WideConfig], c_maps: tuple, finish: Finish, sizes: Sizes, work: StreamKWork
 ) -> None:
     cute.arch.griddepcontrol_wait()
-    acc, turn = wgmma.accumulators(config.tile_tokens), Int32(0)
+    acc, state = wgmma.accumulators(config.tile_tokens), Int32(0)
     for index in cutlass.range(stream_k.count_tiles(work.shares), unroll=1):
-        tile = stream_k.await_tile(config, index, layout.ring(config), turn, sizes, work)
-        span = (turn, tile.k_tiles, sizes.k - tile.k_begin * STEP_K)
+        tile = stream_k.await_tile(config, index, layout.pipeline(config), state, sizes, work)
+        span = (state, tile.k_tiles, sizes.k - tile.k_begin * TILE_K)
         (fast if cutlass.const_expr(config.is_fast) else exact).multiply(config, acc, *span)
-        turn += tile.k_tiles * config.stages_per_step
+        state += tile.k_tiles * config.stages_per_k_tile
         tile = stream_k.recall_tile(config, index, tile, sizes)
-        if tile.k_end < work.shares.steps:
+        if tile.k_end < work.shares.k_tiles:
             partials.leave(config, acc, work.partials)
         else:
             fetched = EPILOGUES[config.epilogue].prefetch(config, finish.terms, sizes, tile)
-            partials.reduce(config, acc, work, tile, turn)
+            partials.reduce(config, acc, work, tile, state)
             EPILOGUES[config.epilogue].store(config, acc, fetched, finish, c_maps, tile, sizes)
 
 
@@ -148,17 +158,17 @@ def compute_shares(
 def compute_groups(
     config: Constexpr[WideConfig], c_maps: tuple, finish: Finish, sizes: Sizes, work: GroupedWork
 ) -> None:
-    acc, turn, index = wgmma.accumulators(config.tile_tokens), Int32(0), Int32(0)
+    acc, state, index = wgmma.accumulators(config.tile_tokens), Int32(0), Int32(0)
     while notes.has_tile(config, index):
         tile = notes.read(config, index)
-        steps = cute.arch.make_warp_uniform(tile.k_tiles)
-        is_wanted = (steps > 0) & pairs.has_columns(tile, sizes)
+        k_tiles = cute.arch.make_warp_uniform(tile.k_tiles)
+        is_wanted = (k_tiles > 0) & pairs.has_columns(tile, sizes)
         width = cute.arch.make_warp_uniform(ptx.select(is_wanted, load.width_of(config, tile), Int32(0)))
-        span, tops = (turn, steps, sizes.k), scouts.take_tops(config, index)
+        span, tops = (state, k_tiles, sizes.k), scouts.take_tops(config, index)
         multiply(config, len(config.widths), acc, width, span, index, tops, finish.terms)
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
         pairs.store_tile(config, acc, finish, c_maps, tile, sizes)
-        turn, index = turn + steps * config.stages_per_step, index + 1
+        state, index = state + k_tiles * config.stages_per_k_tile, index + 1
 
 
 @cute.jit
@@ -174,12 +184,12 @@ def multiply(
 ) -> None:
     """With one of the first `choices` widths, and then the terms. With none, the stages pass unread.
 
-    `span` is the first turn, the count of steps, and K.
+    `span` is the first state, the count of k-tiles, and K.
     """
     if cutlass.const_expr(choices == 0):
-        for turn in cutlass.range(span[0], span[0] + span[1] * config.stages_per_step, unroll=1):
-            layout.ring(config).wait_full(turn)
-            layout.ring(config).release(turn)
+        for state in cutlass.range(span[0], span[0] + span[1] * config.stages_per_k_tile, unroll=1):
+            layout.pipeline(config).wait_full(state)
+            layout.pipeline(config).release(state)
         acc.fill(0.0)
         scouts.drop_terms(config, index)
     elif width == config.widths[choices - 1]:

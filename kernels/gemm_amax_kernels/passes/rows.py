@@ -20,12 +20,12 @@ from gemm_amax_kernels.config.passes import TileList
 from gemm_amax_kernels.config.rows import (
     MAX_THREADS,
     NATURAL_ORDER,
-    TILE_K,
     VECTOR,
     RowsArguments,
     RowsConfig,
     Spread,
 )
+from gemm_amax_kernels.config.weights import TILE_K
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.formats import folding, order, scales
 from gemm_amax_kernels.passes import launching

@@ -15,7 +15,7 @@ from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.arguments import Layout, Sizes
 from gemm_amax_kernels.config.formats import BF16, F16, Blocking, Number, ceil_div
 from gemm_amax_kernels.config.passes import TileList, TokensConfig
-from gemm_amax_kernels.config.rows import TILE_K
+from gemm_amax_kernels.config.weights import TILE_K
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.formats import order
 from gemm_amax_kernels.passes import launching

@@ -1,6 +1,6 @@
-"""Adding up a tile whose steps several clusters share.
+"""Adding up a tile whose k-tiles several clusters share.
 
-The cluster with the last step stores the tile. The others leave their sums in global memory, and it adds
+The cluster with the last k-tile stores the tile. The others leave their sums in global memory, and it adds
 them in a fixed order, so the bits are the same on every run. It waits only for clusters of lower numbers,
 which started no later and do not wait before they write. Each warp deals with its own counterpart.
 
@@ -16,7 +16,7 @@ from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.config.formats import F32
 from gemm_amax_kernels.config.schedulers import Shares, StreamKWork
-from gemm_amax_kernels.config.wide import MATH_WARPS, PAIR, WideConfig, warp_partial_bytes
+from gemm_amax_kernels.config.wide import CONSUMER_WARPS, PAIR, WideConfig, warp_partial_bytes
 from gemm_amax_kernels.scheduler import stream_k as schedule
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
@@ -28,7 +28,7 @@ def _flag(config: WideConfig, partials: Int64, cluster: Int32) -> Int64:
     """The sums follow it."""
     cta = cluster * PAIR + cute.arch.block_idx_in_cluster()
     return partials + Int64(
-        (cta * MATH_WARPS + cute.arch.warp_idx()) * warp_partial_bytes(config.tile_tokens)
+        (cta * CONSUMER_WARPS + cute.arch.warp_idx()) * warp_partial_bytes(config.tile_tokens)
     )
 
 
@@ -40,7 +40,7 @@ def _chunk(flag: Int64, index: int) -> Int64:
 def _neighbour(config: WideConfig) -> int:
     """XORed into an accumulator's index, this gives its place in a chunk, and so its register's parity.
 
-    Even and odd registers are in two banks. The FP8 loop adds a step's sums to the accumulators, which is
+    Even and odd registers are in two banks. The FP8 loop adds a k-tile's sums to the accumulators, which is
     quicker if the two are in different banks. The other loop's accumulators are wgmma's, and must stay put.
     """
     return int(config.is_fast)
@@ -57,21 +57,21 @@ def leave(config: WideConfig, acc: cute.Tensor, partials: Int64) -> None:
 
 @cute.jit
 def reduce(
-    config: Constexpr[WideConfig], acc: cute.Tensor, work: StreamKWork, tile: WorkTile, turn: Int32
+    config: Constexpr[WideConfig], acc: cute.Tensor, work: StreamKWork, tile: WorkTile, state: Int32
 ) -> None:
-    """For the cluster that has a tile's last step."""
+    """For the cluster that has a tile's last k-tile."""
     if cutlass.const_expr(not config.is_short_of_registers):
         _collect(config, acc, work.partials, work.shares, tile.k_begin)
     elif tile.k_begin > 0:
-        _collect(config, acc, work.partials, schedule.afresh(work.shares, turn), tile.k_begin)
+        _collect(config, acc, work.partials, schedule.afresh(work.shares, state), tile.k_begin)
 
 
 @cute.jit
 def _collect(
-    config: Constexpr[WideConfig], acc: cute.Tensor, partials: Int64, shares: Shares, steps_before: Int32
+    config: Constexpr[WideConfig], acc: cute.Tensor, partials: Int64, shares: Shares, k_tiles_before: Int32
 ) -> None:
     cluster = schedule.own_cluster()
-    tile_start = schedule.start_of_share(shares, cluster) - steps_before
+    tile_start = schedule.start_of_share(shares, cluster) - k_tiles_before
     while schedule.start_of_share(shares, cluster) > tile_start:
         cluster -= 1
         _add(config, acc, _flag(config, partials, cluster))

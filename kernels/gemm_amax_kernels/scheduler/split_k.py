@@ -14,7 +14,7 @@ from gemm_amax_kernels.config.narrow import TILE_WEIGHTS, NarrowConfig
 from gemm_amax_kernels.config.schedulers import SplitKWork
 from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
 from gemm_amax_kernels.scheduler.static import divide
-from gemm_amax_kernels.scheduler.work_tile import Seat, TileShape, WorkTile
+from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, TileShape, WorkTile
 
 Config = NarrowConfig | Tcgen05Config
 
@@ -39,8 +39,8 @@ def find_tile(config: Config, sizes: Sizes, work: SplitKWork) -> WorkTile:
     token_tiles, weight_tiles = _count_tiles(config, sizes, work)
     rest, token_tile = divide(cute.arch.cluster_idx()[0], token_tiles)
     batch, weight_tile = divide(rest, weight_tiles)
-    split, steps = cute.arch.block_idx_in_cluster(), ceil_div(sizes.k, config.tile_k)
-    first, end = (divide(steps * each, work.splits)[0] for each in (split, split + 1))
+    split, k_tiles = cute.arch.block_idx_in_cluster(), ceil_div(sizes.k, config.tile_k)
+    first, end = (divide(k_tiles * each, work.splits)[0] for each in (split, split + 1))
     m, n = token_tile * config.tile_tokens, weight_tile * TILE_WEIGHTS
     return WorkTile.of(batch, m, sizes.m, n, first, end - first)
 
@@ -80,7 +80,7 @@ def alone() -> Schedule:
     return Schedule(*[Int32(1)] * len(Schedule._fields))
 
 
-class SwappedWalk(NamedTuple):
+class SwappedScheduler(NamedTuple):
     """The CTA's one tile, for a main loop whose A is the weights."""
 
     own: WorkTile
@@ -90,14 +90,14 @@ class SwappedWalk(NamedTuple):
     def schedule(self) -> Schedule:
         return alone()
 
-    def seat(self) -> Seat:
+    def cluster_coord(self) -> ClusterCoord:
         rank = cute.arch.block_idx_in_cluster()
-        return Seat(rank, Int32(0), Int32(0), Int32(1) << rank, Int32(1) << rank)
+        return ClusterCoord(rank, Int32(0), Int32(0), Int32(1) << rank, Int32(1) << rank)
 
-    def patches(self) -> tuple[Int32, Int32, Int32]:
+    def cluster_tiles(self) -> tuple[Int32, Int32, Int32]:
         return Int32(0), Int32(1), Int32(1)
 
-    def tile(self, config: TileShape, seat: Seat, patch: Int32) -> WorkTile:
+    def tile(self, config: TileShape, cluster_coord: ClusterCoord, cluster_tile: Int32) -> WorkTile:
         return self.own._replace(m=self.own.n, n=Int32(0), scale_row=self.own.n)
 
     def k_range(self, config: TileShape, tile: WorkTile) -> tuple[Int32, Int32]:

@@ -1,7 +1,8 @@
 """Which tiles of C a CTA computes, and with whom it shares their operands.
 
-The kernels are persistent: cluster i takes patches i, i + clusters, … and each of its CTAs one tile of
-every patch. All warps of a CTA walk that same sequence, so they need not tell each other where they are.
+The kernels are persistent: cluster i takes cluster tiles i, i + clusters, … and each of its CTAs one tile of
+every cluster tile. All warps of a CTA walk that same sequence, so they need not tell each other where they
+are.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from cutlass import Int32, Uint32
 
 from gemm_amax_kernels.config.arguments import Schedule, Sizes
 from gemm_amax_kernels.config.formats import ceil_div
-from gemm_amax_kernels.scheduler.work_tile import Seat, TileShape, WorkTile
+from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, TileShape, WorkTile
 
 # Patches are visited in bands this many tiles tall, column by column. The tiles in flight then form
 # a block rather than a strip, and their operands are shared through L2.
@@ -25,45 +26,49 @@ def divide(value: Int32, divisor: Int32 | int) -> tuple[Int32, Int32]:
     return quotient, value - quotient * divisor
 
 
-def find_seat(schedule: Schedule) -> Seat:
+def find_cluster_coord(schedule: Schedule) -> ClusterCoord:
     rank = cute.arch.block_idx_in_cluster()
     n, m = divide(rank, schedule.cluster_m)
     first_column = (Int32(1) << schedule.cluster_m) - 1
     everyone = (Int32(1) << (schedule.cluster_m * schedule.cluster_n)) - 1
     first_row, _ = divide(everyone, first_column)  # such as 0b1111 / 0b11 = 0b0101
-    return Seat(rank, m, n, first_row << m, first_column << (n * schedule.cluster_m))
+    return ClusterCoord(rank, m, n, first_row << m, first_column << (n * schedule.cluster_m))
 
 
-def first_patch() -> Int32:
+def first_cluster_tile() -> Int32:
     return cute.arch.cluster_idx()[0]
 
 
-def place_in_bands(patch: Int32, rows: Int32, columns: Int32, band_height: Int32) -> tuple[Int32, Int32]:
-    """The row and the column of a matrix's `patch`-th patch."""
-    band, patch = divide(patch, band_height * columns)
+def place_in_bands(
+    cluster_tile: Int32, rows: Int32, columns: Int32, band_height: Int32
+) -> tuple[Int32, Int32]:
+    """The row and the column of a matrix's `cluster_tile`-th cluster tile."""
+    band, cluster_tile = divide(cluster_tile, band_height * columns)
     top = band * band_height
-    across, down = divide(patch, cutlass.min(band_height, rows - top))
+    across, down = divide(cluster_tile, cutlass.min(band_height, rows - top))
     return top + down, across
 
 
-class StaticWalk(NamedTuple):
+class StaticScheduler(NamedTuple):
     schedule: Schedule
     sizes: Sizes
 
-    def seat(self) -> Seat:
-        return find_seat(self.schedule)
+    def cluster_coord(self) -> ClusterCoord:
+        return find_cluster_coord(self.schedule)
 
-    def patches(self) -> tuple[Int32, Int32, Int32]:
-        return first_patch(), self.schedule.patches, self.schedule.clusters
+    def cluster_tiles(self) -> tuple[Int32, Int32, Int32]:
+        return first_cluster_tile(), self.schedule.cluster_tiles, self.schedule.clusters
 
-    def tile(self, config: TileShape, seat: Seat, patch: Int32) -> WorkTile:
-        """In a patch at the edge of C, it may lie wholly outside. Its CTA still loads for the others."""
+    def tile(self, config: TileShape, cluster_coord: ClusterCoord, cluster_tile: Int32) -> WorkTile:
+        """At the edge of C, it may lie wholly outside. Its CTA still loads for the others."""
         schedule, sizes = self
-        batch, patch = divide(patch, schedule.patches_m * schedule.patches_n)
+        batch, cluster_tile = divide(cluster_tile, schedule.cluster_tiles_m * schedule.cluster_tiles_n)
         band_height, _ = divide(Int32(BAND_TILES), schedule.cluster_m)
-        down, across = place_in_bands(patch, schedule.patches_m, schedule.patches_n, band_height)
-        m = (down * schedule.cluster_m + seat.m) * config.cta_rows
-        n = (across * schedule.cluster_n + seat.n) * config.tile_n
+        down, across = place_in_bands(
+            cluster_tile, schedule.cluster_tiles_m, schedule.cluster_tiles_n, band_height
+        )
+        m = (down * schedule.cluster_m + cluster_coord.m) * config.cta_rows
+        n = (across * schedule.cluster_n + cluster_coord.n) * config.tile_n
         return WorkTile.of(batch, m, sizes.m, n, Int32(0), ceil_div(sizes.k, config.tile_k))
 
     def k_range(self, config: TileShape, tile: WorkTile) -> tuple[Int32, Int32]:

@@ -1,7 +1,7 @@
 """Persistent clusters take whole tiles, and cut those of the last wave along K. `partials` adds those up.
 
-Finding a tile takes a chain of divisions. Where the math warps have no registers to keep one in, the loader,
-which finds it anyway, leaves them a note in shared memory.
+Finding a tile takes a chain of divisions. Where the consumer warps have no registers to keep one in, the
+producer, which finds it anyway, leaves them a note in shared memory.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.arch import barriers, memory, ptx
-from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.schedulers import Shares, StreamKWork
 from gemm_amax_kernels.config.wide import NOTE_BYTES, NOTES, PAIR, TILE_WEIGHTS, WideConfig
@@ -44,14 +44,14 @@ def produce(
     work: StreamKWork,
 ) -> None:
     """Its `load_tile` counts in stages, and returns the new count."""
-    turn, shares = Int32(0), work.shares
+    state, shares = Int32(0), work.shares
     for index in cutlass.range(count_tiles(shares), unroll=1):
-        own = afresh(shares, turn) if cutlass.const_expr(config.is_short_of_registers) else shares
+        own = afresh(shares, state) if cutlass.const_expr(config.is_short_of_registers) else shares
         tile = _find_tile(own, sizes, config.tile_tokens, index)
         if cutlass.const_expr(config.is_short_of_registers):
             words = list(map(Uint32, (tile.m, tile.n, tile.k_begin, tile.k_end)))
             memory.store("shared", _note(config, index), words, NOTE_BYTES)
-        turn = load_tile(config, sources, tile, turn)
+        state = load_tile(config, sources, tile, state)
 
 
 def end_producers() -> None:
@@ -64,12 +64,12 @@ def end() -> None:
 
 
 def await_tile(
-    config: WideConfig, index: Int32, ring: Ring, turn: Int32, sizes: Sizes, work: StreamKWork
+    config: WideConfig, index: Int32, pipeline: Pipeline, state: Int32, sizes: Sizes, work: StreamKWork
 ) -> WorkTile:
-    """For the math warps. The tile's first stage has that `turn` of the `ring`."""
+    """For the consumer warps. The tile's first stage has that `state` of the `pipeline`."""
     if not config.is_short_of_registers:
         return _find_tile(work.shares, sizes, config.tile_tokens, index)
-    ring.wait_full(turn)
+    pipeline.wait_full(state)
     return _read_note(config, index, sizes)
 
 
@@ -88,9 +88,9 @@ def _read_note(config: WideConfig, index: Int32, sizes: Sizes) -> WorkTile:
     return WorkTile.of(Int32(0), m, sizes.m, n, k_begin, k_end - k_begin)
 
 
-def afresh(shares: Shares, turn: Int32) -> Shares:
+def afresh(shares: Shares, state: Int32) -> Shares:
     """Plus a zero that seems to vary. What follows from them is then not kept in registers round a loop."""
-    return Shares(*(each + (turn >> 31) for each in shares))
+    return Shares(*(each + (state >> 31) for each in shares))
 
 
 def own_cluster() -> Int32:
@@ -98,9 +98,9 @@ def own_cluster() -> Int32:
 
 
 def start_of_share(shares: Shares, cluster: Int32) -> Int32:
-    """Among the steps that are shared. Past the last sharer, it is their end."""
-    gang, member = divide(cutlass.min(cluster, shares.sharers), shares.gang)
-    return gang * shares.span + member * shares.share + cutlass.min(member, shares.longer)
+    """Among the k-tiles that are shared. Past the last sharer, it is their end."""
+    members, member = divide(cutlass.min(cluster, shares.sharers), shares.members)
+    return members * shares.span + member * shares.share + cutlass.min(member, shares.longer)
 
 
 def _count_whole(shares: Shares) -> Int32:
@@ -108,31 +108,33 @@ def _count_whole(shares: Shares) -> Int32:
 
 
 def _own_share(shares: Shares) -> tuple[Int32, Int32, Int32]:
-    """Its first step, its end, and how many of the shared patches start before that end."""
+    """Its first k-tile, its end, and how many of the shared cluster tiles start before that end."""
     start, end = (start_of_share(shares, own_cluster() + later) for later in (0, 1))
-    return start, end, divide(end + shares.steps - 1, shares.steps)[0]
+    return start, end, divide(end + shares.k_tiles - 1, shares.k_tiles)[0]
 
 
 def count_tiles(shares: Shares) -> Int32:
-    start, _, patches = _own_share(shares)
-    return _count_whole(shares) + patches - divide(start, shares.steps)[0]
+    start, _, cluster_tiles = _own_share(shares)
+    return _count_whole(shares) + cluster_tiles - divide(start, shares.k_tiles)[0]
 
 
 def _find_tile(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> WorkTile:
-    """A share is taken from its end backwards, so the piece that another cluster waits for comes first."""
-    start, end, patches = _own_share(shares)
+    """A share is taken from its end backwards, so the tile that another cluster waits for comes first."""
+    start, end, cluster_tiles = _own_share(shares)
     back = index - _count_whole(shares)
-    shared = patches - 1 - back
-    patch = ptx.select(back < 0, own_cluster() + index * shares.clusters, shares.whole + shared)
-    first_step = cutlass.max(start - shared * shares.steps, 0)
-    end_step = cutlass.min(end - shared * shares.steps, shares.steps)
-    batch, token_tile, weight_pair = _place(shares, patch)
+    shared = cluster_tiles - 1 - back
+    cluster_tile = ptx.select(back < 0, own_cluster() + index * shares.clusters, shares.whole + shared)
+    first_k_tile = cutlass.max(start - shared * shares.k_tiles, 0)
+    end_k_tile = cutlass.min(end - shared * shares.k_tiles, shares.k_tiles)
+    batch, token_tile, weight_pair = _place(shares, cluster_tile)
     m, n = token_tile * tile_tokens, (weight_pair * PAIR + cute.arch.block_idx_in_cluster()) * TILE_WEIGHTS
-    k_begin = ptx.select(back < 0, Int32(0), first_step)
-    return WorkTile.of(batch, m, sizes.m, n, k_begin, ptx.select(back < 0, shares.steps, end_step) - k_begin)
+    k_begin = ptx.select(back < 0, Int32(0), first_k_tile)
+    return WorkTile.of(
+        batch, m, sizes.m, n, k_begin, ptx.select(back < 0, shares.k_tiles, end_k_tile) - k_begin
+    )
 
 
-def _place(shares: Shares, patch: Int32) -> tuple[Int32, Int32, Int32]:
+def _place(shares: Shares, cluster_tile: Int32) -> tuple[Int32, Int32, Int32]:
     """A band of token tiles meets all the weights before the next starts, and stays in L2 meanwhile."""
-    batch, patch = divide(patch, shares.token_tiles * shares.weight_pairs)
-    return batch, *place_in_bands(patch, shares.token_tiles, shares.weight_pairs, shares.band)
+    batch, cluster_tile = divide(cluster_tile, shares.token_tiles * shares.weight_pairs)
+    return batch, *place_in_bands(cluster_tile, shares.token_tiles, shares.weight_pairs, shares.band)

@@ -36,7 +36,7 @@ class WorkTile(NamedTuple):
         return self.k_begin + self.k_tiles
 
 
-class Seat(NamedTuple):
+class ClusterCoord(NamedTuple):
     """A CTA's place in its cluster. Ranks run along M first."""
 
     rank: Int32
@@ -55,19 +55,19 @@ class TileShape(Protocol):
     def tile_k(self) -> int: ...
 
 
-class Walk(Protocol):
+class PersistentScheduler(Protocol):
     """A scheduler whose tiles each warp works out by itself, as in the dense and the tcgen05 kernel."""
 
     @property
     def schedule(self) -> Schedule:
         """Only its cluster counts here: the CTAs that share operands."""
 
-    def seat(self) -> Seat: ...
+    def cluster_coord(self) -> ClusterCoord: ...
 
-    def patches(self) -> tuple[Int32, Int32, Int32]:
+    def cluster_tiles(self) -> tuple[Int32, Int32, Int32]:
         """As the arguments of `range`."""
 
-    def tile(self, config: TileShape, seat: Seat, patch: Int32) -> WorkTile: ...
+    def tile(self, config: TileShape, cluster_coord: ClusterCoord, cluster_tile: Int32) -> WorkTile: ...
 
     def k_range(self, config: TileShape, tile: WorkTile) -> tuple[Int32, Int32]:
         """In elements. It starts a k-tile, and ends one or K."""

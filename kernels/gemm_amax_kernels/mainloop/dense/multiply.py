@@ -1,11 +1,11 @@
-"""A math warpgroup's pass along K, for its 64 rows of one tile."""
+"""A consumer warpgroup's pass along K, for its 64 rows of one tile."""
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32
 
 from gemm_amax_kernels.arch import memory, wgmma
-from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import LINE_BYTES
 from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.mainloop.dense import totals
@@ -14,20 +14,20 @@ from gemm_amax_kernels.mainloop.dense import totals
 PROMOTED_COLUMNS = 128
 
 
-def operand_ring(config: DenseConfig) -> Ring:
-    return Ring(memory.shared_base() + config.barrier_offset, config.stages)
+def operand_pipeline(config: DenseConfig) -> Pipeline:
+    return Pipeline(memory.shared_base() + config.barrier_offset, config.stages)
 
 
-def stage(config: DenseConfig, turn: Int32) -> tuple[Int32, Int32]:
+def stage(config: DenseConfig, state: Int32) -> tuple[Int32, Int32]:
     """Where its tiles of A and B are."""
-    a = memory.shared_base() + operand_ring(config).stage(turn) * config.stage_bytes
+    a = memory.shared_base() + operand_pipeline(config).stage(state) * config.stage_bytes
     return a, a + config.a_bytes
 
 
 def _start(
-    config: DenseConfig, acc: cute.Tensor, turn: Int32, warp: Int32, column: int, accumulate: Boolean | bool
+    config: DenseConfig, acc: cute.Tensor, state: Int32, warp: Int32, column: int, accumulate: Boolean | bool
 ) -> None:
-    a, b = stage(config, turn)
+    a, b = stage(config, state)
     a += (warp >> 2) * wgmma.ROWS * LINE_BYTES
     wgmma.multiply_shared(config.operand, acc, a, b + column * LINE_BYTES, accumulate)
 
@@ -36,28 +36,28 @@ def _start(
 def accumulate(
     config: Constexpr[DenseConfig],
     acc: cute.Tensor,
-    first_turn: Int32,
-    steps: Int32,
+    first_state: Int32,
+    k_tiles: Int32,
     warp: Int32,
     ctas: Int32,
 ) -> None:
     """The 16-bit tensor cores sum in float32 themselves."""
-    for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
-        operand_ring(config).wait_full(turn)
-        _start(config, acc, turn, warp, 0, accumulate=turn > first_turn)
+    for state in cutlass.range(first_state, first_state + k_tiles, unroll=1):
+        operand_pipeline(config).wait_full(state)
+        _start(config, acc, state, warp, 0, accumulate=state > first_state)
         # One stage stays in flight, so the tensor cores never idle. The one before it is done.
         wgmma.wait(1)
-        operand_ring(config).release_in_cluster(turn - 1, ctas, when=turn > first_turn)
+        operand_pipeline(config).release_in_cluster(state - 1, ctas, when=state > first_state)
     wgmma.wait(0)
-    operand_ring(config).release_in_cluster(first_turn + steps - 1, ctas)
+    operand_pipeline(config).release_in_cluster(first_state + k_tiles - 1, ctas)
 
 
 @cute.jit
 def promote(
     config: Constexpr[DenseConfig],
     acc: cute.Tensor,
-    first_turn: Int32,
-    steps: Int32,
+    first_state: Int32,
+    k_tiles: Int32,
     warp: Int32,
     ctas: Int32,
 ) -> None:
@@ -66,16 +66,16 @@ def promote(
     While one warpgroup adds, the other has the tensor cores. It awaits the next stage during its own MMAs.
     """
     partial = wgmma.accumulators(PROMOTED_COLUMNS)
-    totals.clear(acc, never=steps < 0)
-    operand_ring(config).wait_full(first_turn)
-    for turn in cutlass.range(first_turn, first_turn + steps, unroll=1):
+    totals.clear(acc, never=k_tiles < 0)
+    operand_pipeline(config).wait_full(first_state)
+    for state in cutlass.range(first_state, first_state + k_tiles, unroll=1):
         for column in cutlass.range_constexpr(0, config.tile_n, PROMOTED_COLUMNS):
-            _start(config, partial, turn, warp, column, accumulate=False)
+            _start(config, partial, state, warp, column, accumulate=False)
             if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
-                operand_ring(config).wait_full(turn + Int32(turn + 1 != first_turn + steps))
+                operand_pipeline(config).wait_full(state + Int32(state + 1 != first_state + k_tiles))
             wgmma.wait(0)
             if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
-                operand_ring(config).release_in_cluster(turn, ctas)
+                operand_pipeline(config).release_in_cluster(state, ctas)
             _add(acc, column // 2, partial)
 
 

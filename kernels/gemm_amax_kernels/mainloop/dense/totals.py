@@ -1,4 +1,4 @@
-"""The float32 totals to which the FP8 main loop adds each step's sums.
+"""The float32 totals to which the FP8 main loop adds each k-tile's sums.
 
 Even and odd registers are in two banks, and an addition is quicker if it reads from both. ptxas does not see
 to that. But the words of a wide load go to consecutive registers, as wgmma's sums do. So a load whose

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
 from gemm_amax_kernels.arch import barriers, warp_mma, wgmma
-from gemm_amax_kernels.config.narrow import STEP_K, NarrowConfig
+from gemm_amax_kernels.config.narrow import TILE_K, NarrowConfig
 from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.mainloop.narrow import layout
 
@@ -31,28 +31,34 @@ def find_offsets(config: NarrowConfig, warp: Int32) -> tuple:
 
 
 @cute.jit
-def multiply(config: Constexpr[NarrowConfig], acc: cute.Tensor, turns: tuple, offsets: tuple) -> None:
-    """Every step counts as whole, since a tensor pads its scales with zeros."""
-    for turn in cutlass.range(turns[0], turns[1], config.crews, unroll=1):
-        multiply_step(config, acc, turn, Int32(STEP_K), offsets)
+def multiply(config: Constexpr[NarrowConfig], acc: cute.Tensor, states: tuple, offsets: tuple) -> None:
+    """Every k-tile counts as whole, since a tensor pads its scales with zeros."""
+    for state in cutlass.range(states[0], states[1], config.consumer_groups, unroll=1):
+        multiply_k_tile(config, acc, state, Int32(TILE_K), offsets)
     drain(config)
 
 
-def multiply_step(config: NarrowConfig, acc: cute.Tensor, turn: Int32, k_left: Int32, offsets: tuple) -> None:
+def multiply_k_tile(
+    config: NarrowConfig, acc: cute.Tensor, state: Int32, k_left: Int32, offsets: tuple
+) -> None:
     """Each line of K is decoded while the MMAs of the one before it run."""
-    ring = layout.ring(config)
-    ring.wait_full(turn)
-    format, stage = format_of(config.weights), layout.stage(config, turn)
+    pipeline = layout.pipeline(config)
+    pipeline.wait_full(state)
+    format, stage = format_of(config.weights), layout.stage(config, state)
     loaded = format.read(stage.weights, stage.scales, k_left, offsets[0])
     for line, rows in enumerate(format.decode(loaded, config.operand, config.tile_tokens == 8)):
-        tokens = layout.token_line(config, turn, line) + offsets[1]
+        tokens = layout.token_line(config, state, line) + offsets[1]
         _multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
         _multiplier(config).wait(1)
-        if config.uses_wgmma and line == 0:  # so the last MMAs of the crew's previous stage are done
-            previous = turn - config.crews
-            barriers.arrive(ring.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))
+        if (
+            config.uses_wgmma and line == 0
+        ):  # so the last MMAs of the consumer group's previous stage are done
+            previous = state - config.consumer_groups
+            barriers.arrive(pipeline.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))
     if not config.uses_wgmma:
-        barriers.arrive(ring.empty(turn), when=None if config.has_own_table else cute.arch.lane_idx() == 0)
+        barriers.arrive(
+            pipeline.empty(state), when=None if config.has_own_table else cute.arch.lane_idx() == 0
+        )
 
 
 def drain(config: NarrowConfig) -> None:

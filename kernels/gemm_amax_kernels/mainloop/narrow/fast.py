@@ -1,4 +1,4 @@
-"""The grouped kernel's math warps on the FP8 tensor cores, with half the instructions of the exact loop.
+"""The grouped kernel's consumer warps on the FP8 tensor cores, with half the instructions of the exact loop.
 
 A warp waits for its own MMAs, since its scheduler has three others to run. Their time adds to that of the
 folding, so the loop is there in several widths, and a tile takes the least that holds its tokens.
@@ -21,25 +21,25 @@ from gemm_amax_kernels.config.schedulers import GroupedWork
 from gemm_amax_kernels.epilogue import amax, cases, shares
 from gemm_amax_kernels.epilogue import transposed as epilogue
 from gemm_amax_kernels.epilogue.wide import Fetched
-from gemm_amax_kernels.mainloop import fp8_step
-from gemm_amax_kernels.mainloop.fp8_step import Places
-from gemm_amax_kernels.mainloop.narrow import crews, layout
+from gemm_amax_kernels.mainloop import fp8_k_tile
+from gemm_amax_kernels.mainloop.fp8_k_tile import Places
+from gemm_amax_kernels.mainloop.narrow import consumer_groups, layout
 from gemm_amax_kernels.mainloop.wide.layout import thread_rows
 from gemm_amax_kernels.scheduler.grouped import notes
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-_TOKENS_AT_ONCE = 48  # Registers hold a step's sums for so many. Wider tiles go in equal parts.
+_TOKENS_AT_ONCE = 48  # Registers hold a k-tile's sums for so many. Wider tiles go in equal parts.
 _DIRECT_CASES = sum(not case.has_scales for case in cases.COMMON)  # which come first
 _OTHER_CASES = (*cases.OF_GROUPS[_DIRECT_CASES:], cases.ANY)
 
 
 class _Task(NamedTuple):
-    """What a crew knows of a tile through the main loop. The rest it reads again from note `index`."""
+    """What a consumer knows of a tile through the main loop. The rest it reads again from note `index`."""
 
     index: Int32
-    crew: Int32
-    first_turn: Int32
-    end_turn: Int32
+    consumer_group: Int32
+    first_state: Int32
+    end_state: Int32
     count: Int32  # of tokens
 
 
@@ -47,23 +47,33 @@ class _Task(NamedTuple):
 def compute_tiles(
     config: Constexpr[NarrowConfig], finish: Finish, sizes: Sizes, work: GroupedWork, warp: Int32
 ) -> None:
-    first_turn, index, crew, largest = Int32(0), Int32(0), crews.of_warp(config, warp), Float32(0)
+    first_state, index, consumer_group, largest = (
+        Int32(0),
+        Int32(0),
+        consumer_groups.of_warp(config, warp),
+        Float32(0),
+    )
     acc = wgmma.accumulators(config.tile_tokens)
-    places = fp8_step.find_places(config, layout.stage(config, Int32(0)), tokens_offset=0)
+    places = fp8_k_tile.find_places(config, layout.stage(config, Int32(0)), tokens_offset=0)
     while notes.has_tile(config, index):
         tile = notes.read(config, index)
-        steps, count = cute.arch.make_warp_uniform(tile.k_tiles), epilogue.count_lines(acc, tile)
+        k_tiles, count = cute.arch.make_warp_uniform(tile.k_tiles), epilogue.count_lines(acc, tile)
         fetched = epilogue.fetch(acc, finish.terms, tile, thread_rows(), sizes, work.pitches)
-        task = _Task(index, crew, *crews.turns(config, crew, first_turn, steps), count)
+        task = _Task(
+            index,
+            consumer_group,
+            *consumer_groups.states(config, consumer_group, first_state, k_tiles),
+            count,
+        )
         top = _compute(config, 0, acc, task, places, fetched, finish, sizes)
         tile = notes.take(config, index)
         for nth in cutlass.range_constexpr(len(_OTHER_CASES)):
             number = _OTHER_CASES[nth]
-            if (crew == 0) & (_find_case(finish) == number):
+            if (consumer_group == 0) & (_find_case(finish) == number):
                 fixed, rows = cases.fix(finish, number), thread_rows()
                 top = epilogue.store_batches(config, number, acc, rows, fixed, tile, count, sizes, Int32(1))
-        first_turn, index, largest = first_turn + steps, index + 1, amax.of([largest, top])
-    if (crew == 0) & (index > 0):
+        first_state, index, largest = first_state + k_tiles, index + 1, amax.of([largest, top])
+    if (consumer_group == 0) & (index > 0):
         amax.publish_prepared(largest, finish.target.amax)
 
 
@@ -83,10 +93,10 @@ def _compute(
     if task.count <= width or width == config.tile_tokens:
         sums = wgmma.accumulators(width)
         sums.fill(0.0)
-        for turn in cutlass.range(task.first_turn, task.end_turn, config.crews, unroll=1):
-            _multiply_step(config, sums, turn, places)
-        crews.join(config, sums, task.crew, task.count)
-        if task.crew == 0:
+        for state in cutlass.range(task.first_state, task.end_state, config.consumer_groups, unroll=1):
+            _multiply_k_tile(config, sums, state, places)
+        consumer_groups.join(config, sums, task.consumer_group, task.count)
+        if task.consumer_group == 0:
             tile = notes.read(config, task.index)
             epilogue.scale(config, sums, fetched, finish.terms, tile)
             top = _store(0, sums, finish, tile, task.count, sizes)
@@ -101,18 +111,21 @@ def _find_case(finish: Finish) -> Int32:
     return cute.arch.make_warp_uniform(cases.find(finish))
 
 
-def _multiply_step(config: NarrowConfig, acc: cute.Tensor, turn: Int32, places: Places) -> None:
+def _multiply_k_tile(config: NarrowConfig, acc: cute.Tensor, state: Int32, places: Places) -> None:
     width = 2 * cute.size(acc)
-    codes, blocks = fp8_step.await_codes(config, places, turn), fp8_step.read_blocks(config, places, turn)
-    folders, scales = fp8_step.plan(config, places, codes)
-    rows, part = fp8_step.fold(config, blocks, folders), width // ceil_div(width, _TOKENS_AT_ONCE)
+    codes, blocks = (
+        fp8_k_tile.await_codes(config, places, state),
+        fp8_k_tile.read_blocks(config, places, state),
+    )
+    folders, scales = fp8_k_tile.plan(config, places, codes)
+    rows, part = fp8_k_tile.fold(config, blocks, folders), width // ceil_div(width, _TOKENS_AT_ONCE)
     for token in range(0, width, part):
         partial = wgmma.accumulators(part)
-        fp8_step.start(config, places, partial, rows, turn, token)
+        fp8_k_tile.start(config, places, partial, rows, state, token)
         wgmma.wait(0)
         if token + part == width:
-            fp8_step.ring(config, places).release(turn)
-        fp8_step.add(acc, token, partial, scales)
+            fp8_k_tile.pipeline(config, places).release(state)
+        fp8_k_tile.add(acc, token, partial, scales)
 
 
 @cute.jit

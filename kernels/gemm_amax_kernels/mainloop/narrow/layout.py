@@ -5,11 +5,11 @@ from typing import NamedTuple
 from cutlass import Int32
 
 from gemm_amax_kernels.arch import memory
-from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import LINE_BYTES
-from gemm_amax_kernels.config.narrow import STEP_K, NarrowConfig
+from gemm_amax_kernels.config.narrow import TILE_K, NarrowConfig
 
-LINES_PER_STEP = 2 * STEP_K // LINE_BYTES  # of a 16-bit token
+LINES_PER_K_TILE = 2 * TILE_K // LINE_BYTES  # of a 16-bit token
 
 
 class Stage(NamedTuple):
@@ -18,17 +18,17 @@ class Stage(NamedTuple):
     scales: Int32
 
 
-def ring(config: NarrowConfig) -> Ring:
-    return Ring(memory.shared_base() + config.barrier_offset, config.stages)
+def pipeline(config: NarrowConfig) -> Pipeline:
+    return Pipeline(memory.shared_base() + config.barrier_offset, config.stages)
 
 
-def landings(config: NarrowConfig) -> Ring:
+def landings(config: NarrowConfig) -> Pipeline:
     """Only its "full" barriers exist. They count a stage's tokens, if those are still to be reordered."""
-    return Ring(ring(config).end(), config.landings)
+    return Pipeline(pipeline(config).end(), config.landings)
 
 
-def stage(config: NarrowConfig, turn: Int32) -> Stage:
-    base, index = memory.shared_base(), ring(config).stage(turn)
+def stage(config: NarrowConfig, state: Int32) -> Stage:
+    base, index = memory.shared_base(), pipeline(config).stage(state)
     return Stage(
         base + index * config.token_bytes,
         base + config.weight_offset + index * config.weight_bytes,
@@ -36,5 +36,5 @@ def stage(config: NarrowConfig, turn: Int32) -> Stage:
     )
 
 
-def token_line(config: NarrowConfig, turn: Int32, line: int) -> Int32:
-    return stage(config, turn).tokens + line * config.tile_tokens * LINE_BYTES
+def token_line(config: NarrowConfig, state: Int32, line: int) -> Int32:
+    return stage(config, state).tokens + line * config.tile_tokens * LINE_BYTES

@@ -1,9 +1,9 @@
-"""What `tokens` does in a launch of its own, done to each stage in shared memory by warps beside the crews.
+"""What the pass `tokens` does, done to each stage in shared memory by warps beside the consumers.
 
-    loader ──landed──▶ reordering warps ──full──▶ crews
+    producer ──landed──▶ reordering warps ──full──▶ consumer groups
 
-There is one such warp for each of the SM's schedulers, and they take the steps in turn. A single one would
-hold up the math warps that share its scheduler, and the others would wait for those.
+There is one such warp for each of the SM's schedulers, and they take the k-tiles in turn. A single one would
+hold up the consumer warps that share its scheduler, and the others would wait for those.
 """
 
 import cutlass
@@ -12,7 +12,7 @@ from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.arch import barriers, memory, ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_BYTES
-from gemm_amax_kernels.config.narrow import STEP_K, NarrowConfig
+from gemm_amax_kernels.config.narrow import TILE_K, NarrowConfig
 from gemm_amax_kernels.formats import order
 from gemm_amax_kernels.mainloop.narrow import layout
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
@@ -21,13 +21,13 @@ _HALF_LINE = LINE_BYTES // 2  # the 32 values of one decoding lane
 
 
 @cute.jit
-def reorder_tile(config: Constexpr[NarrowConfig], tile: WorkTile, first_turn: Int32) -> None:
-    for turn in cutlass.range(first_turn, tile.k_tiles, config.reordering_warps, unroll=1):
-        layout.landings(config).wait_full(turn)
+def reorder_tile(config: Constexpr[NarrowConfig], tile: WorkTile, first_state: Int32) -> None:
+    for state in cutlass.range(first_state, tile.k_tiles, config.reordering_warps, unroll=1):
+        layout.landings(config).wait_full(state)
         for eight in cutlass.range_constexpr(config.tile_tokens // 8):
-            _reorder(config, layout.stage(config, turn).tokens + eight * SWIZZLE_BYTES)
-        ptx.emit("fence.proxy.async.shared::cta;")  # for wgmma, and for TMA on the next lap
-        barriers.arrive(layout.ring(config).full(turn))
+            _reorder(config, layout.stage(config, state).tokens + eight * SWIZZLE_BYTES)
+        ptx.emit("fence.proxy.async.shared::cta;")  # for wgmma, and for TMA on the next phase
+        barriers.arrive(layout.pipeline(config).full(state))
 
 
 def own_token_and_chunk() -> tuple[Int32, Int32]:
@@ -46,7 +46,7 @@ def _reorder(config: NarrowConfig, tokens: Int32) -> None:
 
 
 def write(config: NarrowConfig, tokens: Int32, runs: list[list[Uint32]]) -> None:
-    if config.weights.line_bytes < STEP_K:  # fp4
+    if config.weights.line_bytes < TILE_K:  # fp4
         runs = [order.four_apart(run) for run in runs]
     cute.arch.sync_warp()
     for index, words in enumerate(zip(*runs, strict=True)):

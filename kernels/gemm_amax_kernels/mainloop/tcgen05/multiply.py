@@ -15,49 +15,51 @@ from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES
 from gemm_amax_kernels.config.tcgen05 import ATOM_COLUMNS, MMAS_PER_STAGE, Tcgen05Config
 from gemm_amax_kernels.mainloop.tcgen05 import shared
 from gemm_amax_kernels.mainloop.tcgen05.shared import Stage
-from gemm_amax_kernels.scheduler.work_tile import Seat, Walk
+from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, PersistentScheduler
 
 
 def count_readers(config: Tcgen05Config, schedule: Schedule) -> Int32:
-    """How many issuers read what one loader writes: those of its row and of its column."""
+    """How many issuers read what one producer writes: those of its row and of its column."""
     return schedule.cluster_m // config.ctas_per_mma + schedule.cluster_n - 1
 
 
-def find_loaders(config: Tcgen05Config, seat: Seat) -> Int32:
+def find_producers(config: Tcgen05Config, cluster_coord: ClusterCoord) -> Int32:
     """The reverse: the bit mask of the CTAs that write what this issuer reads."""
-    return seat.column | seat.row | (seat.row << (config.ctas_per_mma - 1))
+    return cluster_coord.column | cluster_coord.row | (cluster_coord.row << (config.ctas_per_mma - 1))
 
 
 @cute.jit
-def multiply_tiles(config: Constexpr[Tcgen05Config], tmem: Int32, instruction: Int32, walk: Walk) -> None:
-    seat = walk.seat()
-    loaders = find_loaders(config, seat)
-    epilogues = Int32((1 << config.ctas_per_mma) - 1) << seat.rank
-    turn, tile_turn = Int32(0), Int32(0)
-    first, end, stride = walk.patches()
-    for patch in cutlass.range(first, end, stride, unroll=1):
-        first_k, end_k = walk.k_range(config, walk.tile(config, seat, patch))
-        shared.accumulator_ring(config).wait_empty(tile_turn)
-        acc = tmem + (tile_turn & 1) * config.tensor_memory.second_accumulator
+def multiply_tiles(
+    config: Constexpr[Tcgen05Config], tmem: Int32, instruction: Int32, scheduler: PersistentScheduler
+) -> None:
+    cluster_coord = scheduler.cluster_coord()
+    producers = find_producers(config, cluster_coord)
+    epilogues = Int32((1 << config.ctas_per_mma) - 1) << cluster_coord.rank
+    state, tile_state = Int32(0), Int32(0)
+    first, end, stride = scheduler.cluster_tiles()
+    for cluster_tile in cutlass.range(first, end, stride, unroll=1):
+        first_k, end_k = scheduler.k_range(config, scheduler.tile(config, cluster_coord, cluster_tile))
+        shared.accumulator_pipeline(config).wait_empty(tile_state)
+        acc = tmem + (tile_state & 1) * config.tensor_memory.second_accumulator
         for k in cutlass.range(first_k, end_k, config.tile_k, unroll=1):
-            shared.operand_ring(config).wait_full(turn)
+            shared.operand_pipeline(config).wait_full(state)
             tcgen05.fence_after_sync()
-            stage = find_elements(config, turn, end_k - k)
+            stage = find_elements(config, state, end_k - k)
             copy_scales(config, tmem, stage)
-            multiply_step(config, tmem, acc, instruction, stage, 0, accumulate=k > first_k)
-            for step in cutlass.range_constexpr(1, MMAS_PER_STAGE):
+            multiply_k_block(config, tmem, acc, instruction, stage, 0, accumulate=k > first_k)
+            for k_block in cutlass.range_constexpr(1, MMAS_PER_STAGE):
                 # Past K the scales are padding and may be NaN.
-                if k + step * config.tile_k // MMAS_PER_STAGE < end_k:
-                    multiply_step(config, tmem, acc, instruction, stage, step, accumulate=Boolean(True))
-            tcgen05.commit(shared.operand_ring(config).empty(turn), loaders, config.ctas_per_mma)
-            turn += 1
-        tcgen05.commit(shared.accumulator_ring(config).full(tile_turn), epilogues, config.ctas_per_mma)
-        tile_turn += 1
+                if k + k_block * config.tile_k // MMAS_PER_STAGE < end_k:
+                    multiply_k_block(config, tmem, acc, instruction, stage, k_block, accumulate=Boolean(True))
+            tcgen05.commit(shared.operand_pipeline(config).empty(state), producers, config.ctas_per_mma)
+            state += 1
+        tcgen05.commit(shared.accumulator_pipeline(config).full(tile_state), epilogues, config.ctas_per_mma)
+        tile_state += 1
 
 
-def find_elements(config: Tcgen05Config, turn: Int32, k_left: Int32) -> Stage:
+def find_elements(config: Tcgen05Config, state: Int32, k_left: Int32) -> Stage:
     """The last box of a padded operand ends at K, so a short stage starts inside it."""
-    stage = shared.stage(config, turn)
+    stage = shared.stage(config, state)
     if not config.padded:
         return stage
     start = getattr(stage, config.padded) + cutlass.max(config.tile_k - k_left, 0)
@@ -75,18 +77,18 @@ def copy_scales(config: Tcgen05Config, tmem: Int32, stage: Stage) -> None:
             tcgen05.copy_scale_atom(target, stage.b_scales, offset, ctas)
 
 
-def multiply_step(
+def multiply_k_block(
     config: Tcgen05Config,
     tmem: Int32,
     acc: Int32,
     instruction: Int32,
     stage: Stage,
-    step: int,
+    k_block: int,
     accumulate: Boolean,
 ) -> None:
     plan = config.tensor_memory
-    a = tcgen05.operand_descriptor(stage.a, config.a_tile, step)
-    b = tcgen05.operand_descriptor(stage.b, config.b_tile, step)
-    atom, byte = divmod(step * config.tile_k // MMAS_PER_STAGE // config.blocking.size, ATOM_BLOCKS)
+    a = tcgen05.operand_descriptor(stage.a, config.a_tile, k_block)
+    b = tcgen05.operand_descriptor(stage.b, config.b_tile, k_block)
+    atom, byte = divmod(k_block * config.tile_k // MMAS_PER_STAGE // config.blocking.size, ATOM_BLOCKS)
     scales = (tmem + plan.a_scales(atom), tmem + plan.b_scales(atom))
     tcgen05.mma(config, acc, (a, b), scales, tcgen05.with_scale_byte(instruction, byte), accumulate)

@@ -10,7 +10,7 @@ from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, BF16, E2M1, ceil_div
-from gemm_amax_kernels.config.wide import STEP_K, WideConfig
+from gemm_amax_kernels.config.wide import TILE_K, WideConfig
 from gemm_amax_kernels.formats import decoding
 from gemm_amax_kernels.mainloop.wide import layout
 from gemm_amax_kernels.mainloop.wide.layout import Stage
@@ -22,59 +22,59 @@ def set_up(config: WideConfig) -> None:
     """It needs no table."""
 
 
-def multiply(config: WideConfig, acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32) -> None:
+def multiply(config: WideConfig, acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32) -> None:
     """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns."""
-    (_ahead if config.is_grouped else _in_step)(config, acc, first_turn, steps, k_left)
+    (_ahead if config.is_grouped else _in_step)(config, acc, first_state, k_tiles, k_left)
 
 
 @cute.jit
 def _ahead(
-    config: Constexpr[WideConfig], acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32
+    config: Constexpr[WideConfig], acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32
 ) -> None:
     """For a kernel with several loops. It decodes the last stage twice, and is a little slower.
 
-    In `_in_step` an MMA runs on into the next step, and ptxas keeps its 16 registers from all other code.
+    In `_in_step` an MMA runs on into the next k-tile, and ptxas keeps its 16 registers from all other code.
     """
     acc.fill(0.0)
-    ring, last_turn = layout.ring(config), first_turn + 2 * steps - 1
-    rows = _await_rows(config, first_turn, 0, k_left)
-    for turn in cutlass.range(first_turn, last_turn, 2, unroll=1):
-        k_here = k_left - (turn - first_turn) * config.stage_k
-        _start(config, acc, rows, turn)
-        rows = _await_rows(config, turn + 1, 1, k_here - config.stage_k)
-        _start(config, acc, rows, turn + 1)
+    pipeline, last_state = layout.pipeline(config), first_state + 2 * k_tiles - 1
+    rows = _await_rows(config, first_state, 0, k_left)
+    for state in cutlass.range(first_state, last_state, 2, unroll=1):
+        k_here = k_left - (state - first_state) * config.stage_k
+        _start(config, acc, rows, state)
+        rows = _await_rows(config, state + 1, 1, k_here - config.stage_k)
+        _start(config, acc, rows, state + 1)
         wgmma.wait(1)
-        ring.release(turn, config.cluster)
-        rows = _await_rows(config, cutlass.min(turn + 2, last_turn), 0, k_here - STEP_K)
+        pipeline.release(state, config.cluster)
+        rows = _await_rows(config, cutlass.min(state + 2, last_state), 0, k_here - TILE_K)
         wgmma.wait(0)
-        ring.release(turn + 1, config.cluster)
+        pipeline.release(state + 1, config.cluster)
 
 
-def _start(config: WideConfig, acc: cute.Tensor, rows: list[list[Uint32]], turn: Int32) -> None:
+def _start(config: WideConfig, acc: cute.Tensor, rows: list[list[Uint32]], state: Int32) -> None:
     """If the tile takes two MMAs, every width is cut at one place, or ptxas runs them one by one."""
     at_once = config.tile_tokens // ceil_div(config.tile_tokens, wgmma.MOST_COLUMNS)
-    wgmma.multiply_registers(BF16, acc, rows, layout.stage(config, turn).tokens, at_once=at_once)
+    wgmma.multiply_registers(BF16, acc, rows, layout.stage(config, state).tokens, at_once=at_once)
 
 
-def _await_rows(config: WideConfig, turn: Int32, half: int, k_left: Int32) -> list[list[Uint32]]:
-    layout.ring(config).wait_full(turn)
-    return _decode(config, layout.stage(config, turn), half, k_left)
+def _await_rows(config: WideConfig, state: Int32, half: int, k_left: Int32) -> list[list[Uint32]]:
+    layout.pipeline(config).wait_full(state)
+    return _decode(config, layout.stage(config, state), half, k_left)
 
 
 @cute.jit
 def _in_step(
-    config: Constexpr[WideConfig], acc: cute.Tensor, first_turn: Int32, steps: Int32, k_left: Int32
+    config: Constexpr[WideConfig], acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32
 ) -> None:
     acc.fill(0.0)
-    for step in cutlass.range(steps, unroll=1):
-        for half in cutlass.range_constexpr(config.stages_per_step):
-            turn = first_turn + step * config.stages_per_step + half
-            rows = _await_rows(config, turn, half, k_left - step * STEP_K - half * config.stage_k)
-            _start(config, acc, rows, turn)
+    for k_tile in cutlass.range(k_tiles, unroll=1):
+        for half in cutlass.range_constexpr(config.stages_per_k_tile):
+            state = first_state + k_tile * config.stages_per_k_tile + half
+            rows = _await_rows(config, state, half, k_left - k_tile * TILE_K - half * config.stage_k)
+            _start(config, acc, rows, state)
             wgmma.wait(1)
-            layout.ring(config).release(turn - 1, config.cluster, when=turn > first_turn)
+            layout.pipeline(config).release(state - 1, config.cluster, when=state > first_state)
     wgmma.wait(0)
-    layout.ring(config).release(first_turn + steps * config.stages_per_step - 1, config.cluster)
+    layout.pipeline(config).release(first_state + k_tiles * config.stages_per_k_tile - 1, config.cluster)
 
 
 def _decode(config: WideConfig, stage: Stage, half: int, k_left: Int32) -> list[list[Uint32]]:

@@ -6,7 +6,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32
 
 from gemm_amax_kernels.arch import memory
-from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.config.formats import ATOM_BYTES
 from gemm_amax_kernels.config.wide import TILE_WEIGHTS, WideConfig
 
@@ -17,16 +17,16 @@ class Stage(NamedTuple):
     scales: Int32
 
 
-def ring(config: WideConfig) -> Ring:
-    return Ring(memory.shared_base() + config.barrier_offset, config.stages)
+def pipeline(config: WideConfig) -> Pipeline:
+    return Pipeline(memory.shared_base() + config.barrier_offset, config.stages)
 
 
 def staging(config: WideConfig) -> Int32:
     return memory.shared_base()
 
 
-def stage(config: WideConfig, turn: Int32) -> Stage:
-    index, tokens = ring(config).stage(turn), staging(config) + config.staging_bytes
+def stage(config: WideConfig, state: Int32) -> Stage:
+    index, tokens = pipeline(config).stage(state), staging(config) + config.staging_bytes
     weights = tokens + config.stages * config.token_bytes
     scales = weights + config.stages * config.weight_bytes
     return Stage(

@@ -1,4 +1,4 @@
-"""The loader: one thread that keeps the wide kernel's ring full."""
+"""The producer: one thread that keeps the wide kernel's pipeline full."""
 
 from typing import NamedTuple
 
@@ -45,32 +45,32 @@ def width_of(config: WideConfig, tile: WorkTile) -> Int32:
 
 
 @cute.jit
-def load_shared_tile(config: Constexpr[WideConfig], maps: Maps, tile: WorkTile, turn: Int32) -> Int32:
-    """Each CTA of the cluster loads half of the tokens, for both. Returns the turn after the tile."""
-    first, end = tile.k_begin * config.stages_per_step, tile.k_end * config.stages_per_step
+def load_shared_tile(config: Constexpr[WideConfig], maps: Maps, tile: WorkTile, state: Int32) -> Int32:
+    """Each CTA of the cluster loads half of the tokens, for both. Returns the state after the tile."""
+    first, end = tile.k_begin * config.stages_per_k_tile, tile.k_end * config.stages_per_k_tile
     cute.arch.griddepcontrol_wait()  # as late as can be. After the first time it is free.
     for line in cutlass.range(first, end, unroll=1):
-        stage, full = _start_stage(config, maps, tile, line, turn, config.stage_bytes)
+        stage, full = _start_stage(config, maps, tile, line, state, config.stage_bytes)
         half = cute.arch.block_idx_in_cluster() * config.box_tokens
         at = (line * LINE_BYTES, tile.m + half, tile.batch)
         tma.multicast(maps.tokens, at, stage.tokens + half * LINE_BYTES, full, _BOTH_CTAS)
-        turn += 1
-    return turn
+        state += 1
+    return state
 
 
 @cute.jit
-def load_own_tile(config: Constexpr[WideConfig], maps: Maps, tile: WorkTile, steps: Int32) -> None:
-    """After so many `steps` of earlier tiles. Only the boxes of tokens that the tile's width reaches."""
+def load_own_tile(config: Constexpr[WideConfig], maps: Maps, tile: WorkTile, k_tiles: Int32) -> None:
+    """After so many `k_tiles` of earlier tiles. Only the boxes of tokens that the tile's width reaches."""
     tokens = ceil_div(width_of(config, tile), config.box_tokens) * config.box_tokens
-    for line in cutlass.range(tile.k_tiles * config.stages_per_step, unroll=1):
-        _load_own_stage(config, maps, tile, tokens, line, steps * config.stages_per_step + line)
+    for line in cutlass.range(tile.k_tiles * config.stages_per_k_tile, unroll=1):
+        _load_own_stage(config, maps, tile, tokens, line, k_tiles * config.stages_per_k_tile + line)
 
 
 def _load_own_stage(
-    config: WideConfig, maps: Maps, tile: WorkTile, tokens: Int32, line: Int32, turn: Int32
+    config: WideConfig, maps: Maps, tile: WorkTile, tokens: Int32, line: Int32, state: Int32
 ) -> None:
     size = config.stage_bytes - config.token_bytes + tokens * LINE_BYTES
-    stage, full = _start_stage(config, maps, tile, line, turn, size)
+    stage, full = _start_stage(config, maps, tile, line, state, size)
     for token in range(0, config.tile_tokens, config.box_tokens):
         at, when = (line * LINE_BYTES, tile.m + token, 0), token < tokens
         target = stage.tokens + token * LINE_BYTES
@@ -78,11 +78,11 @@ def _load_own_stage(
 
 
 def _start_stage(
-    config: WideConfig, maps: Maps, tile: WorkTile, line: Int32, turn: Int32, size: Int32 | int
+    config: WideConfig, maps: Maps, tile: WorkTile, line: Int32, state: Int32, size: Int32 | int
 ) -> tuple[layout.Stage, Int32]:
     """It loads the elements and scales that meet the tokens' `line`-th 128 bytes. Returns the barrier too."""
-    stage, full = layout.stage(config, turn), layout.ring(config).full(turn)
-    layout.ring(config).wait_empty(turn)
+    stage, full = layout.stage(config, state), layout.pipeline(config).full(state)
+    layout.pipeline(config).wait_empty(state)
     barriers.arrive_expecting(full, size)
     tma.load(maps.weights, (line * config.weight_line_bytes, tile.n, tile.batch), stage.weights, full)
     atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)

@@ -1,4 +1,4 @@
-"""A CTA's loader claims the table's next free tile, since tiles differ in width and CTAs drift apart."""
+"""A CTA's producer claims the table's next free tile, since tiles differ in width and CTAs drift apart."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from cutlass import Constexpr, Int32, Int64
 from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import ceil_div
-from gemm_amax_kernels.config.narrow import STEP_K, TILE_WEIGHTS, NarrowConfig
+from gemm_amax_kernels.config.narrow import TILE_K, TILE_WEIGHTS, NarrowConfig
 from gemm_amax_kernels.config.schedulers import GroupedWork, Groups
 from gemm_amax_kernels.scheduler.grouped import notes, own_table
 from gemm_amax_kernels.scheduler.grouped import table as tables
@@ -47,10 +47,10 @@ def start(config: Config, sizes: Sizes, work: GroupedWork) -> Tiles:
 
 @cute.jit
 def _start_with_own_table(config: Constexpr[NarrowConfig], sizes: Sizes, work: GroupedWork) -> Tiles:
-    """All roles but the loader must then `wait_and_let_start`.
+    """All roles but the producer must then `wait_and_let_start`.
 
     In a layer's second product, only A can still be on its way when a CTA starts. So the table is made, and
-    the ring filled with weights, while the first product is ending.
+    the pipeline filled with weights, while the first product is ending.
     """
     table, scratch = memory.shared_base() + config.table_offset, memory.shared_base() + config.sums_offset
     if work.follows_a_product == 0:
@@ -70,13 +70,13 @@ def produce(
     sizes: Sizes,
     work: GroupedWork,
 ) -> None:
-    steps, index = Int32(0), Int32(0)
+    k_tiles, index = Int32(0), Int32(0)
     number, count = cute.arch.block_idx()[0], tables.count(tiles.table) * work.across
     while number < count:
         tile = _find_tile(tiles.table, number, sizes, work)
         notes.send(config, index, tile)
-        load_tile(config, sources, tile, steps)
-        steps, index = steps + tile.k_tiles, index + 1
+        load_tile(config, sources, tile, k_tiles)
+        k_tiles, index = k_tiles + tile.k_tiles, index + 1
         number = _next_number(number, tiles.claims, work)
     notes.send_the_end(config, index)
 
@@ -103,5 +103,5 @@ def _find_tile(table: tables.Table, number: Int32, sizes: Sizes, work: GroupedWo
     start = expert * sizes.n
     weight_row = (start & -TILE_WEIGHTS) + across * TILE_WEIGHTS
     has_weights = (expert < sizes.l) & (weight_row - start < sizes.n)
-    steps = ptx.select(has_weights, ceil_div(sizes.k, STEP_K), Int32(0))
-    return WorkTile.in_group(expert, first_line, end_line, weight_row, weight_row - start, steps)
+    k_tiles = ptx.select(has_weights, ceil_div(sizes.k, TILE_K), Int32(0))
+    return WorkTile.in_group(expert, first_line, end_line, weight_row, weight_row - start, k_tiles)

@@ -1,10 +1,10 @@
-"""The loader tells the other warps of each tile that it has claimed, by a ring of notes."""
+"""The producer tells the other warps of each tile that it has claimed, by a pipeline of notes."""
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
 from gemm_amax_kernels.arch import barriers, memory
-from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.narrow import NarrowConfig
 from gemm_amax_kernels.config.wide import WideConfig
@@ -12,20 +12,20 @@ from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 Config = NarrowConfig | WideConfig
 _NOTES, _NOTE_BYTES = 4, 2 * CHUNK_BYTES
-_NO_TILE = -1  # in place of its steps
+_NO_TILE = -1  # in place of its k-tiles
 
 
-def _ring(config: Config) -> Ring:
+def _pipeline(config: Config) -> Pipeline:
     """It follows that of the stages, and the notes follow it."""
-    return Ring(Ring(memory.shared_base() + config.barrier_offset, config.stages).end(), _NOTES)
+    return Pipeline(Pipeline(memory.shared_base() + config.barrier_offset, config.stages).end(), _NOTES)
 
 
 def _note(config: Config, index: Int32) -> Int32:
-    return _ring(config).end() + _ring(config).stage(index) * _NOTE_BYTES
+    return _pipeline(config).end() + _pipeline(config).stage(index) * _NOTE_BYTES
 
 
 def init(config: Config) -> None:
-    _ring(config).init(1, 32 * config.note_readers)
+    _pipeline(config).init(1, 32 * config.note_readers)
 
 
 def send_the_end(config: Config, index: Int32) -> None:
@@ -34,10 +34,10 @@ def send_the_end(config: Config, index: Int32) -> None:
 
 def send(config: Config, index: Int32, tile: WorkTile) -> None:
     words = list(map(Uint32, (tile.group, tile.m, tile.m_end, tile.n, tile.column, tile.k_tiles)))
-    _ring(config).wait_empty(index)
+    _pipeline(config).wait_empty(index)
     memory.store("shared", _note(config, index), words[:4], CHUNK_BYTES)
     memory.store("shared", _note(config, index) + CHUNK_BYTES, words[4:], 8)
-    barriers.arrive(_ring(config).full(index))
+    barriers.arrive(_pipeline(config).full(index))
 
 
 def read(config: Config, index: Int32) -> WorkTile:
@@ -49,12 +49,12 @@ def read(config: Config, index: Int32) -> WorkTile:
 
 def has_tile(config: Config, index: Int32) -> Boolean:
     """It waits for the note."""
-    _ring(config).wait_full(index)
+    _pipeline(config).wait_full(index)
     return cute.arch.make_warp_uniform(read(config, index).k_tiles) != _NO_TILE
 
 
 def take(config: Config, index: Int32) -> WorkTile:
     """`read`, for the last time."""
     tile = read(config, index)
-    barriers.arrive(_ring(config).empty(index))
+    barriers.arrive(_pipeline(config).empty(index))
     return tile

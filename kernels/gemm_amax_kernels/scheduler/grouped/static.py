@@ -12,11 +12,11 @@ from gemm_amax_kernels.config.tcgen05 import CTA_ROWS, Tcgen05Config
 from gemm_amax_kernels.scheduler import static as scheduler
 from gemm_amax_kernels.scheduler.grouped import table as tables
 from gemm_amax_kernels.scheduler.static import BAND_TILES
-from gemm_amax_kernels.scheduler.work_tile import Seat, WorkTile
+from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, WorkTile
 
 
-class GroupedWalk(NamedTuple):
-    """Patches form a matrix of the table's `entries` by `patches_n`. A cluster is the CTAs of one MMA."""
+class GroupedScheduler(NamedTuple):
+    """Cluster tiles are the table's `entries` by `cluster_tiles_n`. A cluster is the CTAs of one MMA."""
 
     work: StaticGroupedWork
     sizes: Sizes
@@ -26,22 +26,28 @@ class GroupedWalk(NamedTuple):
     def schedule(self) -> Schedule:
         return self.work.schedule
 
-    def seat(self) -> Seat:
-        return scheduler.find_seat(self.schedule)
+    def cluster_coord(self) -> ClusterCoord:
+        return scheduler.find_cluster_coord(self.schedule)
 
-    def patches(self) -> tuple[Int32, Int32, Int32]:
-        return scheduler.first_patch(), self.entries * self.schedule.patches_n, self.schedule.clusters
+    def cluster_tiles(self) -> tuple[Int32, Int32, Int32]:
+        return (
+            scheduler.first_cluster_tile(),
+            self.entries * self.schedule.cluster_tiles_n,
+            self.schedule.clusters,
+        )
 
-    def tile(self, config: Tcgen05Config, seat: Seat, patch: Int32) -> WorkTile:
+    def tile(self, config: Tcgen05Config, cluster_coord: ClusterCoord, cluster_tile: Int32) -> WorkTile:
         """Each entry has atoms of A's scales to itself."""
         band = Int32(BAND_TILES // config.ctas_per_mma)
-        entry, across = scheduler.place_in_bands(patch, self.entries, self.schedule.patches_n, band)
+        entry, across = scheduler.place_in_bands(
+            cluster_tile, self.entries, self.schedule.cluster_tiles_n, band
+        )
         expert, first_line, end_line = tables.find(self.work.table, entry)
-        start, half = expert * self.sizes.n, seat.m * CTA_ROWS
+        start, half = expert * self.sizes.n, cluster_coord.m * CTA_ROWS
         weight_row = (start & -ATOM_ROWS) + across * config.tile_n
         has_weights = (expert < self.sizes.l) & (weight_row - start < self.sizes.n)
-        steps = ptx.select(has_weights, ceil_div(self.sizes.k, config.tile_k), Int32(0))
-        tile = WorkTile.in_group(expert, first_line + half, end_line, weight_row, weight_row - start, steps)
+        k_tiles = ptx.select(has_weights, ceil_div(self.sizes.k, config.tile_k), Int32(0))
+        tile = WorkTile.in_group(expert, first_line + half, end_line, weight_row, weight_row - start, k_tiles)
         return tile._replace(scale_row=entry * config.tile_m + half)
 
     def k_range(self, config: Tcgen05Config, tile: WorkTile) -> tuple[Int32, Int32]:

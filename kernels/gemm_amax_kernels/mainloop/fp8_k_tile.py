@@ -1,19 +1,22 @@
 """What the FP8 main loops do with a stage: fold a thread's two rows of weights, multiply, and add.
 
-Lane t of a quad takes the t-th block of the step, and `rows` puts the tokens in the matching order.
+Lane t of a quad takes the t-th block of the k-tile, and `rows` puts the tokens in the matching order.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
-from gemm_amax_kernels.arch.barriers import Ring
+from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
-from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E2M1, E4M3
+from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E2M1, E4M3, Number
+from gemm_amax_kernels.config.narrow import NarrowConfig
+from gemm_amax_kernels.config.weights import ScaledWeights
+from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.formats import folding
 from gemm_amax_kernels.mainloop.wide import layout
 
@@ -29,10 +32,14 @@ class Places(NamedTuple):
     codes: list[Int32]
 
 
-def find_places(config: Any, first: Any, tokens_offset: int) -> Places:
+def _element(config: NarrowConfig | WideConfig) -> Number:
+    return cast(ScaledWeights, config.weights).element
+
+
+def find_places(config: NarrowConfig | WideConfig, first: Any, tokens_offset: int) -> Places:
     """`first` is the first stage.
 
-    All go through a shuffle, or the compiler would work them out again in each step, to spare registers.
+    All go through a shuffle, or the compiler would work them out again in each k-tile, to spare registers.
     """
     lane, line_bytes = cute.arch.lane_idx(), config.weights.line_bytes
     rows, base = layout.thread_rows(), cute.arch.make_warp_uniform(memory.shared_base())
@@ -44,19 +51,19 @@ def find_places(config: Any, first: Any, tokens_offset: int) -> Places:
     return Places(base, base + tokens_offset, blocks, codes)
 
 
-def ring(config: Any, places: Places) -> Ring:
-    return Ring(places.base + config.barrier_offset, config.stages)
+def pipeline(config: NarrowConfig | WideConfig, places: Places) -> Pipeline:
+    return Pipeline(places.base + config.barrier_offset, config.stages)
 
 
-def await_codes(config: Any, places: Places, turn: Int32) -> list[Uint32]:
-    ring(config, places).wait_full(turn)
-    later = ring(config, places).stage(turn) * ATOM_BYTES
+def await_codes(config: NarrowConfig | WideConfig, places: Places, state: Int32) -> list[Uint32]:
+    pipeline(config, places).wait_full(state)
+    later = pipeline(config, places).stage(state) * ATOM_BYTES
     return [memory.load("shared", first + later, 1)[0] for first in places.codes]
 
 
-def read_blocks(config: Any, places: Places, turn: Int32) -> Rows:
+def read_blocks(config: NarrowConfig | WideConfig, places: Places, state: Int32) -> Rows:
     """The swizzle may swap the two chunks of an fp8 block."""
-    later = ring(config, places).stage(turn) * config.weight_bytes
+    later = pipeline(config, places).stage(state) * config.weight_bytes
     chunks = range(0, config.weights.line_bytes // 4, CHUNK_BYTES)
     return [
         [word for byte in chunks for word in memory.load("shared", (first ^ byte) + later, CHUNK_BYTES)]
@@ -64,17 +71,19 @@ def read_blocks(config: Any, places: Places, turn: Int32) -> Rows:
     ]
 
 
-def read_top(config: Any, places: Places, turn: Int32) -> Uint32:
+def read_top(config: NarrowConfig | WideConfig, places: Places, state: Int32) -> Uint32:
     """For `plan`, from a stage that is full. That is sooner than by shuffles, in more instructions."""
-    later = ring(config, places).stage(turn) * ATOM_BYTES
+    later = pipeline(config, places).stage(state) * ATOM_BYTES
     rows = [memory.load("shared", (first & -ATOM_BLOCKS) + later, ATOM_BLOCKS)[0] for first in places.codes]
     first, second = (convert.permute(rows[0], rows[1], which) for which in (0x5410, 0x7632))
     high_bytes = folding.larger(folding.larger(first, second), folding.larger(first << 8, second << 8))
     return convert.permute(high_bytes, 0, 0x4341)
 
 
-def plan(config: Any, places: Places, codes: list[Uint32], top: Uint32 | None = None) -> tuple[Rows, Uint32]:
-    """What folds each block to the largest scale of its step, and those two scales, for `add`.
+def plan(
+    config: NarrowConfig | WideConfig, places: Places, codes: list[Uint32], top: Uint32 | None = None
+) -> tuple[Rows, Uint32]:
+    """What folds each block to the largest scale of its k-tile, and those two scales, for `add`.
 
     The two rows go through it together, as the halves of a word.
     """
@@ -84,7 +93,7 @@ def plan(config: Any, places: Places, codes: list[Uint32], top: Uint32 | None = 
         for distance in (1, 2):
             top = folding.larger(top, cute.arch.shuffle_sync_bfly(top, distance))
     down = top - own
-    if config.weights.element == E2M1:
+    if _element(config) == E2M1:
         down = ptx.compute(Uint32, "min.u16x2 $0, $1, $2;", down, Uint32(folding.LAST_ENTRY * 0x10001))
         entries = (down & 0xFFFF) * folding.ENTRY_BYTES, down // (0x10000 // folding.ENTRY_BYTES)
         folders = [folding.read_table(config, places.base, Int32(each)) for each in entries]
@@ -93,23 +102,32 @@ def plan(config: Any, places: Places, codes: list[Uint32], top: Uint32 | None = 
     return folders, folding.scale_pair(top)
 
 
-def plan_to(config: Any, places: Places, codes: list[Uint32], tops: Sequence[Uint32]) -> Rows:
+def plan_to(
+    config: NarrowConfig | WideConfig, places: Places, codes: list[Uint32], tops: Sequence[Uint32]
+) -> Rows:
     """What folds each block to its row's byte in `tops`."""
     downs = [Int32(top - code) for top, code in zip(tops, codes, strict=True)]
-    if config.weights.element != E2M1:
+    if _element(config) != E2M1:
         return [[folding.factor(down)] for down in downs]
     entries = [cutlass.min(down, folding.LAST_ENTRY) * folding.ENTRY_BYTES for down in downs]
     return [folding.read_table(config, places.base, each) for each in entries]
 
 
-def fold(config: Any, blocks: Rows, folders: Rows) -> Rows:
-    return [folding.apply(config.weights.element.bits, *row) for row in zip(blocks, folders, strict=True)]
+def fold(config: NarrowConfig | WideConfig, blocks: Rows, folders: Rows) -> Rows:
+    return [folding.apply(_element(config).bits, *row) for row in zip(blocks, folders, strict=True)]
 
 
-def start(config: Any, places: Places, partial: cute.Tensor, rows: Rows, turn: Int32, token: int) -> None:
+def start(
+    config: NarrowConfig | WideConfig,
+    places: Places,
+    partial: cute.Tensor,
+    rows: Rows,
+    state: Int32,
+    token: int,
+) -> None:
     """The MMAs of as many tokens as `partial` has, from `token` on."""
     stage_chunks, line_chunks = config.token_bytes // CHUNK_BYTES, LINE_BYTES // CHUNK_BYTES
-    later = ring(config, places).stage(turn) * stage_chunks + token * line_chunks
+    later = pipeline(config, places).stage(state) * stage_chunks + token * line_chunks
     wgmma.multiply_registers(E4M3, partial, rows, places.tokens, accumulate=False, chunks_on=later)
 
 
