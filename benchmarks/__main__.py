@@ -1,60 +1,90 @@
-"""Check each contender's result, time it beside the others, and write a table, JSON and a plot."""
+"""Check each contender's result, time it beside its rivals, and write tables and JSON."""
 
 import argparse
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from benchmarks import report
-from benchmarks.harness import Row, Suite, run_case
+from benchmarks.harness.cases import OURS, PEERS, TORCH
+from benchmarks.harness.report import BASELINE, Report
+from benchmarks.harness.runner import run_cases
+from benchmarks.harness.workers import Worker, WorkerError
+from benchmarks.shapes import MODELS, named
 from benchmarks.suites import SUITES
+
+HERE = Path(__file__).resolve().parent
+START_SECONDS = 120
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="suite", help=f"{', '.join(SUITES)} (default: all)")
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path(__file__).parent / "results",
-        metavar="DIR",
-        help="where the reports go (default: benchmarks/results)",
-    )
+    add, names = parser.add_argument, [model.name for model in MODELS]
+    add("suites", nargs="*", metavar="suite", help=f"{', '.join(SUITES)} (default: all)")
+    add("--baseline", type=Path, metavar="PATH", help="another checkout of the library, to compare with")
+    add("--peers", nargs="+", choices=PEERS, default=[], help="peers that compile kernels for each shape")
+    add("--compile", action="store_true", help="also time the models under torch.compile")
+    add("--models", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
+    add("--seconds", type=float, help="each suite's time limit (default: about a minute)")
+    add("--out", type=Path, default=HERE / "results", metavar="DIR", help="default: benchmarks/results")
     arguments = parser.parse_args(argv)
     for name in arguments.suites:
         if name not in SUITES:
             parser.error(f"no suite named {name!r}; choose from {', '.join(SUITES)}")
+    if arguments.baseline and not (arguments.baseline / "gemm_amax").is_dir():
+        parser.error(f"--baseline: {arguments.baseline} has no gemm_amax folder")
     return arguments
 
 
-def run_suite(suite: Suite, device: torch.device) -> list[Row]:
-    rows = []
-    for case in suite.cases(device):
-        size = f", M = {case.m}" if case.m else ""
-        print(f"{suite.name}: {case.name}{size}", file=sys.stderr, flush=True)
-        rows += run_case(case, suite)
-        del case  # Or its tensors would stay while the next case's are made.
-    return rows
+def _run_suites(arguments: argparse.Namespace, workers: Sequence[Worker], report: Report) -> int:
+    """Time that a suite leaves goes to the next."""
+    deadline, faults = 0.0, 0
+    for suite in (SUITES[name] for name in arguments.suites or SUITES):
+        start, results = time.monotonic(), []
+        deadline = max(deadline, start) + (arguments.seconds or suite.seconds)
+        cases = suite.cases(named(*arguments.models), arguments.compile)
+        try:
+            for result in run_cases(cases, workers, deadline):
+                results.append(result)
+                report.add_case(suite.name, result)
+                faults += sum(outcome.fault is not None for outcome in result.outcomes)
+                if sys.stderr.isatty():
+                    print(f"{suite.name}: {len(results)} of {len(cases)}", end="\r", file=sys.stderr)
+        finally:
+            print(report.add_suite(suite.name, suite.title, results), flush=True)
+        print(f"{suite.name} took {time.monotonic() - start:.0f} s.\n", file=sys.stderr, flush=True)
+    return faults
+
+
+def run(arguments: argparse.Namespace, device: torch.device) -> int:
+    """Returns how many times a contender was not timed."""
+    workers = [Worker(HERE.parent, device, (OURS, TORCH))]
+    if arguments.baseline:
+        workers.append(Worker(arguments.baseline, device, (OURS,), BASELINE))
+    if arguments.peers:
+        workers.append(Worker(HERE.parent, device, arguments.peers))
+    try:
+        for worker in workers:
+            worker.send("describe", device)
+        machine, *_ = [worker.receive(time.monotonic() + START_SECONDS) for worker in workers]
+        return _run_suites(arguments, workers, Report(arguments.out, machine))
+    finally:
+        for worker in workers:
+            worker.close()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     if not torch.cuda.is_available():
         sys.exit(f"The benchmarks need a Hopper or Blackwell GPU, and torch {torch.__version__} finds none.")
-    arguments.out.mkdir(parents=True, exist_ok=True)
-
-    device = torch.device("cuda", torch.cuda.current_device())
-    environment = report.describe_environment(device)
-    refused = 0
-    for name in arguments.suites or SUITES:
-        suite = SUITES[name]
-        rows = run_suite(suite, device)
-        print(report.write(suite, rows, environment, arguments.out), flush=True)
-        refused += sum(row.status == "refused" for row in rows)
-    if refused:
-        sys.exit(f"{refused} contender(s) failed or gave a wrong result, and were not timed.")
+    try:
+        faults = run(arguments, torch.device("cuda", 0))
+    except WorkerError as error:
+        sys.exit(f"A worker could not start: {error}.")
+    if faults:
+        sys.exit(f"{faults} timing(s) are missing. The report says why.")
 
 
 if __name__ == "__main__":

@@ -1,57 +1,67 @@
-"""Whole layers from a bfloat16 input at every batch size, summed over a model's four projections."""
+"""`BlockScaledLinear` from a 16-bit input, summed over each dense model's four projections."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
-from benchmarks.harness import Case, Suite
-from benchmarks.linears import Recipe
-from benchmarks.operands import MXFP4, MXFP8, NVFP4
-from benchmarks.peers import CUBLAS_BF16
-from benchmarks.projections import Entry, Humming, Inputs, Projections
-from benchmarks.suites import llama
-from benchmarks.timing import brief_batch_time
+from benchmarks.contenders import floor, humming_layers, products
+from benchmarks.contenders.operands import FORMATS, MXFP4, MXFP8, NVFP4, Format
+from benchmarks.contenders.products import BFLOAT16, Recipe
+from benchmarks.harness.cases import TORCH, Contender, Kind, Suite, Trial, kept
+from benchmarks.shapes import DENSE, Model
 
-MODELS = {  # N×K of QKV, output, gate and up, down
-    "Llama-3-8B": llama.SHAPES,
-    "Qwen2.5-7B": ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944)),
-}
-MS = {
-    "Llama-3-8B": (1, 16, 64, 128, 256, 512, 1024, 2048, 4096),
-    "Qwen2.5-7B": (100, 200, 300, 700, 1500, 3000),
-}
-CONTENDERS: dict[str, Entry] = {
-    "exact MXFP8": Recipe(MXFP8),
-    "exact MXFP4": Recipe(MXFP4),
-    "exact NVFP4": Recipe(NVFP4),
-    "fast MXFP8": Recipe(MXFP8, activations=MXFP8, precision="fast"),
-    "fast MXFP4": Recipe(MXFP4, activations=MXFP8, precision="fast"),
-    "humming MXFP8": Humming(MXFP8),
-    "humming MXFP4": Humming(MXFP4),
-    "humming NVFP4": Humming(NVFP4),
-    "humming-FP8 MXFP4": Humming(MXFP4, fp8=True),
-}
+FEW, SOME, MANY, FAST = (1, 8), (16, 48, 128), (200, 640, 2048), (128, 1024, 4096)
+WITH_HUMMING = (NVFP4, MXFP4)
 
 
-def cases(device: torch.device) -> Iterator[Case]:
-    for model, shapes in MODELS.items():
-        projections = Projections(shapes, MS[model], device)
-        projections.compile_humming(CONTENDERS.values())
-        for m in MS[model]:
-            inputs = Inputs(projections, m)
-            others = [inputs.contender(name, entry) for name, entry in CONTENDERS.items()]
-            yield Case(model, [inputs.cublas_bf16(CUBLAS_BF16), *others], m)
+@kept
+def _humming_layers(
+    model: Model, format: Format, fp8: bool, device: torch.device
+) -> list[list[products.Layer]]:
+    tuned = partial(humming_layers.Tuned, ms=FAST if fp8 else (*FEW, *SOME, *MANY), fp8=fp8)
+    copies = products.rotating(products.weights(model.projections, format, device), tuned)
+    humming_layers.compile_together(copies[0])
+    return copies
+
+
+def _humming(model: Model, m: int, format: Format, fp8: bool, device: torch.device) -> Contender:
+    def make() -> Trial:
+        values = [weight.values for weight in products.weights(model.projections, format, device)]
+        copies = _humming_layers(model, format, fp8, device)
+        return products.on_plain_rows(copies, values, m, humming_layers.tolerance(fp8))
+
+    return Contender(humming_layers.name(format, fp8), make, source=humming_layers.SOURCE)
+
+
+def _exact(model: Model, m: int, device: torch.device) -> Iterator[Contender]:
+    ours = partial(partial, products.linears, model.projections, m, device)
+    for format in FORMATS:
+        rivals = (BFLOAT16, humming_layers.name(format, False), floor.name(format.name))
+        yield Contender(format.name, ours(Recipe(format)), rivals)
+    yield Contender("NVFP4, float16", ours(Recipe(NVFP4), torch.float16), (BFLOAT16, NVFP4.name))
+    yield Contender(BFLOAT16, partial(products.bfloat16, model.projections, m, device), source=TORCH)
+    yield from (_humming(model, m, format, False, device) for format in WITH_HUMMING)
+    if m in FEW:
+        yield floor.contender(NVFP4.name, partial(products.stored_bytes, model.projections, NVFP4), device)
+
+
+def _fast(model: Model, m: int, device: torch.device) -> Iterator[Contender]:
+    for recipe in (Recipe(MXFP4, MXFP8, "fast"), Recipe(MXFP8, MXFP8, "fast")):
+        ours = partial(products.linears, model.projections, m, device, recipe)
+        yield Contender(recipe.name, ours, (BFLOAT16, humming_layers.name(recipe.weights, True)))
+    yield Contender(BFLOAT16, partial(products.bfloat16, model.projections, m, device), source=TORCH)
+    yield _humming(model, m, MXFP4, True, device)
 
 
 SUITE = Suite(
-    name="layers",
-    title=(
-        "GPU time for a model's four projections from a bfloat16 input, from CUDA graphs over rotating "
-        'weights ("fast" quantizes the input to MXFP8)'
-    ),
-    cases=cases,
-    timer=brief_batch_time,
-    baselines=(CUBLAS_BF16,),
-    no_grad=True,
-    sweeps_every_contender=True,
+    "layers",
+    "GPU time for a block's four projections.",
+    seconds=75,
+    kinds=[
+        Kind("1 to 8 rows", _exact, DENSE, FEW),
+        Kind("16 to 128 rows", _exact, DENSE, SOME),
+        Kind("200 to 2048 rows", _exact, DENSE, MANY),
+        Kind("128 to 4096 rows", _fast, DENSE, FAST),
+    ],
 )
