@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 from benchmarks.harness.cases import OURS, PEERS, TORCH
 from benchmarks.harness.report import BASELINE, Report
@@ -42,18 +43,13 @@ def _run_suites(arguments: argparse.Namespace, workers: Sequence[Worker], report
     """Time that a suite leaves goes to the next."""
     deadline, faults = 0.0, 0
     for suite in (SUITES[name] for name in arguments.suites or SUITES):
-        start, results = time.monotonic(), []
+        start = time.monotonic()
         deadline = max(deadline, start) + (arguments.seconds or suite.seconds)
         cases = suite.cases(named(*arguments.models), arguments.compile)
-        try:
-            for result in run_cases(cases, workers, deadline):
-                results.append(result)
-                report.add_case(suite.name, result)
-                faults += sum(outcome.fault is not None for outcome in result.outcomes)
-                if sys.stderr.isatty():
-                    print(f"{suite.name}: {len(results)} of {len(cases)}", end="\r", file=sys.stderr)
-        finally:
-            print(report.add_suite(suite.name, suite.title, results), flush=True)
+        for result in tqdm(run_cases(cases, workers, deadline), suite.name, len(cases), disable=None):
+            report.add(suite.name, suite.title, result)
+            faults += sum(outcome.fault is not None for outcome in result.outcomes)
+        print(report.texts.get(suite.name, f"{suite.name} has none of these models."), flush=True)
         print(f"{suite.name} took {time.monotonic() - start:.0f} s.\n", file=sys.stderr, flush=True)
     return faults
 

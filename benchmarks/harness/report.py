@@ -119,37 +119,37 @@ def _spread(samples: Sequence[float]) -> float:
     return (upper - lower) / median
 
 
-def markdown(title: str, results: Sequence[Result], card: str) -> str:
-    parts = [title, *(_table(rival, rows) for rival, rows in summarize(results).items())]
+def _remarks(results: Sequence[Result], card: str) -> Iterator[str]:
     outcomes = [(result.kind, outcome) for result in results for outcome in result.outcomes]
     if spreads := [_spread(outcome.samples_us) for _, outcome in outcomes if outcome.samples_us]:
         typical, most = statistics.median(spreads), max(spreads)
-        parts.append(f"{card}. The interquartile range is typically {typical:.1%}, and at most {most:.0%}.")
+        yield f"On an {card}, the interquartile range was typically {typical:.1%}, and at most {most:.0%}."
     faults = Counter((kind, each.contender, each.fault) for kind, each in outcomes if each.fault)
     if lines := [f"- {kind}: {name}, in {n} case(s): {fault}" for (kind, name, fault), n in faults.items()]:
-        parts += ["Not timed:", "\n".join(lines)]
-    return "\n\n".join(parts) + "\n"
+        yield "\n".join(["Not timed:", "", *lines])
 
 
 class Report:
-    """results.md and results.json have the suites so far, and cases.jsonl gets each case as it ends."""
+    """results.md and results.json have the tables so far, and cases.jsonl has every sample."""
 
     def __init__(self, folder: Path, machine: Mapping[str, str]) -> None:
         self._folder, self._machine = folder, machine
-        self._texts: list[str] = []
+        self._results: dict[str, list[Result]] = defaultdict(list)
         self._summaries: dict[str, object] = {}
+        self.texts: dict[str, str] = {}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "cases.jsonl").write_text("")
 
-    def add_case(self, suite: str, result: Result) -> None:
+    def add(self, suite: str, title: str, result: Result) -> None:
+        """Writes all three, so that a run that is killed loses one case at most."""
         with (self._folder / "cases.jsonl").open("a") as file:
             print(json.dumps({"suite": suite, **dataclasses.asdict(result)}), file=file)
-
-    def add_suite(self, suite: str, title: str, results: Sequence[Result]) -> str:
-        self._texts.append(markdown(f"## `{suite}`\n\n{title}", results, self._machine["card"]))
-        self._summaries[suite] = summarize(results)
+        results = self._results[suite]
+        results.append(result)
+        self._summaries[suite] = tables = summarize(results)
+        parts = [f"## `{suite}`", title, *(_table(rival, rows) for rival, rows in tables.items())]
+        self.texts[suite] = "\n\n".join([*parts, *_remarks(results, self._machine["card"])]) + "\n"
         heading = ", ".join(f"{key} {value}" for key, value in self._machine.items()) + "\n"
-        (self._folder / "results.md").write_text("\n".join([heading, *self._texts]), encoding="utf-8")
+        (self._folder / "results.md").write_text("\n".join([heading, *self.texts.values()]), encoding="utf-8")
         content = {"machine": self._machine, "suites": self._summaries}
         (self._folder / "results.json").write_text(json.dumps(content, indent=1, default=dataclasses.asdict))
-        return self._texts[-1]

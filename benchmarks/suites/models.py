@@ -58,7 +58,7 @@ _compiled = partial(Kind, models=MODELS, compiles=True, optional=True)
 SUITE = Suite(
     "models",
     "Time for one of a decoder's blocks. Memory is their weights and the most that a pass allocates.",
-    seconds=45,
+    seconds=55,
     kinds=[
         Kind("A token, from a graph", partial(_contenders, graph=True), MODELS, (1,)),
         Kind("A token, eager", _contenders, MODELS, (1,), wall_time),

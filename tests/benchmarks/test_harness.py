@@ -70,7 +70,8 @@ def test_the_report_has_geometric_means_worst_cases_and_faults(tmp_path):
         return Result("few", model, 8, outcomes, seconds=1.0)
 
     report = Report(tmp_path, {"card": "Some card"})
-    report.add_suite("some", "A title.", [result("A", 1, 8, 1), result("B", 4, 2, 16)])
+    for each in (result("A", 1, 8, 1), result("B", 4, 2, 16)):
+        report.add("some", "A title.", each)
     text = (tmp_path / "results.md").read_text(encoding="utf-8")
     assert "Speed over peer |" in text
     assert "| few | ours | 2 | 2.0 | 2.00 | 0.50 | B at 8 |" in text
