@@ -3,13 +3,13 @@ import sys
 import pytest
 import torch
 
-pytest.register_assert_rewrite("tests.cases")
+pytest.register_assert_rewrite("tests.support.cases")
 
 # The CPU cases are small. On a busy machine, threads that wait for each other make them several times slower.
 torch.set_num_threads(1)
 
 from gemm_amax._api import batching  # noqa: E402
-from tests.calls import LARGE_KERNELS, preferring  # noqa: E402
+from tests.support.calls import LARGE_KERNELS, preferring  # noqa: E402
 
 
 def pytest_addoption(parser):

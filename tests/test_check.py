@@ -11,7 +11,7 @@ from gemm_amax._check import report
 from gemm_amax._check.cases import CASES, Case
 from gemm_amax._core.problem import GemmProblem
 from gemm_amax._routes.reference import product
-from tests.calls import python
+from tests.support.calls import python
 
 
 def test_it_passes_and_names_every_route(device):

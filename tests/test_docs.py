@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.calls import ROOT
+from tests.support.calls import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

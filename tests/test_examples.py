@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.calls import ROOT, python
+from tests.support.calls import ROOT, python
 
 LANGUAGE_MODEL, FINE_TUNE = (ROOT / "examples" / name for name in ("language_model.py", "fine_tune.py"))
 OFFLINE = sorted(set((ROOT / "examples").glob("*.py")) - {LANGUAGE_MODEL, FINE_TUNE})

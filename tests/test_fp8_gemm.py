@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from gemm_amax.fp8_gemm import matmul_fp8, quantize_weight
-from tests import oracle
-from tests.cases import assert_identical, bits
-from tests.oracle import E4M3
-from tests.quantized import FLOATS, assert_same_bits, label, normal, to_float32, varied
+from tests.support import oracle
+from tests.support.cases import assert_identical, bits
+from tests.support.oracle import E4M3
+from tests.support.quantized import FLOATS, assert_same_bits, label, normal, to_float32, varied
 
 pytestmark = pytest.mark.every_route
 

@@ -3,7 +3,7 @@
 import pytest
 from packaging.version import Version
 
-from tests.calls import ROOT, python
+from tests.support.calls import ROOT, python
 
 
 def test_kernels_is_a_source_root_and_not_a_package():
@@ -14,7 +14,7 @@ def test_import_loads_no_compiler_and_starts_no_cuda(device):
     script = """
 import sys, torch, gemm_amax
 print(bool({"cutlass", "transformers"} & set(sys.modules)), torch.cuda.is_initialized())
-from tests.cases import Case
+from tests.support.cases import Case
 gemm_amax.gemm_amax_wrapper(*Case().build("cpu").inputs)
 print(bool({"cutlass", "transformers"} & set(sys.modules)), torch.cuda.is_initialized())
 """

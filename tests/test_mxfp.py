@@ -7,10 +7,10 @@ import torch
 
 from gemm_amax import mxfp
 from gemm_amax.mxfp import DequantScaleRoundingMode
-from tests import quantized
-from tests.cases import assert_identical, bits
-from tests.oracle import E4M3, E5M2
-from tests.quantized import FLOATS, assert_same_bits, every_finite, label, varied
+from tests.support import quantized
+from tests.support.cases import assert_identical, bits
+from tests.support.oracle import E4M3, E5M2
+from tests.support.quantized import FLOATS, assert_same_bits, every_finite, label, varied
 
 UP, DOWN = DequantScaleRoundingMode.ROUND_UP, DequantScaleRoundingMode.ROUND_DOWN
 FORMAT_OF = {E4M3: "mxfp8", E5M2: "mxfp8_e5m2", torch.uint8: "mxfp4"}

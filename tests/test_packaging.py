@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.calls import ROOT, python
+from tests.support.calls import ROOT, python
 
 PACKAGES = {"api_base", "gemm_amax", "gemm_amax_kernels"}
 RUN_EXAMPLE = f"""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.calls import python
+from tests.support.calls import python
 
 TESTS = """
 import pytest

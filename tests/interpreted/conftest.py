@@ -4,8 +4,8 @@ import zlib
 import pytest
 import torch
 
-from tests.calls import forget_plans
 from tests.interpreted.harness import StandIn
+from tests.support.calls import forget_plans
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from cutlass import Constexpr, Float32
 from cutlass.base_dsl.compiler import DumpDir
 
 from tests.interpreted.harness import Library, memory_of
-from tests.oracle import E2M1, E4M3, E5M2, E8M0
+from tests.support.oracle import E2M1, E4M3, E5M2, E8M0
 
 TYPES = {
     torch.uint8: cutlass.Uint8,

@@ -7,8 +7,8 @@ misreading of the ISA that the interpreter had in common with our kernel would s
 import pytest
 import torch
 
-from tests.cases import Case
-from tests.quantized import exact_operands, product
+from tests.support.cases import Case
+from tests.support.quantized import exact_operands, product
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]

@@ -4,14 +4,14 @@
 
 import pytest
 
-from tests.test_faults import (
+from tests.api.test_faults import (
     test_a_nan_is_not_lost_in_the_reduction,
     test_another_k_at_execute_with_the_old_scales,
     test_offsets_beyond_32_bits,
     test_packed_output,
     test_uint8_is_checked_as_fp4,
 )
-from tests.test_numbers import (
+from tests.api.test_numbers import (
     test_a_new_nan_replaces_an_old_inf,
     test_amax_accumulates_over_calls,
     test_amax_finds_one_negative_peak,
@@ -27,7 +27,7 @@ from tests.test_numbers import (
     test_scale_byte_zero_is_not_zero,
     test_subnormal_results_survive,
 )
-from tests.test_operator import (
+from tests.api.test_operator import (
     test_batches_interleaved_with_rows,
     test_one_tensor_as_both_operands,
     test_operand_broadcast_along_l,

@@ -8,10 +8,10 @@ import torch
 
 from gemm_amax import GemmAmaxSm100, capabilities, gemm
 from gemm_amax._routes import dequantizing
-from tests import test_numbers
-from tests.calls import only_route, run
-from tests.cases import Case, random_case
-from tests.quantized import (
+from tests.api import test_numbers
+from tests.support.calls import only_route, run
+from tests.support.cases import Case, random_case
+from tests.support.quantized import (
     as_argument,
     check_result,
     exact_operands,

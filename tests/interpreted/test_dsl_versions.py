@@ -17,8 +17,8 @@ from api_base.kernel import KernelConfig
 from gemm_amax._build import all_kernels
 from gemm_amax._check.cases import CASES, Case
 from gemm_amax._check.trial import _error
-from tests.calls import preferring
 from tests.interpreted.harness import Library, library, memory_of
+from tests.support.calls import preferring
 from tools.fingerprint.cubin import Cubin
 from tools.ptx_interpreter.runtime import LAUNCH, with_stand_in
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gemm_amax import gemm, quantize
-from tests import quantized
-from tests.cases import assert_identical
-from tests.quantized import (
+from tests.support import quantized
+from tests.support.cases import assert_identical
+from tests.support.quantized import (
     as_argument,
     check_result,
     exact_operand,

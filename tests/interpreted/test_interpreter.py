@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests import oracle
+from tests.support import oracle
 from tools.ptx_interpreter import Fault, GlobalMemory, Kind, Launch, descriptors, floats, parse, run
 from tools.ptx_interpreter.tensor_map import TensorMap
 

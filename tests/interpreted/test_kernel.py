@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from gemm_amax import GemmAmax, GemmAmaxSm100, gemm_amax_wrapper, gemm_amax_wrapper_sm100
-from tests import test_faults, test_numbers
-from tests.calls import run, wrap
-from tests.cases import FORMATS, TILES_AND_CLUSTERS, Case, bits, input_majors, outputs, random_case
-from tests.oracle import E2M1, E4M3, E5M2
+from tests.api import test_faults, test_numbers
+from tests.support.calls import run, wrap
+from tests.support.cases import FORMATS, TILES_AND_CLUSTERS, Case, bits, input_majors, outputs, random_case
+from tests.support.oracle import E2M1, E4M3, E5M2
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]

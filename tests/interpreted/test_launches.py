@@ -3,9 +3,9 @@
 import pytest
 
 from gemm_amax import GemmAmaxSm100
-from tests.calls import compiled
-from tests.cases import Case
 from tests.interpreted.harness import library
+from tests.support.calls import compiled
+from tests.support.cases import Case
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 

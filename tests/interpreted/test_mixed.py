@@ -9,7 +9,7 @@ from gemm_amax import gemm
 from gemm_amax._routes import tcgen05
 from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
 from tests.interpreted.edits import editing, replace
-from tests.quantized import check_result, exact_operands, label, normal, product
+from tests.support.quantized import check_result, exact_operands, label, normal, product
 from tools.ptx_interpreter import Fault, Kind
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gemm_amax import GemmAmaxSm100
-from tests.calls import run
-from tests.cases import Case
 from tests.interpreted.edits import WAIT, drop, drop_wait, editing, replace, splice, waits_before
+from tests.support.calls import run
+from tests.support.cases import Case
 from tools.ptx_interpreter import Fault, Kind
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import test_routing as routing
+from tests.api import test_routing as routing
 from tests.interpreted.edits import drop, editing
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 

@@ -10,12 +10,12 @@ from api_base.device import Device
 from gemm_amax import GemmAmax, gemm
 from gemm_amax._routes import tcgen05
 from gemm_amax.nn import BlockScaledLinear
-from tests import test_numbers
-from tests.calls import only_route, run
-from tests.cases import Case
+from tests.api import test_numbers
 from tests.interpreted.edits import drop, drop_wait, editing, replace
-from tests.oracle import E2M1
-from tests.quantized import check_result, exact_operands, label, normal, product, with_global_scales
+from tests.support.calls import only_route, run
+from tests.support.cases import Case
+from tests.support.oracle import E2M1
+from tests.support.quantized import check_result, exact_operands, label, normal, product, with_global_scales
 from tools.ptx_interpreter import Fault, Kind
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gemm_amax import grouped_gemm
-from tests.calls import only_route
-from tests.quantized import FAST_BOUND, Plain, check_within, product, with_blocks_of_zeros
+from tests.support.calls import only_route
+from tests.support.quantized import FAST_BOUND, Plain, check_within, product, with_blocks_of_zeros
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 

@@ -1,0 +1,271 @@
+"""Tile choices and schedules, and which kernels they ask the cache for."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from api_base import cache, device, gate
+from api_base.kernel import Kernel
+from api_base.launches import Launches
+from api_base.occupancy import resident_clusters
+from gemm_amax import GemmAmax, _routes, capabilities, gemm, grouped_gemm, quantize, stack
+from gemm_amax._api.product import for_a_layer
+from gemm_amax._api.quantizers import empty_parts, part_shapes
+from gemm_amax._build import ARCHS, all_kernels
+from gemm_amax._core import cost
+from gemm_amax._core.formats import PARTNERS
+from gemm_amax._core.plan import InPyTorch
+from gemm_amax._core.problem import Amax, Epilogue, GemmProblem, Grouping, Operand, ProductStrides, Tiling
+from gemm_amax._routes import dense, static, tcgen05
+from gemm_amax._routes.table import kinds
+from gemm_amax.fp8_gemm import matmul_fp8
+from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
+from gemm_amax_kernels.config.arguments import Sizes, Strides
+from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP8
+from tests.support.calls import compiled, forget_plans
+from tests.support.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
+
+
+@pytest.fixture
+def configs(monkeypatch):
+    """The kernels that get loaded. None is built, and none runs."""
+    loaded = set()
+    monkeypatch.setattr(cache, "load", lambda config, arch: loaded.add(config) or Kernel(0, 0, 0))
+    for plan in (Launches, InPyTorch):
+        monkeypatch.setattr(plan, "run", lambda *arguments: None)
+    forget_plans()
+    yield loaded
+    forget_plans()
+
+
+@pytest.fixture(params=ARCHS)
+def loaded(request, configs, monkeypatch):
+    """Those kernels when CPU tensors are taken for a GPU's, and its architecture."""
+    monkeypatch.setattr(device, "inspect", lambda where: device.Device(request.param, "a stand-in", 132))
+    return configs, request.param
+
+
+def test_a_new_m_never_needs_another_kernel(loaded):
+    configs, _ = loaded
+    compiled(Case(m=1, n=4096, k=32).build("cpu"))
+    first = set(configs)
+    for m in [*range(2, 301), 1024, 4096]:
+        compiled(Case(m=m, n=256 if m < 301 else 4096, k=32).build("cpu"))
+    assert configs == first
+    assert len(first) <= 14
+
+
+def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
+    configs, arch = loaded
+    for case in support_table(m=16, n=32, k=32):
+        problem = case.build("cpu")
+        for tile, cluster in [(None, None), *dict(TILES_AND_CLUSTERS).items()]:
+            compiled(problem, mma_tiler_mn=tile, cluster_shape_mn=cluster)
+    for format, dtype in itertools.product(FORMATS, (torch.float32, torch.float16, torch.bfloat16)):
+        x = torch.ones(32, 32, dtype=dtype)
+        q = quantize(x, format)
+        if q.global_scale is not None:
+            q.global_scale.fill_(1)  # No kernel has run, and a layer checks it.
+        quantize(x.T, format).dequantize(dtype)
+        for view in (x, x.T):
+            quantize(view, format, per_row=True)
+        for activations, precision in itertools.product(PARTNERS[format], ("exact", "fast")):
+            BlockScaledLinear(q, activations=activations, precision=precision)(x)
+            gemm(quantize(x, activations), q)
+            tokens, weights = (quantize(torch.ones(64, 128), each) for each in (activations, format))
+            gemm(tokens, weights, activation="relu", precision=precision)
+            grouped_gemm(tokens, stack([weights]), torch.tensor([64]).int(), precision=precision)
+        for out_dtype, activations in itertools.product(UNPACKED_OUTPUTS, PARTNERS[format]):
+            gemm(quantize(x, activations), q, out_dtype=out_dtype, precision="fast")
+        if dtype != torch.float32:
+            gemm(x, q)
+            gemm(x, q, activation="relu")
+            for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
+                matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
+    experts = quantize(torch.ones(2, 32, 32), "mxfp8")
+    layer = BlockScaledExperts(experts, experts, activation="relu")
+    for dtype in (torch.float16, torch.bfloat16):
+        layer(x.to(dtype), torch.zeros(32, 1).long(), torch.ones(32, 1))
+    assert configs == set(all_kernels(arch))
+
+
+@pytest.mark.parametrize(
+    ("m", "precision", "kernel"),
+    [
+        (1, "exact", "narrow_mxfp8_e4m3_bf16_8"),
+        (1, "fast", "narrow_mxfp8_e4m3_bf16_8"),
+        (64, "exact", "narrow_mxfp8_e4m3_bf16_64"),
+        (512, "exact", "wide_mxfp8_e4m3_bf16_256"),
+        (300, "fast", "wide_mxfp8_e4m3_e4m3_160"),
+        (4096, "fast", "dense_e4m3_128x256_bf16"),
+    ],
+)
+def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
+    operand, strides = Operand(E4M3, MXFP8), ProductStrides(*[Strides(8192, 0)] * 3)
+    problem = GemmProblem(
+        Sizes(m, 8192, 8192, 1), strides, operand, operand, Epilogue(BF16, Amax.FRESH), precision == "fast"
+    )
+    plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
+    assert plan.launches[-1][0].name == kernel
+
+
+@pytest.mark.parametrize(
+    ("experts", "each", "k", "kernel"),
+    [
+        (128, 2, 768, "grouped_narrow_mxfp4_e2m1_bf16_8"),
+        (128, 16, 768, "grouped_narrow_mxfp4_e2m1_e4m3_64"),
+        (128, 16, 4096, "grouped_narrow_mxfp4_e2m1_e4m3_64"),
+        (8, 16, 4096, "grouped_narrow_mxfp4_e2m1_e4m3_64_paired"),
+        (128, 48, 768, "grouped_narrow_mxfp4_e2m1_e4m3_64"),
+        (128, 256, 768, "grouped_wide_mxfp4_e2m1_e4m3_288"),
+    ],
+)
+def test_the_kernel_of_fast_groups_follows_their_sizes(configs, experts, each, k, kernel):
+    assert kernel_of_fast_groups(Sizes(experts * each, 2048, k, experts)) == kernel
+
+
+@pytest.mark.parametrize(
+    ("format", "memory_rate", "has_two_consumer_groups"),
+    [("mxfp4", 3.35e6, True), ("mxfp4", 4.8e6, False), ("mxfp8", 4.8e6, True), ("mxfp8", 0, False)],
+)
+def test_fast_groups_that_wait_for_memory_get_two_consumer_groups(
+    configs, format, memory_rate, has_two_consumer_groups
+):
+    """gpt-oss's first product at 256 tokens, on an H100, an H200 and a card that names no rate."""
+    kernel = kernel_of_fast_groups(Sizes(1024, 5760, 2880, 32), format, memory_rate)
+    assert kernel.endswith("e4m3_64_paired" if has_two_consumer_groups else "e4m3_64")
+
+
+@pytest.mark.parametrize(("n", "k"), [(1536, 2048), (2048, 768), (1536, 2304)])
+def test_rows_of_whole_fetches_keep_two_ctas_where_memory_is_slow(configs, n, k):
+    assert kernel_of_fast_groups(Sizes(2048, n, k, 128), memory_rate=3.35e6).endswith("e4m3_64")
+
+
+def kernel_of_fast_groups(sizes, format="mxfp4", memory_rate=0):
+    a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS[format])
+    lines = (sizes.k, sizes.k * b.number.bits // 8, 2 * sizes.n)
+    kind = (a, b, Epilogue(BF16, Amax.FRESH), True, False, Grouping())
+    problem = GemmProblem(sizes, ProductStrides(*(Strides(line, 0) for line in lines)), *kind)
+    plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132, memory_rate=memory_rate))
+    return plan.launches[-1][0].name
+
+
+@pytest.mark.gpu
+def test_the_memory_rate_is_that_of_a_graphics_card():
+    """From 100 GB/s to 30 TB/s, which a wrong attribute or unit would miss."""
+    assert 1e5 < device.inspect(torch.device("cuda", 0)).memory_rate < 3e7
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize(("activations", "fast"), [(None, False), ("mxfp8", False), ("mxfp8", True)])
+@pytest.mark.parametrize("m", [1, 128, 1024, 16384])
+def test_a_layers_workspace_does_not_grow_with_its_weight(configs, monkeypatch, format, activations, fast, m):
+    monkeypatch.setattr(device, "inspect", lambda where: device.Device("sm_90a", "a stand-in", 132))
+    x = torch.empty(m, 4096, dtype=torch.bfloat16, device="meta")
+    for n in (4096, 128256, 1000000):
+        parts = empty_parts(x, part_shapes((n, 4096), FORMATS[format]))[:2]
+        signature = (*map(gate.describe_sample, (x, *parts)), None, None)
+        plan = for_a_layer(signature, format, activations, fast).plan
+        assert plan.workspace_bytes <= x.nbytes + (65 if fast and m > 1024 else 17) * 2**20
+
+
+def test_row_counts_with_as_many_tiles_share_a_plan(configs, monkeypatch):
+    monkeypatch.setattr(device, "inspect", lambda where: device.Device("sm_90a", "a stand-in", 132))
+    x = torch.empty(4096, 1024, dtype=torch.bfloat16, device="meta")
+    parts = empty_parts(x, part_shapes((1024, 1024), FORMATS["mxfp4"]))[:2]
+    plans = set()
+    for m in range(1, len(x) + 1):
+        bound = _routes.bound_of_rows(m)
+        assert all(m <= bound and -m // tile == -bound // tile for tile in (128, 160, 208, 256))
+        signature = (*map(gate.describe_sample, (x[:m], *parts)), None, None)
+        plans.add(for_a_layer(signature, "mxfp4", None, False).plan)
+    assert len(plans) < 100
+
+
+def dense_tiling(sizes, request):
+    """The tile and the cluster that Hopper's dense kernel gets."""
+    operand, gpu = Operand(E4M3, MXFP8), device.Device("sm_90a", "a stand-in", 132)
+    problem = GemmProblem(sizes, None, operand, operand, Epilogue(BF16, Amax.MERGED), tiling=request)
+    best = min(dense.candidates(problem), key=lambda candidate: candidate.cost(problem, gpu).time)
+    return (128, best.tile), best.cost(problem, gpu).options[0].schedule
+
+
+def test_the_table_of_costs_has_exactly_the_rows_that_candidates_ask_for(monkeypatch):
+    asked, honest = set(), cost.microseconds
+
+    def noting(efforts, gpu):
+        asked.update(effort.row for effort in efforts)
+        return honest(efforts, gpu)
+
+    monkeypatch.setattr(cost, "microseconds", noting)
+    products = [kind for kind in kinds() if isinstance(kind, GemmProblem) and kind.tiling == Tiling()]
+    for arch, kind, k in itertools.product(("sm_90a", "sm_100a"), products, (2880, 4096)):
+        gpu = device.Device(arch, "a stand-in whose costs are not cached", 132)
+        problem = kind._replace(sizes=Sizes(8, 4096, k, 1), strides=ProductStrides(*[Strides(k, 0)] * 3))
+        for candidate in _routes.candidates(arch, kind):
+            candidate.cost(problem, gpu)
+    assert asked == set(cost.CONSTANTS)
+
+
+def test_a_schedule_covers_c_and_has_no_spare_patch():
+    rng = random.Random(0)
+    for _ in range(500):
+        sizes = Sizes(*(rng.randint(1, 10 ** rng.randint(1, 5)) for _ in "mnk"), rng.randint(1, 4))
+        request = Tiling(*rng.choice([(None, None), *TILES_AND_CLUSTERS]))
+        tile, cluster = dense_tiling(sizes, request)
+        plan = static.schedule(sizes, tile, cluster, 66)
+        for size, count, side, ctas in zip(
+            sizes, (plan.cluster_tiles_m, plan.cluster_tiles_n), tile, cluster, strict=False
+        ):
+            assert (count - 1) * side * ctas < size <= count * side * ctas
+        assert 1 <= plan.clusters <= min(66, plan.cluster_tiles)
+        assert cluster[0] * cluster[1] <= 2
+
+
+@pytest.mark.parametrize(("side", "tile"), [(8192, (128, 256)), (4096, (128, 256)), (1024, (128, 128))])
+def test_hopper_takes_the_wide_tile_once_it_fills_the_gpu(side, tile):
+    assert dense_tiling(Sizes(side, side, side, 1), Tiling()) == (tile, (2, 1))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "message"),
+    [
+        (device.Device("sm_80a", "NVIDIA A100", 108), r"NVIDIA A100 \(sm_80\)"),
+        (device.Device("sm_90a", "NVIDIA H100", 132, can_load_kernels=False), r"CUDA 12\.8 or later"),
+    ],
+)
+def test_an_unsupported_gpu_is_refused_and_reported(monkeypatch, gpu, message):
+    monkeypatch.setattr(device, "inspect", lambda where: gpu)
+    with pytest.raises(RuntimeError, match=message):
+        GemmAmax(*Case().build("cpu").tensors).check_support()
+    assert set(capabilities("cpu").formats.values()) == {"unsupported"}
+
+
+def test_capabilities_of_the_cpu_and_of_a_gpu_that_is_not_there():
+    assert (capabilities("cpu").backend, capabilities("cpu").formats["nvfp4"]) == ("reference", "decoded")
+    with pytest.raises(RuntimeError, match="there is no cuda"):
+        capabilities(torch.cuda.device_count())
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "asked", "expected"),
+    [
+        (8192, 8192, Tiling(), ((256, 256), (2, 1))),
+        (256, 8192, Tiling(), ((256, 128), (2, 1))),
+        (128, 8192, Tiling(), ((128, 128), (1, 1))),
+        (8192, 8192, Tiling(cluster=(1, 4)), ((128, 128), (1, 4))),
+        (1, 8, Tiling(tile=(256, 256)), ((256, 256), (2, 1))),
+        (1, 8, Tiling((128, 256), (4, 2)), ((128, 256), (4, 2))),
+    ],
+)
+def test_blackwell_follows_a_request_and_completes_it(m, n, asked, expected):
+    assert tcgen05.choose_tiling(Sizes(m, n, 4096, 1), asked) == expected
+
+
+@pytest.mark.gpu
+def test_the_driver_counts_resident_clusters():
+    gpu = device.inspect(torch.device("cuda", 0))
+    for cluster in [(2, 2), (4, 2), (4, 4)]:
+        assert gpu.sm_count // 2 < resident_clusters(gpu, cluster) * cluster[0] * cluster[1] <= gpu.sm_count
