@@ -5,7 +5,7 @@ from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, E5M2, F16, F32, M
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.schedulers import Scheduler
 from gemm_amax_kernels.config.tcgen05 import Tcgen05Config
-from tools.proof.case import Case, RaggedCase, SplitCase
+from tools.proof.case import Case, GroupedCase, SplitCase
 
 
 def case(blocking, output, tile, mnk, l=1, majors="kk", **options):
@@ -62,8 +62,8 @@ WITHOUT_C = {
     "wrapping_ring_of_a_pair": wrapping(MXFP8, BF16, (256, 256), (256, 256), cluster=(2, 1)),
     "four_splits_of_two_tiles": SplitCase(swapped(NVFP4, 128), Sizes(19, 136, 1280, 1), splits=4),
     # The reference has no groups. An idle expert, one that starts inside an atom, and unused rows.
-    "groups": RaggedCase(grouped(NVFP4, 128, 128), Sizes(9, 96, 256, 3), ends=(3, 3, 7), clusters=2),
-    "groups_on_a_pair_with_a_gate_and_scales": RaggedCase(
+    "groups": GroupedCase(grouped(NVFP4, 128, 128), Sizes(9, 96, 256, 3), ends=(3, 3, 7), clusters=2),
+    "groups_on_a_pair_with_a_gate_and_scales": GroupedCase(
         grouped(MXFP8, 256, 256), Sizes(135, 192, 128, 2), ends=(130, 134), finishes=True
     ),
 }

@@ -64,7 +64,7 @@ class Case:
 
     @property
     def table(self) -> list[list[int]]:
-        """Of ragged groups' tiles. It steers the kernel, so the proof needs its contents."""
+        """Of the groups' tiles. It steers the kernel, so the proof needs its contents."""
         return []
 
     @property
@@ -110,7 +110,7 @@ class SplitCase(Case):
 
 
 @dataclass(frozen=True)
-class RaggedCase(Case):
+class GroupedCase(Case):
     """With a bias. With `finishes`, there is a gate too, and C is MXFP8."""
 
     ends: tuple[int, ...] = ()
