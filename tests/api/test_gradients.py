@@ -187,7 +187,9 @@ def test_the_operator_and_its_wrapper(case, device):
     for c, amax in (wrap(problem), (problem.c, problem.amax)):
         problem.check_result(c.detach(), amax.detach())
         for result in (c, amax):
-            with refused():
+            # On a GPU torch refuses first, as it cannot fill a gradient of float4.
+            is_float4 = result.is_cuda and problem.c.dtype == torch.float4_e2m1fn_x2
+            with pytest.raises(NotImplementedError, match="derivative|Float4") if is_float4 else refused():
                 result.backward(result.detach())
 
 

@@ -186,7 +186,7 @@ def test_a_layer(blackwell, format, activations):
     with torch.no_grad():
         layers.assert_close(layer(*call), layers.reference(layer, *call))
     names = [config.name.split("_")[0] for config in blackwell.configs]
-    inner = [*["ragged"] * 3, *["quantize"] * (activations == "nvfp4"), *["ragged"] * 3]
+    inner = [*["grouped"] * 3, *["quantize"] * (activations == "nvfp4"), *["grouped"] * 3]
     assert names == ["routing", "quantize", *inner, "routing"]
     assert sum(isinstance(config, Tcgen05Config) for config in blackwell.configs) == 2
 

@@ -15,6 +15,7 @@ from tools.proof.case import Case
 
 ARCH = "sm_100a"
 _CLUSTER_DIMENSION = 4  # cudaLaunchAttributeClusterDimension
+_STREAM = 0  # the default one
 _Dim3 = ctypes.c_uint32 * 3
 
 
@@ -93,6 +94,6 @@ def record(case: Case, folder: Path) -> Launch:
     ctypes.CDLL(tvm_ffi.libinfo.find_libtvm_ffi(), ctypes.RTLD_GLOBAL)
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(library), "on_launch")
     hook.value = ctypes.cast(on_launch, ctypes.c_void_p).value
-    tvm_ffi.load_module(library)["with_pointers"](*case.launch_arguments())
+    tvm_ffi.load_module(library)["with_pointers"](*case.launch_arguments(), _STREAM)
     (launch,) = launches
     return launch

@@ -10,9 +10,11 @@ from gemm_amax._core import formats, layouts
 from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
 from gemm_amax._core.route import REFERENCE, Untimed
+from gemm_amax_kernels.config.arguments import ScaleRule
 from gemm_amax_kernels.config.formats import (
     E2M1,
     E4M3,
+    E5M2,
     E8M0,
     K_GRANULE,
     SMALLEST_E4M3_SCALE,
@@ -24,6 +26,12 @@ from gemm_amax_kernels.config.formats import (
 )
 
 _MANTISSA_BITS = 23
+# torch 2.11 cannot trace the methods of an enum.
+_RULES = {
+    (rounding.name, each.name): ScaleRule.of(rounding, each)
+    for rounding in Rounding
+    for each in (E4M3, E5M2, E2M1)
+}
 
 
 def _divide(values: torch.Tensor, divisor: float) -> torch.Tensor:
@@ -40,9 +48,10 @@ def power_of_two(
     largest: torch.Tensor, element: Number, rounding: Rounding
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The scale bytes, and the factors that the values are multiplied by."""
-    exponent = ((largest.view(torch.int32) + rounding.offset(element)) >> _MANTISSA_BITS).clamp(min=0)
-    exponent = exponent.masked_fill(largest <= rounding.largest_for_byte_zero(element), 0)
-    exponent = exponent.masked_fill(largest.isinf(), rounding.infinity_byte(element))
+    rule = _RULES[rounding.name, element.name]
+    exponent = ((largest.view(torch.int32) + rule.offset) >> _MANTISSA_BITS).clamp(min=0)
+    exponent = exponent.masked_fill(largest <= rule.largest_for_byte_zero, 0)
+    exponent = exponent.masked_fill(largest.isinf(), rule.infinity_byte)
     codes = exponent.masked_fill(largest.isnan(), 255).to(torch.uint8)
     return codes, 1 / formats.widen(codes, E8M0, torch.float32)
 
