@@ -58,7 +58,6 @@ TABLE: dict[str, tuple[float, ...]] = {
     "dense 256": (2, 2, 0, 1.2288, 0, 0, 0, 0),
     "dense 128": (2, 1.16, 0, 0.712704, 0, 0, 0, 0),
     "dense fast 256": (2, 2, 0, 0.768, 0, 0, 0, 0),
-    "dense fast one pass 256": (2, 2, 0, 0.768, 0, 0, 0, 0),
     "grouped narrow 8": (3, 0.4, 0.008, 0.34, 0, 0, 0, 0),
     "grouped narrow 8, refetching": (3, 0.4, 0.008, 0.3604, 0, 0, 0, 0),
     "grouped narrow 16": (3, 0.4, 0.008, 0.38, 0, 0, 0, 0),

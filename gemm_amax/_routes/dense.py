@@ -1,12 +1,13 @@
 """The route that rewrites B too: passes decode or fold both operands into the workspace, for a plain GEMM."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
-from api_base.launches import WORKSPACE, Launch, Launches
+from api_base.launches import WORKSPACE, Launches
 from api_base.occupancy import resident_clusters
 from api_base.tensors import padded_line
 from gemm_amax._core import cost, layouts
@@ -21,7 +22,7 @@ from gemm_amax_kernels.config.dense import BF16_BYTES, DenseConfig
 from gemm_amax_kernels.config.formats import BF16, E4M3, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.passes import NO_TILES, DecodeConfig
-from gemm_amax_kernels.config.rows import NATURAL_ORDER, BothConfig, RowsArguments, RowsConfig, RowsOutput
+from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsArguments, RowsConfig, RowsOutput
 from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights
 
 SLAB_BYTES = 64 * 2**20  # of folded weights at a time, if the problem is frugal
@@ -42,18 +43,10 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
             Decoded("dense", each, DenseConfig(output, each), DecodeConfig(kind.blocking)) for each in widths
         )
     if E4M3 in operands.mma_types(kind) and not kind.groups:
-        is_fused = kind.epilogue.is_fused
-        gemm = DenseConfig(
-            None if is_fused else output,
-            _WIDTHS[0],
-            E4M3,
-            epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN,
-        )
-        passes = operands.rows_pass(a, E4M3), operands.rows_pass(b, E4M3)
-        for has_one_pass in (True, False) if a.blocking and not kind.frugal else (False,):
-            yield Folded(
-                "fused " * is_fused + "dense fast" + " one pass" * has_one_pass, gemm, *passes, has_one_pass
-            )
+        name, gemm = "dense fast", DenseConfig(output, _WIDTHS[0], E4M3)
+        if kind.epilogue.is_fused:
+            name, gemm = f"fused {name}", dataclasses.replace(gemm, output=None, epilogue=Epilogue.FUSED)
+        yield Folded(name, gemm, operands.rows_pass(a, E4M3), operands.rows_pass(b, E4M3))
 
 
 def _schedule(sizes: Sizes, width: int, cluster: Shape, device: Device) -> Schedule:
@@ -129,14 +122,11 @@ class Folded:
     gemm: DenseConfig
     fold_a: RowsConfig
     fold_b: RowsConfig
-    has_one_pass: bool
     tile = _WIDTHS[0]
     takes_a_bound = True
 
     @property
     def kernels(self) -> list[KernelConfig]:
-        if self.has_one_pass:
-            return [BothConfig(self.fold_a, self.fold_b), self.gemm]
         return [self.fold_a, self.fold_b, self.gemm]
 
     def _slab_rows(self, problem: GemmProblem) -> int:
@@ -163,16 +153,6 @@ class Folded:
         before = [operands.rewriting(problem, l * m, E4M3), cost.of_a_pass(moved, launches=n / slab)]
         return cost.total(self._options(problem, slab, device), before, device)
 
-    def _fold_b(
-        self, problem: GemmProblem, before: list[Launch], of_b: RowsArguments, device: Device
-    ) -> list[Launch]:
-        """`before`, and then the pass over a slab, or in its place the one pass over both."""
-        (m, _, k, l), rows = problem.sizes, of_b.sizes.m
-        if not self.has_one_pass:
-            return [*before, (self.fold_b, of_b, NULL, 0, self.fold_b.spread(l * rows, k, None), NO_TILES)]
-        ((_, of_a, *amax, _, _),) = before
-        return [(self.kernels[0], of_a, of_b, *amax, self.fold_b.spread(l * (m + rows), k, device.sm_count))]
-
     def plan(self, problem: GemmProblem, cluster: Shape, device: Device) -> Plan:
         (m, n, k, l), slab = problem.sizes, self._slab_rows(problem)
         tokens = operands.by_rows(problem, self.fold_a, NATURAL_ORDER, device.sm_count)
@@ -188,8 +168,7 @@ class Folded:
             b = Matrix(*target[:2], Layout(Strides(line, Bytes(rows * line))))
             finish = slots.from_column(slots.finish(problem, tokens.affine), first)
             tiles = _schedule(Sizes(m, rows, k, l), self.tile, cluster, device)
-            launches = self._fold_b(problem, launches, of_b, device)
-            launches.append(
-                (self.gemm, tokens.matrix, b, finish, Sizes(slots.sizes(problem).m, rows, k, l), tiles)
-            )
+            sizes = Sizes(slots.sizes(problem).m, rows, k, l)
+            launches.append((self.fold_b, of_b, NULL, 0, self.fold_b.spread(l * rows, k, None), NO_TILES))
+            launches.append((self.gemm, tokens.matrix, b, finish, sizes, tiles))
         return Launches(device, launches, used + l * slab * (line + 4))

@@ -189,7 +189,7 @@ def test_the_operator_and_its_wrapper(case, device):
         for result in (c, amax):
             # On a GPU torch refuses first, as it cannot fill a gradient of float4.
             is_float4 = result.is_cuda and problem.c.dtype == torch.float4_e2m1fn_x2
-            with pytest.raises(NotImplementedError, match="derivative|Float4") if is_float4 else refused():
+            with pytest.raises(NotImplementedError, match=r"derivative|Float4") if is_float4 else refused():
                 result.backward(result.detach())
 
 

@@ -146,7 +146,7 @@ def test_fast_grouped_gemm(pair, side, tile):
 @pytest.mark.gpu
 @hopper
 @sides
-@pytest.mark.parametrize("route", ["fused wide fast", "fused dense fast one pass"])
+@pytest.mark.parametrize("route", ["fused wide fast", "fused dense fast"])
 def test_fast_gemm_with_an_activation(route, side):
     a, b = operands(("mxfp8", "mxfp8"), side, 300, 256)
     with only_route(route):

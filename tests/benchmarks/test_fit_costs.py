@@ -12,8 +12,8 @@ import torch
 from api_base import cache, device
 from api_base.kernel import Kernel
 from api_base.launches import Launches
-from benchmarks import fit_costs
-from benchmarks.fit_costs import Case
+from benchmarks.fit_costs import fit, measure
+from benchmarks.fit_costs.measure import Case
 from gemm_amax._core import cost, cost_table
 from tests.support.calls import forget_plans
 
@@ -26,10 +26,10 @@ def time_case(monkeypatch):
     monkeypatch.setattr(device, "inspect", lambda where: GPU)
     monkeypatch.setattr(cache, "load", lambda config, arch: Kernel(0, 0, 0))
     monkeypatch.setattr(Launches, "run", lambda plan, *_: len(plan.launches))
-    monkeypatch.setattr(fit_costs, "POOL_BYTES", 2**24)
+    monkeypatch.setattr(measure, "POOL_BYTES", 2**24)
     forget_plans()
-    weights = fit_costs.Weights(torch.device("cpu"))
-    yield lambda case: fit_costs.time_case(case, weights, GPU, lambda all: [calls[-1]() for calls in all])
+    weights = measure.Weights(torch.device("cpu"))
+    yield lambda case: measure.time_case(case, weights, GPU, lambda all: [calls[-1]() for calls in all])
     forget_plans()
 
 
@@ -39,7 +39,7 @@ def time_case(monkeypatch):
         (Case("layer", None, "nvfp4", "exact", 4, (1024, 2048)), {"narrow": 2, "narrow in place": 1}),
         (
             Case("gemm", "mxfp8", "mxfp4", "fast", 4096, (2048, 1024)),
-            {"dense fast one pass": 2, "dense fast": 3},
+            {"dense fast": 3},
         ),
         (Case("gated", "mxfp8", "mxfp4", "fast", 2048, (2048, 1024)), {"fused wide fast": 2}),
         (Case("matmul_fp8", None, "mxfp8", "exact", 8, (1024, 1024)), {"narrow deepspeed": 1}),
@@ -64,12 +64,12 @@ def test_a_fit_lowers_the_regret_and_leaves_other_rows_alone(time_case, tmp_path
                 option["time"] = sum(cost.formula(each, truth[each.row], 1e9) for each in option["efforts"])
             print(json.dumps({"memory_rate": 1e9, "options": options}), file=lines)
         print('{"error": "a failure"}\n{"options": [{"na', end="", file=lines)
-    records = fit_costs.read(file)
-    table = fit_costs.fitted(records, cost.CONSTANTS, iterations=200)
-    before, after = (statistics.mean(fit_costs.regrets(records, each)) for each in (cost.CONSTANTS, table))
+    records = fit.read(file)
+    table = fit.fitted(records, cost.CONSTANTS, iterations=200)
+    before, after = (statistics.mean(fit.regrets(records, each)) for each in (cost.CONSTANTS, table))
     assert after < 1.01 < 1.05 < before
     assert all(row == cost.CONSTANTS[name] for name, row in table.items() if "mma.sync" in name)
 
     written = Path(shutil.copy(cost_table.__file__, tmp_path))
-    fit_costs.write(table, written)
+    fit.write(table, written)
     assert runpy.run_path(str(written))["TABLE"] == table

@@ -72,10 +72,10 @@ def test_every_tile_of_the_wide_kernel(route, pair, tile):
 @pytest.mark.parametrize(("m", "n"), [(1, 64), (133, 448), (1500, 3136)])
 @pytest.mark.parametrize("pair", [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")], ids=label)
 def test_the_dense_kernel_on_folded_operands(pair, m, n):
-    check("fused dense fast one pass", pair, m, n, 710, "cuda")
+    check("fused dense fast", pair, m, n, 710, "cuda")
 
 
-@pytest.mark.parametrize("route", ["fused wide fast", "fused dense fast one pass"])
-def test_a_limit_or_an_offset_alone_makes_a_gate_no_bare_one(route):
+@pytest.mark.parametrize("route", ["fused wide fast", "fused dense fast"])
+def test_a_gates_limit_offset_and_alpha_each_count_alone(route):
     outputs = [(Gated(limit=0.5), "mxfp8"), (Gated(up_offset=1.0), "mxfp8"), (Gated(alpha=1.702), "mxfp8")]
     check(route, ("mxfp8", "mxfp4"), 133, 448, 710, "cuda", outputs)

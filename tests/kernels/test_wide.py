@@ -99,7 +99,7 @@ def test_one_pass_gives_the_tokens_that_quantize_would(hopper, format, activatio
 @pytest.mark.gpu
 @pytest.mark.parametrize("pair", [("mxfp8", "mxfp8"), ("mxfp8", "mxfp4"), ("mxfp4", "mxfp4")], ids=label)
 @pytest.mark.parametrize(("m", "n", "k"), [(2203, 1301, 96), (1101, 1103, 2090)])
-def test_both_operands_are_folded_in_one_pass_with_several_rows_to_a_cta(hopper, pair, m, n, k):
+def test_both_operands_are_folded_with_several_rows_to_a_cta(hopper, pair, m, n, k):
     a, b = quantized.exact_operands(m, n, k, pair, "cuda")
     with preferring("dense"):
         result = gemm(a.tensor(), b.tensor(), out_dtype=torch.float32, precision="fast")

@@ -78,7 +78,7 @@ class _Steered(NamedTuple):
 
 # Hopper's kernels that small products would never get. The names of each, the most wanted first.
 LARGE_KERNELS = {
-    "dense": ("dense fast one pass", "dense fast", "dense", "dense deepspeed"),
+    "dense": ("dense fast", "dense", "dense deepspeed"),
     "wide": ("wide fast", "wide"),
 }
 

@@ -222,9 +222,7 @@ def run_fused_kernels():
         print(route, tile, pair, flush=True)
         with on_the_wide_kernel(tile, clusters=3, way=-1):
             test_fused.check(route, pair, tile + 5, 320, 330, "cuda", test_fused.OUTPUTS[1:3])
-    test_fused.check(
-        "fused dense fast one pass", ("mxfp8", "mxfp4"), 133, 320, 330, "cuda", test_fused.OUTPUTS[1:4]
-    )
+    test_fused.check("fused dense fast", ("mxfp8", "mxfp4"), 133, 320, 330, "cuda", test_fused.OUTPUTS[1:4])
 
 
 def run_experts():

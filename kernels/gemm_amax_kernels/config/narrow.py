@@ -33,7 +33,7 @@ class NarrowConfig(GemmConfig):
 
     A `portable` kernel runs on every architecture: it has no wgmma, and fits SM120's shared memory. One that
     is `in_place` reads the caller's bfloat16 A. In a grouped kernel, a second CTA on the SM does what a
-    second consumer group would, and also hides the first one's epilogue. `paired` are quicker if the tiles
+    second consumer group would, and also hides the first one's epilogue. `paired` is quicker if the tiles
     are few, or if their rows end inside a fetch of L2's.
     """
 

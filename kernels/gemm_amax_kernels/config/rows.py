@@ -96,20 +96,6 @@ class RowsConfig:
         return ceil_div(k, TILE_K) * TILE_K * self.operand.bits // 8
 
 
-@dataclass(frozen=True)
-class BothConfig:
-    """Two block-scaled operands in one launch."""
-
-    a: RowsConfig
-    b: RowsConfig
-
-    module: ClassVar[str] = "gemm_amax_kernels.passes.both"
-
-    @property
-    def name(self) -> str:
-        return f"{self.a.name}_and_{self.b.name}"
-
-
 def _share_of_an_sm(all_ctas: int, sm_count: int) -> int:
     """Shared memory for a CTA to ask for, so that no SM takes more than its share of the rows.
 

@@ -135,7 +135,7 @@ class WideConfig(GemmConfig):
 
     @property
     def batch_lines(self) -> int:
-        """Of sums. Fewer are a little slower, but not as much as a stage less would be."""
+        """Of sums. On an H200, 48 cost a fast product 4 to 5%, so they serve only where they gain a stage."""
         return 64 if self.staging_bytes >= 64 * SUMS_PITCH else 48
 
     @property

@@ -52,11 +52,9 @@ def _ups(values: list[Float32], activation: Activation) -> list[Float32]:
     return [_within(up, activation.limit) - negated for up in values[1::2]]
 
 
-def gate(values: list[Float32], activation: Activation, is_bare: bool = False) -> list[Float32]:
-    """A result for each pair. A gate that `is_bare` is known to have no limit and no offset."""
-    gates, ups = values[0::2], values[1::2]
-    if not is_bare:
-        gates, ups = [_at_most(each, activation.limit) for each in gates], _ups(values, activation)
+def gate(values: list[Float32], activation: Activation) -> list[Float32]:
+    """A result for each pair."""
+    gates, ups = [_at_most(each, activation.limit) for each in values[0::2]], _ups(values, activation)
     return [result * up for result, up in zip(function(gates, activation), ups, strict=True)]
 
 

@@ -1,6 +1,5 @@
 """The epilogues that models use most, for which a kernel has code with no run-time choices left in it."""
 
-import math
 from typing import NamedTuple
 
 from cutlass import Int32, Int64
@@ -15,7 +14,6 @@ class Case(NamedTuple):
     is_gated: bool
     output: Number
     has_scales: bool = False
-    is_bare: bool = False  # whether its gate has no limit and no offset
 
 
 COMMON = (
@@ -23,14 +21,12 @@ COMMON = (
     Case("", False, F32),
     Case("silu", True, BF16),
     Case("silu", True, E4M3, has_scales=True),
-    Case("silu", True, E4M3, has_scales=True, is_bare=True),
 )
 ANY = len(COMMON)  # the number of the last case, which takes all the rest
 OF_GROUPS = (0, 1, 2, 3)  # those that the grouped kernels have
 # Those of a fused `gemm`, with the most common first. On an H100, code past a kernel's first 64 KB or so
-# comes from memory only as it is reached, which takes some 8 µs for an epilogue. The wide kernel's products
-# are too short to hide that, so it does without a third case.
-OF_FUSED_WIDE, OF_FUSED_DENSE = (3, 2), (4, 2, 3)
+# comes from memory only as it is reached, which takes some 8 µs for an epilogue. So they are few.
+OF_ONE_MATRIX = (3, 2)
 
 
 def has_scales(number: int) -> bool:
@@ -48,8 +44,6 @@ def find(finish: Finish, among: tuple[int, ...] = OF_GROUPS) -> Int32:
         )
         is_it &= target.output == OUTPUTS.index(case.output)
         is_it &= target.scales != 0 if case.has_scales else target.scales == 0
-        if case.is_bare:
-            is_it &= (activation.limit == math.inf) & (activation.up_offset == 0.0)
         found = ptx.select(is_it, Int32(number), found)
     return found
 

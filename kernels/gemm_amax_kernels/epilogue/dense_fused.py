@@ -34,9 +34,9 @@ def store_tile(
     largest: Float32,
 ) -> Float32:
     """Store this warp's rows, and return `largest` with them included."""
-    for index in cutlass.range_constexpr(len(cases.OF_FUSED_DENSE) + 1):
-        case = (*cases.OF_FUSED_DENSE, cases.ANY)[index]
-        if cases.find(finish, cases.OF_FUSED_DENSE) == case:
+    for index in cutlass.range_constexpr(len(cases.OF_ONE_MATRIX) + 1):
+        case = (*cases.OF_ONE_MATRIX, cases.ANY)[index]
+        if cases.find(finish, cases.OF_ONE_MATRIX) == case:
             finishing = finish_blocks if cases.has_scales(case) else finish_rows
             top = finishing(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
             largest = amax.of([largest, top])
@@ -57,7 +57,7 @@ def finish_blocks(
     lane, tops = cute.arch.lane_idx(), []
     for lower in (0, 8):
         pairs = [acc[index] for index in range(cute.size(acc)) if wgmma.offset(index)[0] == lower]
-        run = trade(buffer, activations.gate(pairs, finish.activation, cases.COMMON[case].is_bare))
+        run = trade(buffer, activations.gate(pairs, finish.activation))
         row, column = (
             tile.m + warp * config.warp_rows + lower + (lane >> 2),
             (tile.n >> 1) + (lane & 3) * runs.LENGTH,

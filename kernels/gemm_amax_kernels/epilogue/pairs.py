@@ -1,4 +1,4 @@
-"""The common epilogues of the wide main loops, done in registers. `epilogue` takes all others.
+"""The common epilogues of the wide main loops, done in registers. `transposed` takes all others.
 
 A warpgroup's 32 quads make a line of their `shares` in shared memory, and from there:
 
@@ -59,7 +59,7 @@ def store(
     fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(), sizes, Pitches())
     terms = finish.terms._replace(a_rows=Int64(1)) if config.is_fast or config.gain else finish.terms
     apply_terms(config, acc, terms, fetched)
-    store_tile(config, acc, finish, c_maps, tile, sizes, cases.OF_FUSED_WIDE)
+    store_tile(config, acc, finish, c_maps, tile, sizes, cases.OF_ONE_MATRIX)
 
 
 @cute.jit
@@ -197,9 +197,9 @@ def _store_blocks(
             if first < count:
                 sync_warpgroup()
                 _leave_batch(config, case, acc, finish, first)
-                largest = amax.of([largest, _store_line(held, line, finish.target, tile, count, sizes)])
+                largest = amax.of([largest, _store_line(held, line, finish, tile, count, sizes)])
                 held, line = _take_line(config, thread), first + thread
-        largest = amax.of([largest, _store_line(held, line, finish.target, tile, count, sizes)])
+        largest = amax.of([largest, _store_line(held, line, finish, tile, count, sizes)])
     return largest
 
 
@@ -218,7 +218,7 @@ def _take_line(config: WideConfig, line: Int32) -> list[Float32]:
 
 
 def _store_line(
-    run: list[Float32], line: Int32, target: Target, tile: WorkTile, count: Int32, sizes: Sizes
+    run: list[Float32], line: Int32, finish: Finish, tile: WorkTile, count: Int32, sizes: Sizes
 ) -> Float32:
     spot = Spot(tile.m + line, _first_column(tile) >> 1, line < count)
-    return runs.store_in_pairs(run, target, spot, (line ^ 1) < count, sizes)
+    return runs.store(run, finish, Float32(1), spot, sizes)

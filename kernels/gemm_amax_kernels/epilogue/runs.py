@@ -1,12 +1,11 @@
 """From a run of 32 finished values of one token, all in one thread, to C and its scales."""
 
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx
-from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.arguments import Finish, Sizes, Target
-from gemm_amax_kernels.config.formats import E4M3, MXFP8, NVFP4
+from gemm_amax_kernels.config.formats import MXFP8, NVFP4
 from gemm_amax_kernels.epilogue import amax, output
 from gemm_amax_kernels.epilogue.output import Spot
 from gemm_amax_kernels.formats import scales
@@ -29,32 +28,6 @@ def store(
         run = _scaled(run, tops, whole, finish.target, spot, sizes.m, sizes.n >> finish.activation.is_gated)
     output.store([run], finish.target, [spot], native_fp4)
     return ptx.select(spot.is_inside, amax.of(tops), Float32(0))
-
-
-def store_in_pairs(
-    run: list[Float32], target: Target, spot: Spot, is_other_inside: Boolean, sizes: Sizes
-) -> Float32:
-    """`store` for a gated MXFP8 C, where an odd lane has the token after its neighbour's.
-
-    A run is one sector of memory, and a lane can store only half of that at once. So the two trade halves,
-    and fill one sector at a time.
-    """
-    top, is_odd = amax.of(run), cute.arch.lane_idx() & 1 == 1
-    byte, factor = scales.power_of_two(top, target.rule)
-    _store_scales(byte, LENGTH, target, spot, sizes.m, sizes.n >> 1)
-    words = convert.narrow([convert.multiply(value, factor) for value in run], E4M3)
-
-    def pick(if_even: list, if_odd: list) -> list:
-        return [ptx.select(is_odd, odd, even) for even, odd in zip(if_even, if_odd, strict=True)]
-
-    low, high = words[:4], words[4:]
-    traded = [Uint32(cute.arch.shuffle_sync_bfly(word, 1)) for word in pick(high, low)]
-    start = target.c + Int64(Uint32(spot.token - Int32(is_odd))) * target.strides.line
-    start += Int64(spot.column + Int32(is_odd) * CHUNK_BYTES)
-    wanted = pick([spot.is_inside, is_other_inside], [is_other_inside, spot.is_inside])
-    memory.store("global", start, pick(low, traded), CHUNK_BYTES, when=wanted[0])
-    memory.store("global", start + target.strides.line, pick(traded, high), CHUNK_BYTES, when=wanted[1])
-    return ptx.select(spot.is_inside, top, Float32(0))
 
 
 @cute.jit

@@ -6,10 +6,9 @@ from cutlass import Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import memory, wgmma
 from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes
-from gemm_amax_kernels.config.formats import E2M1, NVFP4, ceil_div
+from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.narrow import CONSUMER_GROUP_WARPS, SUMS_PITCH, NarrowConfig
 from gemm_amax_kernels.config.schedulers import Pitches
-from gemm_amax_kernels.config.weights import ScaledWeights
 from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.epilogue import affine, amax, cases, lines, output
 from gemm_amax_kernels.epilogue.affine import ColumnTerms
@@ -115,11 +114,9 @@ def store_batches(
 def _own_warp(config: NarrowConfig | WideConfig) -> Int32:
     """If a branch on it might diverge, ptxas keeps the next main loop out of uniform registers.
 
-    The exact narrow loops of one consumer group do not mind. They are quicker without the shuffle, except for
-    the MX formats with an SM to themselves.
+    The exact narrow loops of two CTAs to an SM do not mind, and do without the shuffle.
     """
-    can_do_without = isinstance(config, NarrowConfig) and not config.is_fast and config.consumer_groups == 1
-    if can_do_without and (config.ctas_per_sm == 2 or config.weights == ScaledWeights(NVFP4, E2M1)):
+    if isinstance(config, NarrowConfig) and not config.is_fast and config.ctas_per_sm == 2:
         return cute.arch.thread_idx()[0] >> 5
     return cute.arch.make_warp_uniform(cute.arch.warp_idx())
 

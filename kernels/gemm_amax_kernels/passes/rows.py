@@ -65,21 +65,13 @@ def launch(
     tiles: TileList,
     stream: CUstream,
 ) -> None:
-    ctas = count_ctas(rows, spread)
+    ctas = (rows.sizes.l * rows.sizes.m - 1) // spread.cta_rows + 1
     if cutlass.const_expr(config.lists_tiles):
         call = kernel(config, rows, None, spread, ctas, tiles)
     else:
         call = kernel(config, rows, Amax(amax_word.toint(), fresh_amax), spread, None, None)
-    call.launch(**launch_options(ctas + int(config.lists_tiles), spread), stream=stream)
-
-
-def count_ctas(rows: RowsArguments, spread: Spread) -> Int32:
-    return (rows.sizes.l * rows.sizes.m - 1) // spread.cta_rows + 1
-
-
-def launch_options(ctas: Int32, spread: Spread) -> dict[str, object]:
-    options = launching.early(ctas, spread.row_threads, spread.cta_rows)
-    return options | {"max_number_threads": (MAX_THREADS, 1, 1), "smem": spread.shared_bytes}
+    options = launching.early(ctas + int(config.lists_tiles), spread.row_threads, spread.cta_rows)
+    call.launch(**options, max_number_threads=(MAX_THREADS, 1, 1), smem=spread.shared_bytes, stream=stream)
 
 
 @cute.kernel
