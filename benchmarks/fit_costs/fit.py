@@ -34,7 +34,7 @@ def regrets(records: Sequence[Record], table: Table) -> list[float]:
 def fitted(records: Sequence[Record], table: Table, iterations: int = 600) -> dict[str, Constants]:
     """By descent from `table`, on the logarithms of the times, and mostly on their order within a problem.
 
-    A constant that is 0 stays so, but for the memory's. So does all of a row that was not timed.
+    A constant that is 0 stays so, and so does all of a row that was not timed.
     """
     options = [(index, option) for index, record in enumerate(records) for option in record["options"]]
     efforts = [(place, each) for place, (_, option) in enumerate(options) for each in option["efforts"]]
@@ -55,8 +55,6 @@ def fitted(records: Sequence[Record], table: Table, iterations: int = 600) -> di
         ]
 
     start = torch.tensor(list(table.values()), dtype=torch.float64)
-    reading = rows[torch.as_tensor(counts.bytes) > 0].unique()
-    start[reading, -1] = start[reading, -1].clamp(min=1.0)
     closeness, changes = (
         (of_each_problem(times, "amin") / times) ** 2,
         torch.zeros_like(start, requires_grad=True),
