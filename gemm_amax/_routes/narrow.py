@@ -29,8 +29,8 @@ from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 _MOST_ROWS_ON_MMA_SYNC = 128
-# With more tiles of tokens than this, and several waves, a larger tile always wins.
-FEW_TILES, _SEVERAL_WAVES = 8, 4
+# With more tiles of tokens than this, on half of the SMs or more, a larger tile always wins.
+FEW_TILES = 4
 _ANY_ROWS = 2**63
 _grouped_config = functools.partial(NarrowConfig, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
 
@@ -138,7 +138,7 @@ class SplitK:
         parts = operands.parts(problem) if self.before else 1
         token_tiles = ceil_div(m * parts, self.tile)
         tiles = token_tiles * ceil_div(n, TILE_WEIGHTS) * l
-        is_outdone = token_tiles > FEW_TILES and tiles > _SEVERAL_WAVES * device.sm_count
+        is_outdone = token_tiles > FEW_TILES and 2 * tiles > device.sm_count
         if (is_outdone and not self.has_any_tiles) or not self._fits(problem, parts):
             return None
         reordered = 0 if self.before or problem.b.deepspeed else m  # by the kernel itself
