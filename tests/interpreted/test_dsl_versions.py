@@ -28,7 +28,7 @@ BY_NAME = {case.name: case for case in CASES}
 FEW_ROWS = [
     "3 rows, bfloat16 × nvfp4, exact",
     "20 rows, mxfp8 × mxfp4, exact",
-    "12 rows, bfloat16 × nvfp4, exact",
+    "12 grouped, bfloat16 × nvfp4, exact",
 ]
 
 

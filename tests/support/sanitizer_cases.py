@@ -228,7 +228,7 @@ def run_fused_kernels():
 def run_experts():
     for tokens, k, format, activations in EXPERTS_CASES:
         print("experts", tokens, k, format, activations, flush=True)
-        layer = test_nn_experts.make(format, activations=activations).requires_grad_()
+        layer = test_nn_experts.with_trained_biases(test_nn_experts.make(format, activations=activations))
         call = test_nn_experts.routed("cpu", tokens, k)
         call[1][0, 0] = -1  # an expert of another rank
         reference = functools.partial(test_nn_experts.reference, layer)
