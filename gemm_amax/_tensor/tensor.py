@@ -149,6 +149,11 @@ BlockScaledTensor.__module__ = "gemm_amax"
 torch.serialization.add_safe_globals([BlockScaledTensor])
 
 
+def plain(q: BlockScaledTensor) -> BlockScaledTensor:
+    """Over the same memory, and of no subclass: a layer's weight is a `torch.Tensor` too."""
+    return BlockScaledTensor(q._elements, q._blocked_scales, q.global_scale, q.format, q._k, q.dtype)
+
+
 def _context(q: BlockScaledTensor) -> list[Any]:
     """torch.export writes it as JSON."""
     return [q.format, q._k, saving.DTYPE_NAMES[q.dtype]]

@@ -13,7 +13,7 @@ from api_base.torch_compat import is_dtensor
 from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax._checkpoint import stored
 from gemm_amax._checkpoint.scales import check_scales
-from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor, plain
 from gemm_amax.nn import _adapters, _guard, _misfits, _state
 from gemm_amax.nn._origin import Origin
 from gemm_amax.nn._weight import BlockScaledWeight, parts, sharding
@@ -77,7 +77,7 @@ class FrozenWeights(torch.nn.Module):
         return weight
 
     def _weight(self, stem: str) -> BlockScaledTensor:
-        return parts.plain(self._local(stem))
+        return plain(self._local(stem))
 
     @property
     def _shard(self) -> str | None:

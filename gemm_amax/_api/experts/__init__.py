@@ -20,7 +20,7 @@ from gemm_amax._api.arguments import (
 from gemm_amax._api.experts import chain, eager, layer
 from gemm_amax._api.experts.layer import Matrix, Settings
 from gemm_amax._core.plan import remember
-from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import plain
 
 __all__ = ["Experts", "Matrix", "Settings"]
 
@@ -39,8 +39,8 @@ class Experts:
         _check(*call, gate_up, down, settings)
         x = in_autocast_dtype("hidden_states", x)
         steps = eager.Eager(settings, x.dtype, eager.needs_gradient(x, gate_up.bias, down.bias))
-        matrices = _plain(gate_up), _plain(down)
-        return layer.run(steps, x, index, weights, *matrices, settings.activation, x.dtype)
+        gate_up, down = [Matrix(plain(weight), bias) for weight, bias in (gate_up, down)]
+        return layer.run(steps, x, index, weights, gate_up, down, settings.activation, x.dtype)
 
     def _by_chain(self, call: Any, gate_up: Matrix, down: Matrix, settings: Settings) -> Tensor | None:
         """None if anything but the first product's epilogue has to come between the launches."""
@@ -62,12 +62,6 @@ class Experts:
 def _parts(matrix: Matrix) -> tuple[Any, ...]:
     weight, bias = matrix
     return weight._elements, weight._blocked_scales, weight.global_scale, bias
-
-
-def _plain(matrix: Matrix) -> Matrix:
-    """A layer's weight is a parameter too, which `grouped_gemm` need not know."""
-    weight, (elements, scales, whole, bias) = matrix.weight, _parts(matrix)
-    return Matrix(BlockScaledTensor(elements, scales, whole, weight.format, weight._k, weight.dtype), bias)
 
 
 def _check(

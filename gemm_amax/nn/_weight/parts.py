@@ -11,7 +11,7 @@ from api_base import gate
 from api_base.tensors import ALIGNMENT
 from gemm_amax._api.arguments import as_global_scale
 from gemm_amax._core import formats
-from gemm_amax._tensor.tensor import BlockScaledTensor, assemble
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble, plain
 from gemm_amax_kernels.config.formats import FORMATS, ceil_div
 
 Parts = tuple[Tensor, Tensor, Tensor | None]
@@ -19,11 +19,6 @@ Parts = tuple[Tensor, Tensor, Tensor | None]
 
 def of(q: BlockScaledTensor) -> Parts:
     return q._elements, q._blocked_scales, q.global_scale
-
-
-def plain(q: BlockScaledTensor) -> BlockScaledTensor:
-    """Over the same memory, and no `torch.Tensor`."""
-    return BlockScaledTensor(*of(q), q.format, q._k, q.dtype)
 
 
 def mapped(q: BlockScaledTensor, change: Callable[[Tensor], Tensor]) -> BlockScaledTensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from api_base import torch_compat
 from gemm_amax._api.arguments import WIDE_DTYPES
-from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor, plain
 from gemm_amax.nn._weight import parts
 from gemm_amax.nn._weight.tensor import BlockScaledWeight
 from gemm_amax.nn._weight.values import FROZEN, Values, by_values
@@ -90,7 +90,7 @@ def _slice(op: Any, weight: BlockScaledWeight, dim: int = 0, *bounds: Any) -> An
 def _select(op: Any, weight: BlockScaledWeight, dim: int, index: int) -> Any:
     if (dim := dim % weight.dim()) == weight.dim() - 1:
         return None
-    return _cut(weight, -1, index, parts.plain(weight)[(slice(None),) * dim + (index,)])
+    return _cut(weight, -1, index, plain(weight)[(slice(None),) * dim + (index,)])
 
 
 @_rule("split")
@@ -139,7 +139,7 @@ def _write(target: BlockScaledWeight, source: BlockScaledTensor) -> None:
             raise ValueError(
                 "weight: of a block-scaled weight, only a run of its first dimension can be written"
             )
-        old = parts.plain(whole)
+        old = plain(whole)
         _write(whole, parts.spliced(old, start, parts.mapped(source, lambda part: part.to(old.device))))
     parts.overwrite(target, source)
 

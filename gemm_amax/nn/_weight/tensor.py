@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor, plain
 from gemm_amax.nn._weight import parts, sharding
 from gemm_amax.nn._weight.values import FROZEN, Values, without_memory
 
@@ -43,7 +43,7 @@ class BlockScaledWeight(Values, BlockScaledTensor):  # type: ignore[misc]
 
     @property
     def scales(self) -> Tensor:
-        return parts.plain(self).scales
+        return plain(self).scales
 
     @property
     def data(self) -> Tensor:
@@ -60,7 +60,7 @@ class BlockScaledWeight(Values, BlockScaledTensor):  # type: ignore[misc]
     def view(self, *shape: Any, **keywords: Any) -> Tensor:
         """`weight.data.view(torch.uint8)` gives the elements' bytes, as of any `BlockScaledTensor`."""
         if shape == (torch.uint8,):
-            return parts.plain(self).data.view(torch.uint8)
+            return plain(self).data.view(torch.uint8)
         return super().view(*shape, **keywords)
 
     @property
@@ -99,7 +99,7 @@ class BlockScaledWeight(Values, BlockScaledTensor):  # type: ignore[misc]
         return memo.setdefault(id(self), self.clone())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return BlockScaledWeight, (parts.plain(self),)
+        return BlockScaledWeight, (plain(self),)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return self._flattened
