@@ -63,8 +63,8 @@ class BlockScaledExperts(FrozenWeights):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """(T, H), (T, k) and (T, k) give (T, H). An index outside [0, E) adds nothing."""
-        gate_up = Matrix(self._local("gate_up"), self.gate_up_bias)
-        down = Matrix(self._local("down"), self.down_bias)
+        gate_up = Matrix(self._local("gate_up"), self._bias("gate_up_bias"))
+        down = Matrix(self._local("down"), self._bias("down_bias"))
         return self._call.run(hidden_states, top_k_index, top_k_weights, gate_up, down, self._settings())
 
     def _settings(self) -> Settings:

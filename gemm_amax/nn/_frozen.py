@@ -68,6 +68,8 @@ class FrozenWeights(torch.nn.Module):
     def _local(self, stem: str) -> BlockScaledWeight:
         """The parameter, or this rank's part of it. torch.compile can trace this."""
         weight: Any = self._parameters.get(stem)
+        if type(weight) is BlockScaledWeight:
+            return weight
         weight = weight.to_local() if is_dtensor(weight) else weight
         if not isinstance(weight, BlockScaledWeight):
             raise ValueError(
@@ -75,6 +77,11 @@ class FrozenWeights(torch.nn.Module):
                 "DataParallel, FSDP1 and parametrizations do. DDP, fully_shard and adapters keep it"
             )
         return weight
+
+    def _bias(self, name: str) -> Tensor | None:
+        """A module's attributes are slow to read. Under FSDP or a parametrization, it is no parameter."""
+        parameters = self._parameters
+        return parameters[name] if name in parameters else getattr(self, name)
 
     def _weight(self, stem: str) -> BlockScaledTensor:
         return plain(self._local(stem))

@@ -76,8 +76,7 @@ class BlockScaledLinear(FrozenWeights, torch.nn.Linear):
         """The weight is frozen."""
 
     def forward(self, input: Tensor) -> Tensor:
-        parameters = self._parameters  # A module's attributes are slow to read.
-        weight, bias = parameters.get("weight"), parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        weight, bias = self._parameters.get("weight"), self._bias("bias")
         if type(weight) is BlockScaledWeight:
             return self._call.run(input, weight, bias, self.activations, self.precision)
         if not torch_compat.is_dtensor(weight):
