@@ -1,6 +1,5 @@
 """What the user asks of a load."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from api_base import checks
-from gemm_amax._api.arguments import check_options
 from gemm_amax._api.quantize import ROUNDINGS
+from gemm_amax.nn._patterns import Formats, check_formats, check_syntax
 
 METHOD = "gemm_amax"
 
@@ -24,7 +23,7 @@ class BlockScaledConfig(QuantizationConfigMixin):
 
     def __init__(
         self,
-        format: str,
+        format: Formats,
         *,
         activations: str | None = None,
         precision: str = "exact",
@@ -32,16 +31,12 @@ class BlockScaledConfig(QuantizationConfigMixin):
         modules_to_not_convert: Sequence[str] | None = None,
         quantize_head: bool = False,
     ) -> None:
-        check_options(format, activations, precision)
+        check_formats(format, activations, precision)
         checks.one_of("rounding", rounding, ROUNDINGS)
         checks.one_of("quantize_head", quantize_head, (False, True))
         self.quant_method, self.quantize_head = METHOD, quantize_head
-        self.format, self.activations, self.precision, self.rounding = (
-            format,
-            activations,
-            precision,
-            rounding,
-        )
+        self.format = format if isinstance(format, str) else dict(format)
+        self.activations, self.precision, self.rounding = activations, precision, rounding
         self.modules_to_not_convert = _patterns(modules_to_not_convert)
 
     @classmethod
@@ -83,11 +78,5 @@ def _patterns(given: Any) -> list[str] | None:
         return None
     are_names = isinstance(given, list | tuple | set) and all(isinstance(each, str) for each in given)
     checks.require(are_names, "modules_to_not_convert", "None or a list of names", repr(given))
-    for pattern in given:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(
-                f"modules_to_not_convert: {pattern!r} is no regular expression ({error})"
-            ) from None
+    check_syntax("modules_to_not_convert", given)
     return list(given)

@@ -9,9 +9,8 @@ from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax.hf import _complete, _options, _patterns
 from gemm_amax.hf._config import AsStored
 from gemm_amax.hf._contents import Contents
-from gemm_amax.hf._kept import kept_dense
 from gemm_amax.nn import _dense
-from gemm_amax.nn._choose import Choice, Filter, choose, reason_to_keep
+from gemm_amax.nn._choose import Choice, reason_to_keep
 from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._origin import Origin
 
@@ -50,14 +49,10 @@ def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
             "dense, pass quantization_config=BlockScaledConfig(...)"
         )
     _complete.check(model, contents)
-    filter_fn, choice = None, Choice({}, set(), {})
-    if request.dense:
-        filter_fn = _patterns.as_filter(model, contents, request.dense)
-        choice = choose(model, filter_fn, request.dense.quantize_head, kept_dense(model))
+    choice = _patterns.choose(model, contents, request.dense) if request.dense else Choice({}, {}, set(), {})
     layers = []
     for name, module in model.named_modules():
-        format = request.dense.format if request.dense and module in choice.chosen else None
-        if weights := _weights(model, contents, name, format):
+        if weights := _weights(model, contents, name, choice.formats.get(module)):
             layers.append(Layer(name, Origin(module), weights))
     taken = set(_parameters(layers))
     begun = {contents.bundle(name) for name in taken}
@@ -69,7 +64,7 @@ def make(model: Any, contents: Contents, request: AsStored) -> Manifest:
     formats = {layer.name: {weight.format for weight in layer.weights} for layer in layers}
     manifest = Manifest(layers, _options.for_layers(model, formats, contents.options, request), dense)
     if request.dense:
-        _warn_of_leftovers(model, manifest, choice, filter_fn)
+        _warn_of_leftovers(model, manifest, choice)
     return manifest
 
 
@@ -111,8 +106,8 @@ def warn_of_expansion(contents: Contents, dense: list[str]) -> None:
         )
 
 
-def _warn_of_leftovers(model: Any, manifest: Manifest, choice: Choice, filter_fn: Filter | None) -> None:
-    _, settled, reasons = choice
+def _warn_of_leftovers(model: Any, manifest: Manifest, choice: Choice) -> None:
+    *_, settled, reasons = choice
     ours = {model.get_submodule(name.rpartition(".")[0]) for name in manifest.parameters}
     reasons = {module: reason for module, reason in reasons.items() if module not in ours}
-    warn_of_leftovers(model, "BlockScaledConfig", settled | ours, filter_fn=filter_fn, reasons=reasons)
+    warn_of_leftovers(model, "BlockScaledConfig", settled | ours, reasons=reasons)

@@ -3,14 +3,14 @@
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from api_base import torch_compat
-from gemm_amax.nn import _dense
+from gemm_amax.nn import _dense, _patterns
 from gemm_amax.nn._experts import BlockScaledExperts
 from gemm_amax.nn._frozen import FrozenWeights
 
@@ -26,29 +26,38 @@ _ROUTER = re.compile("gate|router")
 
 class Choice(NamedTuple):
     chosen: dict[nn.Module, list[str]]  # with every name that each has
+    formats: dict[nn.Module, str]  # of those
     settled: set[nn.Module]  # those, and what is meant to stay
     reasons: dict[nn.Module, str]  # for what the user would expect to be converted, and is not
 
 
 def choose(
-    model: nn.Module, filter_fn: Filter | None, quantize_head: bool, kept: Iterable[nn.Module] = ()
+    model: nn.Module,
+    format: _patterns.Formats,
+    filter_fn: Filter | None,
+    quantize_head: bool,
+    kept: Iterable[nn.Module] = (),
+    spelled: Mapping[nn.Module, set[str]] | None = None,
 ) -> Choice:
+    """`spelled` has the names that patterns may use for each module, if there are more than the model's."""
     found: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         found[module].append(name)
     converted = {module for module in found if isinstance(module, FrozenWeights)}
     staying = {*kept, *_tied(model), *_adapters(model), *_routers(model)}
-    choice = Choice({}, converted | staying | set(() if quantize_head else heads(model)), {})
-    for module, names in found.items():
-        if module in choice.settled or not (isinstance(module, nn.Linear) or _dense.mounts(module)):
-            continue
+    choice = Choice({}, {}, converted | staying | set(() if quantize_head else heads(model)), {})
+    layers = [each for each in found if isinstance(each, nn.Linear) or _dense.mounts(each)]
+    layers = [each for each in layers if each not in choice.settled]
+    formats = _patterns.assign(format, spelled or _patterns.spellings(model), layers)
+    choice.settled.update(found.keys() - formats.keys())
+    for module, names in ((each, found[each]) for each in layers if each in formats):
         parents = [model.get_submodule(name.rpartition(".")[0]) for name in names if name]
         if filter_fn and not all(filter_fn(module, name) for name in names):
             choice.settled.add(module)
         elif reason := reason_to_keep(module, parents):
             choice.reasons[module] = reason
         else:
-            choice.chosen[module] = names
+            choice.chosen[module], choice.formats[module] = names, formats[module]
             choice.settled.add(module)
     return choice
 

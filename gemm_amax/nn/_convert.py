@@ -11,14 +11,14 @@ from tqdm.auto import tqdm
 
 from api_base import checks, torch_compat
 from gemm_amax._api import parallel
-from gemm_amax._api.arguments import WIDE_DTYPES, check_options, check_tensor
+from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax._api.quantize import ROUNDINGS
 from gemm_amax.float8 import _fsdp
-from gemm_amax.nn import _adapters, _dense, _guard, _misfits
-from gemm_amax.nn._choose import choose, heads
+from gemm_amax.nn import _adapters, _dense, _guard, _misfits, _patterns
+from gemm_amax.nn._choose import Choice, choose, heads
 from gemm_amax.nn._frozen import FrozenWeights
-from gemm_amax.nn._joined import shared_amax
+from gemm_amax.nn._joined import shared_amax, warn_of_two_formats
 from gemm_amax.nn._linear import BlockScaledLinear
 from gemm_amax.nn._origin import Origin
 from gemm_amax_kernels.config.formats import FORMATS
@@ -26,7 +26,7 @@ from gemm_amax_kernels.config.formats import FORMATS
 
 def quantize_model(
     model: nn.Module,
-    format: str,
+    format: _patterns.Formats,
     *,
     activations: str | None = None,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
@@ -40,17 +40,22 @@ def quantize_model(
     weights stay as they are, and so does a layer for which `filter_fn(layer, name)` is false. The heads of
     transformers' models stay unless `quantize_head`. One warning names any other weight that stays. After an
     error, nothing has changed.
+
+    `format` may map patterns to formats: names, their endings, or regular expressions for their beginnings.
+    A layer takes its whole name's, or else the first that matches. With None, or with no match, it stays.
     """
     checks.require(isinstance(model, nn.Module), "model", "an nn.Module", type(model).__name__)
-    check_options(format, activations, precision)
+    named = _patterns.check_formats(format, activations, precision)
     checks.one_of("rounding", rounding, ROUNDINGS)
     checks.require(filter_fn is None or callable(filter_fn), "filter_fn", "a function", repr(filter_fn))
     checks.one_of("quantize_head", quantize_head, (False, True))
     hf = _adapter_for(model)
     kept = list(hf._kept.kept_dense(model)) if hf else []
-    chosen, settled, reasons = choose(model, filter_fn, quantize_head, kept)
+    chosen, formats, settled, reasons = choice = choose(model, format, filter_fn, quantize_head, kept)
     for module, (name, *_) in chosen.items():
-        _check_parameters(module, name, format)
+        _check_parameters(module, name, formats[module])
+    if hf:
+        warn_of_two_formats(model, formats)
     has_warned = warn_of_leftovers(model, "quantize_model", settled, filter_fn=filter_fn, reasons=reasons)
     if not (chosen or has_warned):
         warnings.warn("quantize_model found no nn.Linear to quantize", stacklevel=2)
@@ -58,12 +63,12 @@ def quantize_model(
     # The bar shows only on a terminal or in a notebook. Made in inference mode, the layers would be unfit
     # for gradients and for loading.
     with (
-        tqdm(chosen, f"Quantizing to {format}", unit="layer", disable=None) as bar,
+        tqdm(chosen, f"Quantizing to {' and '.join(named)}", unit="layer", disable=None) as bar,
         torch.inference_mode(False),
     ):
-        amaxes = _shared_amax(model, chosen) if FORMATS[format].has_global_scale else {}
+        amaxes = _shared_amax(model, choice)
         layers = [
-            _convert(module, chosen[module][0], format, rounding, amaxes.get(module), options)
+            _convert(module, chosen[module][0], formats[module], rounding, amaxes.get(module), options)
             for module in bar
         ]
 
@@ -79,8 +84,8 @@ def quantize_model(
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, layer)
     _close_fused_paths(model)
-    _misfits.expect_dense(() if quantize_head else heads(model), "model", format)
-    _misfits.expect_dense(kept, "model.float()", format)
+    _misfits.expect_dense(() if quantize_head else heads(model), "model", named[0])
+    _misfits.expect_dense(kept, "model.float()", named[0])
     for module in model.modules():
         _adapters.guard(module)
     return model
@@ -106,8 +111,9 @@ def _whole(module: Any, attribute: str = "weight") -> torch.Tensor:
     return dense.full_tensor() if torch_compat.is_parallelized(module) else _fsdp.unwrap(dense)
 
 
-def _shared_amax(model: nn.Module, chosen: dict[nn.Module, list[str]]) -> dict[nn.Module, float]:
-    modules = {name: module for module, names in chosen.items() for name in names}
+def _shared_amax(model: nn.Module, choice: Choice) -> dict[nn.Module, float]:
+    scaled = [module for module, format in choice.formats.items() if FORMATS[format].has_global_scale]
+    modules = {name: module for module in scaled for name in choice.chosen[module]}
     by_name = shared_amax(model, modules, lambda name: _whole(modules[name]))
     return {modules[name]: amax for name, amax in by_name.items()}
 

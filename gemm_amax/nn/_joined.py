@@ -6,8 +6,9 @@ needed. A sibling that is taken for one by mistake loses nothing: block scales s
 """
 
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor, nn
 
@@ -33,6 +34,15 @@ def joined_sets(model: nn.Module) -> list[list[str]]:
             if (inputs := _dense.in_features(layer)) and not _LAST_PROJECTION.fullmatch(child):
                 sets[parent, inputs].append(name)
     return [names for names in sets.values() if len(names) > 1]
+
+
+def warn_of_two_formats(model: nn.Module, formats: Mapping[nn.Module, str]) -> None:
+    for joined in joined_sets(model):
+        names = {formats[layer]: name for name in joined if (layer := model.get_submodule(name)) in formats}
+        if len(names) > 1:
+            listed = " and ".join(f"{name} is {format}" for format, name in names.items())
+            advice = "Engines join these layers, and need one format for them to open the saved model"
+            return warnings.warn(f"format: {listed}. {advice}", stacklevel=3)
 
 
 def shared_amax(model: nn.Module, names: Collection[str], read: Callable[[str], Tensor]) -> dict[str, float]:
