@@ -25,6 +25,7 @@ from gemm_amax.vllm._schemes import NVFP4, Scheme
 from gemm_amax_kernels.config.formats import ATOM_ROWS, E2M1, E8M0, FORMATS, Number
 
 _NAN_CODE = 0xFF  # in E8M0 and in e4m3
+_BYTES = {torch.uint8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2}
 _DUMMY_GLOBAL_SCALE = 2.0**-8  # under `--load-format dummy`, which would draw negative scales
 
 
@@ -111,10 +112,8 @@ class StoredWeight(Weight):
         **attributes: Any,
     ) -> None:
         """`kind` is a class of vLLM's parameters."""
-        values, name = (
-            torch.full(shape, 1 if is_padded else torch.nan, dtype=torch.float32),
-            self.scheme.whole,
-        )
+        values = torch.full(shape, 1 if is_padded else torch.nan, dtype=torch.float32)
+        name = self.scheme.whole
         assert name
         if kind:
             layer.register_parameter(self.stem + name, kind(data=values, weight_loader=loader))
@@ -133,12 +132,7 @@ class StoredWeight(Weight):
         origin = self._origin
 
         def check(param: Tensor, loaded: Tensor) -> Tensor:
-            are_bytes = {param.dtype, loaded.dtype} <= {
-                torch.uint8,
-                torch.float8_e8m0fnu,
-                torch.float4_e2m1fn_x2,
-            }
-            fits = are_bytes or loaded.dtype == param.dtype
+            fits = loaded.dtype == param.dtype or {param.dtype, loaded.dtype} <= _BYTES
             checks.require(fits, origin, f"tensors of {param.dtype}, as its config says", loaded.dtype)
             return loaded.view(param.dtype)
 

@@ -27,8 +27,8 @@ ENVIRONMENT = {
 # It has the entry point by which vLLM finds the platform.
 PLUGINS = Path(__file__).parent / "plugins"
 _ENGINE = f"{__name__}.engine"
-# Between two bfloat16 models with the same weights, which round at different places, we see up to 0.008.
-# Giving the up projection the gate's global scale gives over three times this.
+# Between two bfloat16 models with the same weights, which round at different places, we see up to 0.01.
+# Giving the up projection the gate's global scale gives 0.04.
 SAME_MODEL = 2.0**-6
 
 
