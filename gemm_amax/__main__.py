@@ -1,8 +1,9 @@
-"""`python -m gemm_amax build`, `check` and `info`."""
+"""`python -m gemm_amax build`, `check`, `info` and `quantize`."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -10,6 +11,7 @@ from api_base import cache
 from gemm_amax import __version__, _build, capabilities
 from gemm_amax._build import ARCHS
 from gemm_amax._check import report
+from gemm_amax_kernels.config.formats import FORMATS
 
 
 def _info() -> None:
@@ -48,6 +50,32 @@ def _check(seconds: float) -> None:
     print("\nEvery route gave the right results.")
 
 
+def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a transformers model's folder, or its name on the hub"
+    )
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or an empty folder")
+    parser.add_argument("--format", choices=FORMATS, default="nvfp4", help="default: nvfp4")
+    text = 'UTF-8 text, or JSON Lines (.jsonl) with a "text" field'
+    parser.add_argument("--calibration", metavar="FILE", type=Path, help=f"{text}, to round the weights by")
+    parser.add_argument("--bits", type=float, help="mean bits for each weight; the most sensitive get mxfp8")
+    parser.add_argument(
+        "--score",
+        metavar="FILE",
+        type=Path,
+        help="text to measure the loss on (default: the calibration's end, kept apart)",
+    )
+
+
+def _quantize(given: argparse.Namespace) -> None:
+    try:
+        from gemm_amax.hf import _command
+
+        _command.quantize(given.model, given.out, given.format, given.calibration, given.bits, given.score)
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m gemm_amax")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -64,7 +92,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="SECONDS",
         help="for a case and its compiling (default: 60)",
     )
+    quantize = commands.add_parser("quantize", help="write a quantized copy of a model, and measure its loss")
+    _add_quantize(quantize)
     arguments = parser.parse_args(argv)
+    if arguments.command == "quantize":
+        if arguments.bits is not None and not arguments.calibration:
+            quantize.error("--bits needs --calibration, on which the layers' sensitivity is measured")
+        return _quantize(arguments)
     if arguments.command == "check":
         if not 0 < arguments.time_limit <= 86400:
             check.error("--time-limit must be above 0, and at most a day")

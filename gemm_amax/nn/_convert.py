@@ -1,5 +1,6 @@
 """Swapping a model's linear layers and experts for quantized ones."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Callable
@@ -14,9 +15,11 @@ from gemm_amax._api import parallel
 from gemm_amax._api.arguments import WIDE_DTYPES, check_tensor
 from gemm_amax._api.leftovers import warn_of_leftovers
 from gemm_amax._api.quantize import ROUNDINGS
+from gemm_amax._calibrate import batches
 from gemm_amax.float8 import _fsdp
 from gemm_amax.nn import _adapters, _dense, _guard, _misfits, _patterns
-from gemm_amax.nn._choose import Choice, choose, heads
+from gemm_amax.nn._calibration import Weights, calibrate
+from gemm_amax.nn._choose import Choice, Filter, choose, heads
 from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._joined import shared_amax, warn_of_two_formats
 from gemm_amax.nn._linear import BlockScaledLinear
@@ -33,6 +36,7 @@ def quantize_model(
     precision: str = "exact",
     rounding: str = "rceil",
     quantize_head: bool = False,
+    calibration: batches.Batches | None = None,
 ) -> nn.Module:
     """Quantize `nn.Linear` layers, and transformers' experts and `Conv1D`, in place. Returns the model.
 
@@ -43,34 +47,29 @@ def quantize_model(
 
     `format` may map patterns to formats: names, their endings, or regular expressions for their beginnings.
     A layer takes its whole name's, or else the first that matches. With None, or with no match, it stays.
+
+    `calibration` has token tensors, or dicts of the model's keywords. Scales and elements are then chosen,
+    in place of `rounding`, so that each layer's outputs on that data change least. The model runs a block at
+    a time. If the batches are on a GPU and the model is not, each block goes there for its turn.
     """
     checks.require(isinstance(model, nn.Module), "model", "an nn.Module", type(model).__name__)
     named = _patterns.check_formats(format, activations, precision)
     checks.one_of("rounding", rounding, ROUNDINGS)
     checks.require(filter_fn is None or callable(filter_fn), "filter_fn", "a function", repr(filter_fn))
     checks.one_of("quantize_head", quantize_head, (False, True))
+    data = None if calibration is None else batches.read("calibration", calibration)
     hf = _adapter_for(model)
-    kept = list(hf._kept.kept_dense(model)) if hf else []
-    chosen, formats, settled, reasons = choice = choose(model, format, filter_fn, quantize_head, kept)
-    for module, (name, *_) in chosen.items():
-        _check_parameters(module, name, formats[module])
+    chosen, formats, settled, reasons = choice = plan(model, format, filter_fn, quantize_head)
     if hf:
         warn_of_two_formats(model, formats)
     has_warned = warn_of_leftovers(model, "quantize_model", settled, filter_fn=filter_fn, reasons=reasons)
     if not (chosen or has_warned):
         warnings.warn("quantize_model found no nn.Linear to quantize", stacklevel=2)
     options = {"activations": activations, "precision": precision}
-    # The bar shows only on a terminal or in a notebook. Made in inference mode, the layers would be unfit
-    # for gradients and for loading.
-    with (
-        tqdm(chosen, f"Quantizing to {' and '.join(named)}", unit="layer", disable=None) as bar,
-        torch.inference_mode(False),
-    ):
-        amaxes = _shared_amax(model, choice)
-        layers = [
-            _convert(module, chosen[module][0], formats[module], rounding, amaxes.get(module), options)
-            for module in bar
-        ]
+    kept = _kept(model)
+    with torch.inference_mode(False):  # or the layers would be unfit for gradients and for loading
+        weights = quantized(model, choice, rounding, data)
+        layers = [_build(module, weights.pop(module), options) for module in chosen]
 
     if model in chosen:
         return layers[0]
@@ -89,6 +88,19 @@ def quantize_model(
     for module in model.modules():
         _adapters.guard(module)
     return model
+
+
+def plan(
+    model: nn.Module, format: _patterns.Formats, filter_fn: Filter | None, quantize_head: bool
+) -> Choice:
+    choice = choose(model, format, filter_fn, quantize_head, _kept(model))
+    for module, (name, *_) in choice.chosen.items():
+        _check_parameters(module, name, choice.formats[module])
+    return choice
+
+
+def _kept(model: nn.Module) -> list[nn.Module]:
+    return list(hf._kept.kept_dense(model)) if (hf := _adapter_for(model)) else []
 
 
 def _check_parameters(module: Any, name: str, format: str) -> None:
@@ -118,20 +130,38 @@ def _shared_amax(model: nn.Module, choice: Choice) -> dict[nn.Module, float]:
     return {modules[name]: amax for name, amax in by_name.items()}
 
 
-def _convert(
-    module: Any, name: str, format: str, rounding: str, amax: float | None, options: dict[str, Any]
-) -> FrozenWeights:
-    mounts, weights = _dense.mounts(module), {}
-    for mount in mounts:
-        dense, key = _whole(module, mount.attribute), f"{name}.{mount.attribute}".removeprefix(".")
-        weights[mount.stem] = mount.quantize(key, dense, format, rounding, amax)
+def quantized(
+    model: nn.Module, choice: Choice, rounding: str, data: list[batches.Batch] | None
+) -> dict[nn.Module, Weights]:
+    amaxes, names = _shared_amax(model, choice), {module: each[0] for module, each in choice.chosen.items()}
+
+    def rounded(module: nn.Module) -> Weights:
+        weights, rule = {}, "mse" if data else rounding
+        for mount in _dense.mounts(module):
+            dense, key = (
+                _whole(module, mount.attribute),
+                f"{names[module]}.{mount.attribute}".removeprefix("."),
+            )
+            weights[mount.stem] = mount.quantize(key, dense, choice.formats[module], rule, amaxes.get(module))
+        return weights
+
+    done = calibrate(model, names, data, rounded) if data else ((each, rounded(each)) for each in names)
+    title = (
+        f"{'Calibrating' if data else 'Quantizing to'} {' and '.join(dict.fromkeys(choice.formats.values()))}"
+    )
+    # The bar shows only on a terminal or in a notebook.
+    with contextlib.closing(done), tqdm(done, title, len(names), unit="layer", disable=None) as bar:
+        return dict(iter(bar))
+
+
+def _build(module: Any, weights: Weights, options: dict[str, Any]) -> FrozenWeights:
     if torch_compat.is_parallelized(module):
         layer = BlockScaledLinear(weights["weight"], **options).train(module.training)
         layer.weight = _sharded(layer.weight, module.weight)
         layer.bias = module.bias
         torch_compat.carry_parallelism(module, layer)
         return layer
-    biases = {mount.stem: getattr(module, mount.bias, None) for mount in mounts}
+    biases = {mount.stem: getattr(module, mount.bias, None) for mount in _dense.mounts(module)}
     return _dense.build(Origin(module), weights, biases, **options)
 
 
