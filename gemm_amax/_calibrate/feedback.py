@@ -23,6 +23,9 @@ from gemm_amax_kernels.config.formats import E2M1, E4M3, E8M0, FORMATS, K_GRANUL
 
 # Fewer tokens say too little about a layer's inputs.
 LEAST_TOKENS = 64
+# A first token's inputs can be 1000 times the median, and all other tokens would pay to fit it. So any token
+# counts as if it were at most this many times as large.
+_LOUDEST = 16
 # Columns that feed each other one at a time. All others get their errors in one product.
 _PANEL = 64
 # The elements of experts' matrices that are worked on together: 512 MB for each float32 copy.
@@ -40,6 +43,9 @@ class Gram(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor, tokens: Tensor | int) -> "Gram":
+        norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
+        limit = _LOUDEST * norms.where(norms > 0, torch.nan).nanmedian()
+        rows = rows * (limit / norms).where(norms > limit, 1).to(rows.dtype)
         if rows.is_cuda and rows.itemsize == 2:  # on the tensor cores
             return cls(torch.mm(rows.T, rows, out_dtype=torch.float32), tokens)
         return cls((wide := rows.float()).T @ wide, tokens)
@@ -91,7 +97,7 @@ def _factor(name: str, grams: list[Gram]) -> tuple[Tensor, Tensor, Tensor]:
     gram = _rows(_rows(gram, order).mT, order)
     # Chance correlations grow as K / tokens, and fitting them would harm all other text.
     damping = 0.05 + 0.5 * gram.shape[-1] / tokens.clamp(min=1)
-    # Not the mean square: a few inputs can be 1000 times the others, and the damping would drown those.
+    # Not by the mean square, with which a few large columns would drown the others.
     usual = (squares + squares[:, squares.shape[1] // 2, None]) / 2
     gram.diagonal(0, 1, 2).add_((damping * usual).clamp(min=2.0**-100))
     return order, torch.linalg.cholesky(gram), tokens[..., None] >= LEAST_TOKENS

@@ -62,7 +62,7 @@ def test_each_element_is_the_nearest_once_later_columns_have_made_up_for_earlier
 def test_one_huge_input_does_not_drown_the_others():
     dense, x, unseen = linear(128), inputs(128, 2048, 1), inputs(128, 512, 2)
     x[0, 5] = 3e4
-    model, searched = both(dense, "mxfp8", [x])  # whose scales do not move to suit that input
+    model, searched = both(dense, "nvfp4", [x])
     assert loss(model, dense, unseen) < 0.5 * loss(searched, dense, unseen)
 
 
