@@ -74,8 +74,10 @@ def moved(tree: Any, device: torch.device | None, copy: bool = False) -> Any:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """With no dropout, gradients or autocast, whatever the caller has on."""
     modes = {module: module.training for module in model.modules()}
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         model.eval()
+        torch.backends.mha.set_fastpath_enabled(False)  # on which torch's encoders call none of their layers
         with (
             torch.inference_mode(False),
             torch.no_grad(),
@@ -84,5 +86,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         ):
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
         for module, mode in modes.items():
             module.training = mode

@@ -44,7 +44,7 @@ def compare_models(reference: nn.Module, model: nn.Module, batches: Batches) -> 
             rows = [each.reshape(-1, shape[-1]).to(got.device) for each in (expected, got)]
             is_real = batch.real_rows(rows[0])
             distances.append(_by_rows(_distances, *rows)[is_real].cpu())
-            if is_causal(model) and (tokens := batch.tokens) is not None and tokens.shape == shape[:-1]:
+            if _is_causal(model) and (tokens := batch.tokens) is not None and tokens.shape == shape[:-1]:
                 has_next = is_real.view_as(tokens) & is_real.view_as(tokens).roll(-1, -1)
                 has_next[..., -1] = False
                 targets = tokens.roll(-1, -1).flatten().to(got.device, torch.int64)
@@ -54,7 +54,7 @@ def compare_models(reference: nn.Module, model: nn.Module, batches: Batches) -> 
     return Comparison(kl, agreement, ours, theirs)
 
 
-def is_causal(model: Any) -> bool:
+def _is_causal(model: Any) -> bool:
     """Only transformers' models can say that they are not."""
     return not hasattr(model, "can_generate") or (
         model.can_generate() and not model.config.is_encoder_decoder

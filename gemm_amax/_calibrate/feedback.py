@@ -129,9 +129,8 @@ def _feed_back(errors: Tensor, scales: Tensor, feedback: Tensor, element: Number
         own = errors[:, panel]
         targets = torch.baddbmm(own, feedback[:, done, panel].mT, errors[:, done])
         parts = (targets, feedback[:, panel, panel].mT.contiguous(), own, scales[:, panel], values[:, panel])
-        for target, factors, error, scale, value in zip(
-            *(part.split(1, 1)[::-1] for part in parts), strict=True
-        ):
+        columns = zip(*(reversed(part.split(1, 1)) for part in parts), strict=True)
+        for target, factors, error, scale, value in columns:
             target = torch.baddbmm(target, factors, own).div_(scale)
             torch.copysign(mse._round(target.abs(), element), target, out=value)
             error.addcmul_(value, scale, value=-1)

@@ -42,7 +42,7 @@ def measure(
         for batch in tqdm(batches, "Measuring sensitivity", unit="batch", disable=None):
             logs = batch.logits(model).flatten(0, -2).log_softmax(-1, dtype=torch.float32)
             # Through log_softmax, this has the covariance that a drawn label's gradient has.
-            noise = torch.randn(logs.shape, generator=generator).to(logs.device)
+            noise = torch.randn(logs.shape, generator=generator, device="cpu").to(logs.device)
             noise *= (logs.detach() / 2).exp_() * batch.real_rows(logs)[:, None]
             for layer, each in zip(
                 owners, torch.autograd.grad(logs, inputs, noise, allow_unused=True), strict=True

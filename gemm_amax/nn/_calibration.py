@@ -60,16 +60,14 @@ class _ExpertsInputs:
         for expert, matrix in enumerate(getattr(module, first.attribute)):
             tokens, slots = (experts == expert).nonzero(as_tuple=True)
             rows = inputs[tokens]
-            if mount != first and len(rows):
+            if mount != first:
                 rows = rows @ (matrix if first.is_transposed else matrix.T)
                 rows = rows if bias is None else rows + bias[expert]
                 rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-            elif mount != first:
-                rows = rows.new_empty(0, mount.arrange(getattr(module, mount.attribute)).shape[-1])
             yield Gram.of(rows * weights[tokens, slots, None].to(rows.dtype), len(rows))
 
 
-def check_whole(layers: Mapping[nn.Module, str]) -> None:
+def _check_whole(layers: Mapping[nn.Module, str]) -> None:
     for module, name in layers.items():
         if any(each.is_meta or type(each) is not nn.Parameter for each in module.parameters()):
             raise ValueError(
@@ -85,7 +83,7 @@ def calibrate(
     rounded: Callable[[nn.Module], Weights],
 ) -> Generator[tuple[nn.Module, Weights], None, None]:
     """Each of `layers` with its weights, which improve on `rounded`'s. The inputs are the dense model's."""
-    check_whole(layers)
+    _check_whole(layers)
     homes = {module: home(module) for module in layers}  # of those that are still to do
     seen: dict[nn.Module, Any] = {}
 
@@ -98,16 +96,12 @@ def calibrate(
         pending = [each for each in block.modules() if each in homes]
         return blocks.intercepted(pending, functools.partial(observe, batch))
 
-    with (
-        evaluating(model),
-        contextlib.closing(walk(model, blocks.find(model, layers), batches, watching)) as turns,
-    ):
+    turns = walk(model, blocks.find(model, layers), batches, watching)
+    with evaluating(model), contextlib.closing(turns):
         while homes and next(turns, None) is not None:
             for module in [each for each in seen if seen[each].tokens >= LEAST_TOKENS]:
-                weights, origin = (
-                    _refined(module, layers[module], rounded(module), seen.pop(module)),
-                    homes.pop(module),
-                )
+                weights = _refined(module, layers[module], rounded(module), seen.pop(module))
+                origin = homes.pop(module)
                 yield module, {stem: weight.to(origin) for stem, weight in weights.items()}
     if homes:
         warnings.warn(
@@ -119,12 +113,7 @@ def calibrate(
 
 
 def _refined(module: nn.Module, name: str, weights: Weights, inputs: Any) -> Weights:
-    return {
-        mount.stem: refine(
-            name or "the model",
-            weights[mount.stem],
-            mount.arrange(getattr(module, mount.attribute)),
-            inputs.grams(module, mount),
-        )
-        for mount in _dense.mounts(module)
-    }
+    for mount in _dense.mounts(module):
+        dense, grams = mount.arrange(getattr(module, mount.attribute)), inputs.grams(module, mount)
+        weights[mount.stem] = refine(name or "the model", weights[mount.stem], dense, grams)
+    return weights

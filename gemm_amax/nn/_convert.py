@@ -138,20 +138,16 @@ def quantized(
     def rounded(module: nn.Module) -> Weights:
         weights, rule = {}, "mse" if data else rounding
         for mount in _dense.mounts(module):
-            dense, key = (
-                _whole(module, mount.attribute),
-                f"{names[module]}.{mount.attribute}".removeprefix("."),
-            )
+            key = f"{names[module]}.{mount.attribute}".removeprefix(".")
+            dense = _whole(module, mount.attribute)
             weights[mount.stem] = mount.quantize(key, dense, choice.formats[module], rule, amaxes.get(module))
         return weights
 
     done = calibrate(model, names, data, rounded) if data else ((each, rounded(each)) for each in names)
-    title = (
-        f"{'Calibrating' if data else 'Quantizing to'} {' and '.join(dict.fromkeys(choice.formats.values()))}"
-    )
+    title = "Calibrating" if data else f"Quantizing to {' and '.join(sorted(set(choice.formats.values())))}"
     # The bar shows only on a terminal or in a notebook.
     with contextlib.closing(done), tqdm(done, title, len(names), unit="layer", disable=None) as bar:
-        return dict(iter(bar))
+        return dict(bar)
 
 
 def _build(module: Any, weights: Weights, options: dict[str, Any]) -> FrozenWeights:

@@ -81,7 +81,7 @@ def test_zeros_among_weights_and_inputs(format):
     for batch in (x, 0 * x):
         model, searched = both(dense, format, [batch])
         values = model[0].weight.dequantize()
-        assert values[dense[0].weight == 0].abs().max() < 1e-4
+        assert max(values[3].abs().max(), values[:, 32:64].abs().max()) < 1e-4
         assert (values - dense[0].weight).norm() < 0.2 * dense[0].weight.norm()
         assert loss(model, dense, batch) <= loss(searched, dense, batch)
 

@@ -72,6 +72,12 @@ def test_language_models(architecture, settings):
     assert_same_inputs(tiny(architecture, **settings), TOKENS)
 
 
+def test_torchs_encoder_calls_its_layers():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)
+    assert len(walked_inputs(model, batches.read("batches", [torch.randn(2, 5, 16)]))) == 4
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_an_encoder_and_a_decoder():
     transformers = pytest.importorskip("transformers")
     config = transformers.T5Config(vocab_size=64, d_model=32, d_kv=16, d_ff=32, num_layers=3, num_heads=2)
