@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoProcessor
+from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerBase
 
 from gemm_amax._api.capabilities import capabilities
 from gemm_amax._calibrate import text
@@ -29,10 +29,9 @@ def quantize(
     device = "cuda" if torch.cuda.is_available() and capabilities().backend else "cpu"
     with _filling(out) as new:
         config, processor = _open(source, has_text=bool(calibration or score))
-        size = min(
-            text.WINDOW, getattr(config.get_text_config(), "max_position_embeddings", None) or text.WINDOW
-        )
-        windows = text.windows(getattr(processor, "tokenizer", processor), calibration, score, size)
+        longest = getattr(config.get_text_config(), "max_position_embeddings", None) or text.WINDOW
+        tokenizer = getattr(processor, "tokenizer", processor)
+        windows = text.windows(tokenizer, calibration, score, min(text.WINDOW, longest))
         seen, unseen = ([window.to(device) for window in each] for each in windows)
         model = _quantized(source, config, format, seen, bits, device)
         if not _save.layers_of(model):
@@ -43,11 +42,10 @@ def quantize(
     print(f"Wrote {out}" + (f", calibrated on {_count(seen):,} tokens" if seen else ""), flush=True)
     dense, model = _classes.named_by(config).from_pretrained(source), from_pretrained(out, device_map=device)
     print(_table(dense, model, compare_models(dense, model, unseen) if unseen else None))
-    print(
-        f"Scored on {_count(unseen):,} tokens" + " that calibration did not see" * bool(seen)
-        if unseen
-        else "For the loss, give --score FILE"
-    )
+    if unseen:
+        print(f"Scored on {_count(unseen):,} tokens" + (" that calibration did not see" if seen else ""))
+    else:
+        print("For the loss, give --score FILE")
 
 
 @contextlib.contextmanager
@@ -70,7 +68,10 @@ def _filling(out: Path) -> Iterator[Path]:
 
 def _open(source: str, has_text: bool) -> tuple[Any, Any]:
     """The config, and the tokenizer or what holds it."""
-    config = AutoConfig.from_pretrained(source)
+    try:
+        config = AutoConfig.from_pretrained(source)
+    except OSError as error:
+        raise OSError(f"{source}: expected a model's folder, or its name on the hub. {error}") from None
     if any(getattr(each, name, None) for each in (config, config.get_text_config()) for name in SECTIONS):
         raise ValueError(f"{source}: is quantized already. Expected a dense model")
     cls = _classes.named_by(config)
@@ -79,7 +80,12 @@ def _open(source: str, has_text: bool) -> tuple[Any, Any]:
             f"{source}: text needs a causal language model, and {cls.__name__} is none. "
             "quantize_model(calibration=…) takes any model's inputs"
         )
-    return config, AutoProcessor.from_pretrained(source)
+    processor = AutoProcessor.from_pretrained(source)
+    # With no files, transformers makes some tokenizers from their special tokens alone.
+    is_tokenizer = isinstance(processor, PreTrainedTokenizerBase)
+    if is_tokenizer and len(processor) <= len(processor.all_special_ids) + 1:
+        raise ValueError(f"{source}: has no tokenizer's files")
+    return config, processor
 
 
 def _quantized(
@@ -99,22 +105,17 @@ def _count(windows: list[torch.Tensor]) -> int:
 
 def _table(dense: Any, model: Any, found: Comparison | None) -> str:
     weights = [layer._weight(stem) for layer in _save.layers_of(model).values() for stem in layer._BIASES]
-    bits = sum(bits_of(each.format) * each.shape.numel() for each in weights) / sum(
-        each.shape.numel() for each in weights
-    )
+    count = sum(each.shape.numel() for each in weights)
+    bits = sum(bits_of(each.format) * each.shape.numel() for each in weights) / count
+    formats = " + ".join(sorted({each.format for each in weights}, key=bits_of))
     columns = {
-        "": [
-            str(dense.dtype).removeprefix("torch."),
-            " + ".join(sorted({each.format for each in weights}, key=bits_of)),
-        ],
+        "": [str(dense.dtype).removeprefix("torch."), formats],
         "Bits": [f"{8 * dense.dtype.itemsize:.2f}", f"{bits:.2f}"],
         "Size, MB": [f"{sum(each.nbytes for each in one.parameters()) / 1e6:,.1f}" for one in (dense, model)],
     }
     if found:
         columns["KL"] = ["0", f"{found.kl:.4f}"]
-        columns["Perplexity"] = [
-            f"{each:.2f}" for each in (found.reference_perplexity, found.perplexity) if each
-        ]
+        columns["Perplexity"] = [f"{each:.2f}" for each in (found.reference_perplexity, found.perplexity)]
         columns["Same top token"] = ["100%", f"{found.agreement:.1%}"]
     rows = zip(*([title, *cells] for title, cells in columns.items()), strict=True)
     return "\n".join(f"{name:<20}" + "".join(f"{cell:>16}" for cell in cells) for name, *cells in rows)

@@ -49,7 +49,7 @@ def bits_of(format: str) -> float:
 
 
 def check_budget(bits: float, format: str) -> None:
-    checks.one_of("format", format, ("nvfp4", "mxfp4"), "for a budget of bits, ")
+    checks.require(format in ("nvfp4", "mxfp4"), "format", "'nvfp4' or 'mxfp4' to go with bits", repr(format))
     is_enough = isinstance(bits, int | float) and bits >= bits_of(format)
     checks.require(is_enough, "bits", f"at least the {bits_of(format)} of {format}", repr(bits))
 

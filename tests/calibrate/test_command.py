@@ -119,13 +119,17 @@ def test_bad_text_is_refused_before_the_work(flag, name, content, message, tmp_p
 @pytest.mark.usefixtures("no_work")
 def test_a_folder_in_use_and_other_mistakes_are_refused_before_the_work(tmp_path):
     quantize_model(tiny("llama"), "mxfp4").save_pretrained("quantized")
-    tiny("llama").save_pretrained("no_tokenizer")
+    for architecture in ("llama", "gpt2", "qwen3_moe"):
+        tiny(architecture).save_pretrained(architecture)
     before = sorted(tmp_path.rglob("*"))
     for arguments, message in (
         ("dense dense", "dense: is in use"),
         ("dense text.txt", "is in use.*a file"),
         ("quantized out", "is quantized already"),
-        ("no_tokenizer out", "tokenizer"),
+        ("llama out", "tokenizer"),
+        ("gpt2 out", "has no tokenizer's files"),
+        ("qwen3_moe out", "has no tokenizer's files"),
+        ("./nothing/at/all out", "expected a model's folder"),
         ("dense out --calibration text.txt --bits 4", "bits: expected at least"),
         ("dense out --bits 5", "2"),
     ):

@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from gemm_amax._calibrate import batches
+from gemm_amax._calibrate import batches, blocks
+from gemm_amax.nn import quantize_model
 from tests.support.foreign import tiny
+from tests.support.models import layers
 from tests.support.walks import plain_inputs, walked_inputs
 
 TOKENS = torch.randint(3, 64, (3, 1, 12), generator=torch.Generator().manual_seed(0))
@@ -70,6 +72,17 @@ def test_a_chain_runs_each_block_once_for_each_batch():
 )
 def test_language_models(architecture, settings):
     assert_same_inputs(tiny(architecture, **settings), TOKENS)
+
+
+def test_a_block_visits_the_device_and_keeps_its_own_tensors():
+    block = quantize_model(tiny("mixtral"), {"experts": "nvfp4", "o_proj": "mxfp8"}).model.layers[0]
+    before = list(block.parameters())
+    with blocks.visiting(block, torch.device("meta")):
+        assert {each.device.type for each in block.parameters()} == {"meta"}
+        assert {
+            each._local(stem).scales.device.type for each in layers(block).values() for stem in each._BIASES
+        } == {"meta"}
+    assert all(new is old for new, old in zip(block.parameters(), before, strict=True))
 
 
 def test_torchs_encoder_calls_its_layers():
