@@ -10,7 +10,7 @@ from gemm_amax._core import formats, validation
 from gemm_amax_kernels.config.formats import FORMATS, WIDE, Format
 
 WIDE_DTYPES = tuple(formats.dtype_of(number) for number in WIDE)
-PRECISIONS = ("exact", "fast")
+PRECISIONS = ("exact", "fast", "invariant")
 
 
 def check_format(format: Any) -> Format:

@@ -68,7 +68,7 @@ def _select(tensor: Tensor, index: Tensor) -> Tensor:
 
 @torch.no_grad()
 def multiply(
-    tensors: Sequence[Any], offs: Tensor, fast: bool, a_format: str | None, b_format: str, factor: float
+    tensors: Sequence[Any], offs: Tensor, precision: str, a_format: str | None, b_format: str, factor: float
 ) -> Tensor:
     """(T, N) in float32, from the tensors that `NAMES` lists."""
     a, b, sfa, sfb, a_global, b_global, alpha, bias = tensors
@@ -80,7 +80,7 @@ def multiply(
         # A batch has one bias for all its matrices.
         shared = None if bias is None or len(experts) > 1 else bias.index_select(0, experts)[0]
         passed = gate.admit(NAMES, (*(part for pair in sides for part in pair), alpha, shared))
-        c, _ = product.gemm(passed, torch.float32, fast, a_format, b_format, factor)
+        c, _ = product.gemm(passed, torch.float32, precision, a_format, b_format, factor)
         return c if bias is None or shared is not None else c.add_(bias.index_select(0, experts)[:, None])
 
     result = b.new_empty((len(a), b.shape[1]), dtype=torch.float32)

@@ -29,10 +29,10 @@ def empty_results(a: Tensor, b: Tensor, dtype: torch.dtype, format: str | None, 
 
 
 def multiply(passed: Passed, a_format: str | None, b_format: str, factor: float, *others: Any) -> Results:
-    (tensors, signature, _), (dtype, format, fast, *numbers) = passed, others
+    (tensors, signature, _), (dtype, format, precision, *numbers) = passed, others
     a, b, *_, ends, _ = tensors
     whole = (None, False, Activation(*numbers), format, None if ends is None else Grouping())
-    options = product.Options(a_format, b_format, dtype, fast, Amax.FRESH, factor != 1, *whole)
+    options = product.Options(a_format, b_format, dtype, precision, Amax.FRESH, factor != 1, *whole)
     prepared = remember(product.prepare, signature, options)
     if prepared.plan is None or prepared.template.is_basic:  # The op can be called for a basic one.
         return _by_passes(tensors, options, factor)
@@ -46,7 +46,7 @@ def multiply(passed: Passed, a_format: str | None, b_format: str, factor: float,
 
 def _by_passes(tensors: Sequence[Any], options: product.Options, factor: float) -> Results:
     *operands, ends, bound = tensors
-    kind = (options.fast, options.a_format, options.b_format, factor)
+    kind = (options.precision, options.a_format, options.b_format, factor)
     if ends is None:
         sums, _ = product.gemm(gate.admit(batched_product.NAMES, operands), torch.float32, *kind)
     else:

@@ -65,16 +65,16 @@ def gemm(
     left, sfa, a_format, a_global = _parts(a)
     factor, alpha = _split_alpha(alpha, n, device)
     check_bias("bias", bias, (n,), device)
-    fast, sfb, b_global = precision == "fast", b._blocked_scales, b.global_scale
+    sfb, b_global = b._blocked_scales, b.global_scale
     tensors = (left, b._elements, sfa, sfb, a_global, b_global, alpha, bias)
 
     if gate.is_watched() or not (passed := gate.inspect(tensors)):
         _check_global_scales(a_global, b_global)
         parts = (sfa, a_format, sfb, b.format, a_global, b_global, factor, alpha, bias)
-        c, amax = ops.gemm(left, b._elements, out_dtype, fast, *parts)
+        c, amax = ops.gemm(left, b._elements, out_dtype, precision, *parts)
     else:
         target = out if out is not None and not sources and _is_free_for_c(out, tensors) else None
-        c, amax = product.gemm(passed, out_dtype, fast, a_format, b.format, factor, target)
+        c, amax = product.gemm(passed, out_dtype, precision, a_format, b.format, factor, target)
         if c is out:
             increment_version(out)
     return output.deliver((c, amax), out, sources, "gemm")
@@ -118,7 +118,7 @@ def _fused(
     left, sfa, a_format, a_global = _parts(a)
     _check_global_scales(a_global, b.global_scale)
     parts = (sfa, a_format, b._blocked_scales, b.format, a_global, b.global_scale, factor, alpha, bias, offs)
-    options = (wanted.bound, wanted.dtype, wanted.format, precision == "fast", *as_numbers(wanted.activation))
+    options = (wanted.bound, wanted.dtype, wanted.format, precision, *as_numbers(wanted.activation))
     return output.from_parts(ops.fused_gemm(left, b._elements, *parts, *options), wanted, n)
 
 

@@ -65,7 +65,7 @@ class Linear:
         format, _, activations, precision = settings
         if gate.is_watched() or not (passed := gate.inspect(tensors)):
             _check(tensors, settings)
-            return ops.linear(*tensors, format, activations, precision == "fast")
+            return ops.linear(*tensors, format, activations, precision)
         (input, *_, bias), signature, addresses = passed
         known, latest, prepared = self._latest
         if settings != known or signature != latest:
@@ -73,7 +73,7 @@ class Linear:
                 prepared = remember(_for_input, prepared.template, signature[0])
             else:
                 _check(tensors, settings)
-                prepared = remember(product.for_a_layer, signature, format, activations, precision == "fast")
+                prepared = remember(product.for_a_layer, signature, format, activations, precision)
             self._latest, self._repeated = (settings, signature, prepared), None
         elif not (input.requires_grad or torch.is_autocast_enabled(input.device.type)):
             has_gradient = bias is not None and bias.requires_grad

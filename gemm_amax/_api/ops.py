@@ -112,7 +112,7 @@ lower_zero_scales = _define(
     lambda data, scales, format: scales.new_empty(scales.shape),
 )
 gemm = _define(
-    "gemm(Tensor a, Tensor b, ScalarType out_dtype, bool fast, Tensor? a_scales, str? a_format, "
+    "gemm(Tensor a, Tensor b, ScalarType out_dtype, str precision, Tensor? a_scales, str? a_format, "
     "Tensor b_scales, str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, "
     "Tensor? bias) -> (Tensor, Tensor)",
     product.gemm,
@@ -121,7 +121,7 @@ gemm = _define(
 fused_gemm = _define(
     "fused_gemm(Tensor a, Tensor b, Tensor? a_scales, str? a_format, Tensor b_scales, str b_format, "
     "Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, Tensor? bias, Tensor? offs, "
-    "Tensor? out_amax, ScalarType out_dtype, str? out_format, bool fast, int function, int is_gated, "
+    "Tensor? out_amax, ScalarType out_dtype, str? out_format, str precision, int function, int is_gated, "
     "float slope, float limit, float up_offset) -> (Tensor, Tensor, Tensor, Tensor)",
     fused.multiply,
     _fake_fused_gemm,
@@ -144,7 +144,7 @@ combine = _define(
 )
 linear = _define(
     "linear(Tensor input, Tensor weight, Tensor scales, Tensor? global_scale, Tensor? bias, str format, "
-    "str? activations, bool fast) -> Tensor",
+    "str? activations, str precision) -> Tensor",
     product.linear,
     _fake_linear,
 )

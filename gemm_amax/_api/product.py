@@ -38,7 +38,7 @@ class Options(NamedTuple):
     a_format: str | None
     b_format: str
     out_dtype: torch.dtype
-    fast: bool
+    precision: str
     amax: Amax
     has_factor: bool = False
     activations: str | None = None  # the format that a plain `a` is to be quantized to
@@ -64,7 +64,7 @@ def _kind(arch: str, options: Options, a_dtype: torch.dtype, a_global: Extent, *
 
     def with_a(a: Operand) -> GemmProblem:
         b = Operand.of(FORMATS[options.b_format])
-        return GemmProblem(ANY, ANY, a, b, epilogue, options.fast, options.frugal, options.groups)
+        return GemmProblem(ANY, ANY, a, b, epilogue, options.precision, options.frugal, options.groups)
 
     if options.a_format:
         return with_a(Operand.of(FORMATS[options.a_format]))
@@ -106,6 +106,11 @@ class Template:
         are_dense = all(each.is_contiguous for each in others if each)
         self.is_fit = has_a and are_dense and fitting.is_fit(b, sfb, b_global, b_rows, self.matrices)
 
+    def takes(self, a: TensorDesc, sfa: Any, a_global: Any, m: int) -> bool:
+        """With no copy."""
+        has_k = self.options.a_format or a.shape[-1] == self.k
+        return bool(self.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, self.matrices))
+
     def problem(self, m: int, is_a_bound: bool = False) -> GemmProblem:
         """As it is once the tensors are fitted to it."""
         a_line, c_line = Bytes(self.k * self.kind.a.number.bits // 8), self.c_line
@@ -129,8 +134,8 @@ class Product:
         self._m = m = math.prod(rows[template.batch_rank :])
         if template.is_basic:
             validation.check_limits((m, template.n, template.k, template.l))
-        self.fit, has_k = None, options.a_format or a.shape[-1] == template.k
-        if not (template.is_fit and has_k and fitting.is_fit(a, sfa, a_global, m, template.matrices)):
+        self.fit = None
+        if not template.takes(a, sfa, a_global, m):
             quantized_to = options.activations if template.kind.a.blocking else None
             quantizer = Quantizer(a, quantized_to, "UP", True) if quantized_to else None
             self.fit = functools.partial(fitting.fit, template.problem(m), quantizer)
@@ -165,36 +170,48 @@ class Product:
         return c
 
 
-def prepare(signature: Signature, options: Options) -> Product:
+def _template_and_a(signature: Signature, options: Options) -> tuple[Template, TensorDesc, Any, Any]:
     a_fields, b, sfa_fields, sfb, global_fields, *others = signature
     a, sfa, a_global = describe(a_fields), None, None
     if options.a_format:
         sfa, a_global = describe(sfa_fields), describe(global_fields)
         validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
-    return Product(
-        remember(Template, (b, sfb, *others), options, a.dtype, _extent(a_global)), a, sfa, a_global
-    )
+    return remember(Template, (b, sfb, *others), options, a.dtype, _extent(a_global)), a, sfa, a_global
+
+
+def prepare(signature: Signature, options: Options) -> Product:
+    return Product(*_template_and_a(signature, options))
+
+
+def for_a_chain(signature: Signature, options: Options) -> tuple[Plan | None, float]:
+    """A grouped plan for up to these rows, if one needs no copy, and the µs that it should take."""
+    template, a, sfa, a_global = _template_and_a(signature, options)
+    problem, planner = template.problem(a.shape[0], is_a_bound=True), template.planner
+    choice = template.takes(a, sfa, a_global, a.shape[0]) and planner.choose(problem, template.device)
+    if not (choice and choice.candidate.takes_a_bound):
+        return None, math.inf
+    return planner.carry_out(choice, problem, template.device), choice.microseconds
 
 
 def gemm(
     passed: Passed,
     out_dtype: torch.dtype,
-    fast: bool,
+    precision: str,
     a_format: str | None,
     b_format: str,
     factor: float,
     c: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tensors, signature, _ = passed
-    options = Options(a_format, b_format, out_dtype, fast, Amax.FRESH, factor != 1)
+    options = Options(a_format, b_format, out_dtype, precision, Amax.FRESH, factor != 1)
     amax = tensors[1].new_empty((), dtype=torch.float32)
     return remember(prepare, signature, options).run(tensors, amax, factor, c), amax
 
 
-def for_a_layer(signature: Any, format: str, activations: str | None, fast: bool) -> Product:
+def for_a_layer(signature: Any, format: str, activations: str | None, precision: str) -> Product:
     """From the signature of (input, elements, scales, global scale, bias)."""
     a, b, sfb, b_global, bias = signature
-    options = Options(None, format, a[2], fast, Amax.UNWANTED, False, activations, frugal=True)
+    options = Options(None, format, a[2], precision, Amax.UNWANTED, False, activations, frugal=True)
     return prepare((a, b, None, sfb, None, b_global, None, bias), options)
 
 

@@ -27,12 +27,12 @@ def empty_combined(rows: Tensor, positions: Tensor, weights: Tensor, dtype: torc
     return rows.new_empty((positions.shape[0], rows.shape[1]), dtype=dtype)
 
 
-def plan_scatter(signature: Signature, experts: int) -> Plan:
+def plan_scatter(signature: Signature, experts: int, has_a_bound: bool = False) -> Plan:
     x, index = map(describe, signature)
     checks.shape("x", x, (index.shape[0], x.shape[-1]))
     checks.dtype("index", index, (torch.int32, torch.int64))
     (tokens, k), row_bytes = index.shape, x.shape[1] * x.dtype.itemsize
-    problem = ScatterProblem((tokens, k, row_bytes, experts), None, index.dtype.itemsize)
+    problem = ScatterProblem((tokens, k, row_bytes, experts), None, index.dtype.itemsize, has_a_bound)
     return _routes.plan(problem, _routes.supported_device(x.device, _WHO))
 
 
@@ -43,7 +43,7 @@ def scatter(passed: Passed, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return results
 
 
-def plan_combine(signature: Signature, dtype: torch.dtype, follows_a_product: bool = False) -> Plan:
+def plan_combine(signature: Signature, dtype: torch.dtype, in_a_chain: bool = False) -> Plan:
     rows, positions, weights = map(describe, signature)
     checks.dtype("rows", rows, (torch.bfloat16, torch.float32))
     checks.dtype("positions", positions, (torch.int32,))
@@ -51,7 +51,9 @@ def plan_combine(signature: Signature, dtype: torch.dtype, follows_a_product: bo
     checks.shape("weights", weights, positions.shape)
     row, weight, output = map(formats.number_of, (rows.dtype, weights.dtype, dtype))
     sizes = (positions.shape[0], positions.shape[1], rows.shape[1] * rows.dtype.itemsize)
-    problem = CombineProblem(sizes, None, row, weight, output, follows_a_product)
+    problem = CombineProblem(
+        sizes, None, row, weight, output, follows_a_product=in_a_chain, has_a_bound=in_a_chain
+    )
     return _routes.plan(problem, _routes.supported_device(rows.device, _WHO))
 
 

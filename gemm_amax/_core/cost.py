@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from api_base.device import Device
 from gemm_amax._core.cost_table import TABLE
+from gemm_amax_kernels.config.arguments import Sizes
+from gemm_amax_kernels.config.formats import ceil_div
+from gemm_amax_kernels.config.weights import TILE_K, TILE_WEIGHTS
 
 # Of two kernels that both wait for memory, the one with less to do should win.
 _TIE_BREAKER = 0.01
@@ -52,6 +55,13 @@ def microseconds(efforts: Iterable[Effort], device: Device) -> float:
     for effort in efforts:
         time += formula(effort, CONSTANTS[effort.row], rate)
     return time
+
+
+def least(row: str, sizes: Sizes, tile_tokens: int, device: Device) -> float:
+    """No schedule of tiles of 128 weights is quicker than their even spread over the SMs, in one wave."""
+    (m, n, k, l), c = sizes, CONSTANTS[row]
+    k_tiles = ceil_div(m, tile_tokens) * n * k * l / (TILE_WEIGHTS * TILE_K * device.sm_count)
+    return c.start + c.fixed + k_tiles * c.k_tile
 
 
 def of_a_pass(moved_bytes: float, row: str = "pass", launches: float = 1) -> Effort:

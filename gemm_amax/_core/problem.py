@@ -84,6 +84,17 @@ class Epilogue(NamedTuple):
         return bool(self.activation.function or self.format)
 
 
+class Choices(NamedTuple):
+    """The router's, as they come. Each is a row of the product, and its expert stands in place of the ends.
+
+    With no `weight`, A has a row for each token. With the type of the routing weights, C has their sums.
+    """
+
+    of_a_token: int
+    index_bytes: int
+    weight: Number | None = None
+
+
 class Grouping(NamedTuple):
     """The rows of A are sorted into L groups, whose ends only the device knows, and each has its own B.
 
@@ -91,6 +102,7 @@ class Grouping(NamedTuple):
     """
 
     follows_a_product: bool = False  # which is grouped too, and all but A was written before that one
+    choices: Choices | None = None  # if the rows are not sorted
 
 
 class Tiling(NamedTuple):
@@ -114,7 +126,7 @@ class GemmProblem(NamedTuple):
     a: Operand
     b: Operand
     epilogue: Epilogue
-    fast: bool = False
+    precision: str = "exact"
     frugal: bool = False  # whether the workspace must stay bounded, however large B is
     groups: Grouping | None = None
     tiling: Tiling = Tiling()
@@ -125,6 +137,10 @@ class GemmProblem(NamedTuple):
         """Of a block-scaled B."""
         assert self.b.blocking
         return self.b.blocking
+
+    @property
+    def fast(self) -> bool:
+        return self.precision == "fast"
 
     @property
     def layouts(self) -> tuple[Layout, Layout]:
@@ -154,9 +170,11 @@ class Buffers(NamedTuple):
     alpha: Any = None
     bias: Any = None
     ends: Any = None  # of the groups. With none, M is given here if the problem has only a bound on it.
-    c_bound: Any = None  # This and the last two are for a block-scaled C.
+    c_bound: Any = None  # This and the next two are for a block-scaled C.
     sfc: Any = None
     c_global: Any = None
+    routing_weights: Any = None
+    rows: Any = None  # M, if a problem with groups has only a bound on it
 
 
 class QuantizeProblem(NamedTuple):
@@ -190,6 +208,7 @@ class ScatterProblem(NamedTuple):
     sizes: tuple[int, int, int, int]  # tokens, the choices of each, the bytes of a row, and experts
     strides: None
     index_bytes: int
+    has_a_bound: bool = False  # on the tokens. Each call then gives their count, and that of the choices.
 
 
 class CombineProblem(NamedTuple):
@@ -201,6 +220,7 @@ class CombineProblem(NamedTuple):
     weight: Number
     output: Number
     follows_a_product: bool = False  # with ends, and all but the rows was written before that
+    has_a_bound: bool = False  # on the tokens. Each call then gives their count.
 
 
 AnyProblem = GemmProblem | QuantizeProblem | DequantizeProblem | ScatterProblem | CombineProblem

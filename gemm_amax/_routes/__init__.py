@@ -1,8 +1,10 @@
 """From a problem to a plan: the routes of its architecture offer candidates, and the cheapest is planned."""
 
 import contextlib
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,12 +14,12 @@ from api_base.kernel import KernelConfig
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import ANY, AnyProblem
 from gemm_amax._core.route import Candidate
-from gemm_amax._routes.narrow import FEW_TILES
 from gemm_amax._routes.table import TABLE, kinds
 from gemm_amax_kernels.config.narrow import TILE_TOKENS as NARROW_TILES
-from gemm_amax_kernels.config.wide import TILE_TOKENS as WIDE_TILES
+from gemm_amax_kernels.config.wide import BF16_TILE_TOKENS as WIDE_TILES
 
 Offer = list[Candidate[Any]]
+_FEW_TILES = 4
 ADVICE = "Move them to a supported GPU, or to the CPU for the reference."
 
 
@@ -42,15 +44,22 @@ def all_kernels(arch: str) -> list[KernelConfig]:
 def bound_of_rows(m: int) -> int:
     """The most rows that take as many tiles as `m` do, so that one plan serves them all.
 
-    The narrow kernel counts its tiles as it is launched. They matter to the choice alone, and only if few.
+    The narrow and the GEMV kernel count their tiles as they are launched. Only a few matter to the choice.
     """
-    tiles = (*WIDE_TILES, next((tile for tile in NARROW_TILES if FEW_TILES * tile >= m), NARROW_TILES[-1]))
-    return m + min([-m % tile for tile in tiles])
+    return m + min(
+        [-m % tile for tile in (8, *NARROW_TILES, *WIDE_TILES) if tile >= 128 or m <= _FEW_TILES * tile]
+    )
 
 
 def names(arch: str) -> dict[str, type]:
     """Of all candidates, each with its type of problem."""
     return {candidate.name: type(kind) for kind in kinds() for candidate in candidates(arch, kind)}
+
+
+class Choice(NamedTuple):
+    candidate: Candidate[Any]
+    schedule: Any
+    microseconds: float
 
 
 class Planner:
@@ -60,23 +69,31 @@ class Planner:
         self._arch, self._is_loaded = arch, False
         self.candidates = candidates(arch, problem_type(ANY, ANY, *kind))
 
-    def choose(self, problem: AnyProblem, target: Device) -> tuple[Candidate[Any], Any] | None:
-        """The cheapest candidate, or the first of equals, and its schedule. None if none takes the sizes."""
+    def choose(self, problem: AnyProblem, target: Device) -> Choice | None:
+        """The cheapest candidate, or the first of equals. None if none takes the sizes.
+
+        Some can tell their `least` time quickly. They are asked in that order, until the rest cannot win.
+        """
         # No kernel ever gets an empty problem.
         offered = candidates(CPU, problem) if 0 in problem.sizes else self.candidates
-        least, chosen = float("inf"), None
-        for candidate in offered:
-            if (cost := candidate.cost(problem, target)) and cost.time < least:
-                least, chosen = cost.time, (candidate, cost.options[0].schedule)
+        floors = [each.least(problem, target) if hasattr(each, "least") else -math.inf for each in offered]
+        best, chosen = (sys.float_info.max, 0), None
+        for index in sorted(range(len(offered)), key=floors.__getitem__):
+            if floors[index] > best[0]:
+                break
+            if (cost := offered[index].cost(problem, target)) and (cost.time, index) < best:
+                best, chosen = (cost.time, index), Choice(offered[index], cost.options[0].schedule, cost.time)
         return chosen
 
     def find(self, problem: AnyProblem, target: Device) -> Plan | None:
-        if not (chosen := self.choose(problem, target)):
-            return None
+        chosen = self.choose(problem, target)
+        return chosen and self.carry_out(chosen, problem, target)
+
+    def carry_out(self, chosen: Choice, problem: AnyProblem, target: Device) -> Plan:
         if not self._is_loaded:
             cache.load_all(_kernels(self.candidates), self._arch)
             self._is_loaded = True
-        return chosen[0].plan(problem, chosen[1], target)
+        return chosen.candidate.plan(problem, chosen.schedule, target)
 
     def plan(self, problem: AnyProblem, target: Device) -> Plan:
         if (found := self.find(problem, target)) is None:

@@ -38,14 +38,19 @@ def tiles_across(n: int, columns: int = TILE_WEIGHTS) -> int:
     return ceil_div(n + ATOM_ROWS - math.gcd(n, ATOM_ROWS), columns)
 
 
+def likely_experts(groups: Groups) -> float:
+    """That have any rows."""
+    return groups.experts * (1 - (1 - 1 / groups.experts) ** groups.rows)
+
+
 @functools.lru_cache(64)  # candidates have the same tiles, and a layer's two products the same groups
 def likely_tiles(groups: Groups) -> float:
     """Of tokens. The groups' sizes vary by the root of their mean."""
-    used = groups.experts * (1 - (1 - 1 / groups.experts) ** groups.rows)
+    used = likely_experts(groups)
     mean = groups.rows / used
     spread = math.sqrt(mean * (1 - 1 / groups.experts))
     sizes = [min(groups.rows, max(1, mean + each * spread)) for each in _QUINTILES]
-    return used * sum(math.ceil(size * groups.parts / groups.tile_lines) for size in sizes) / len(sizes)
+    return used * sum(math.ceil(size / groups.tile_lines) for size in sizes) / len(sizes)
 
 
 def pitches(problem: GemmProblem) -> Pitches:
@@ -54,13 +59,18 @@ def pitches(problem: GemmProblem) -> Pitches:
     return Pitches(Bytes(4 * global_values), Bytes(n * epilogue.bias.bits // 8 if epilogue.bias else 0))
 
 
+def without_groups(problem: GemmProblem) -> GemmProblem:
+    """As a pass over A sees it."""
+    return problem._replace(sizes=problem.sizes._replace(l=1)) if problem.groups else problem
+
+
 def listing(table: int, groups: Groups) -> Launch:
     """It fills the table, and clears amax."""
     return TableConfig(), AT.ends, table, AT.amax, groups
 
 
 def _groups(problem: GemmProblem, gemm: GroupedConfig) -> Groups:
-    return Groups(problem.sizes.l, problem.sizes.m, operands.parts(problem), gemm.tile_tokens)
+    return Groups(problem.sizes.l, problem.sizes.m, gemm.tile_tokens)
 
 
 def _waves(problem: GemmProblem, gemm: GroupedConfig, tiles: float, device: Device) -> float:
@@ -70,7 +80,7 @@ def _waves(problem: GemmProblem, gemm: GroupedConfig, tiles: float, device: Devi
 def _options(problem: GemmProblem, name: str, gemm: GroupedConfig, device: Device) -> list[cost.Option]:
     """The one schedule, or none for sizes that the kernel cannot take."""
     (m, n, k, experts), groups = problem.sizes, _groups(problem, gemm)
-    counts = ((experts + 1) * n, m * groups.parts, groups.most_tiles * tiles_across(n))
+    counts = ((experts + 1) * n, m, groups.most_tiles * tiles_across(n))
     if max(counts) > slots.LARGEST_COUNT or not (
         slots.can_fuse(problem) and operands.can_reorder(problem, m)
     ):
@@ -103,14 +113,13 @@ def _product(
         Bytes(table),
         ctas,
         across,
-        groups.parts,
         tokens.strides.line,
         pitches(problem),
         Bytes(claims),
         follows,
     )
     finish = slots.finish(problem, tokens.terms(problem))
-    return gemm, tokens.matrix, slots.weights(problem), finish, problem.sizes, work
+    return gemm, tokens.matrix, slots.weights(problem), finish, slots.sizes(problem), work
 
 
 @dataclass(frozen=True)
@@ -121,7 +130,7 @@ class Listed:
     gemm: GroupedConfig
     rewriting: TokensConfig | RowsConfig | None
     most_mean_rows: float = math.inf  # of a group
-    takes_a_bound = False
+    takes_a_bound = True
 
     @property
     def tile(self) -> int:
@@ -141,15 +150,11 @@ class Listed:
         return cost.total(options, [operands.rewriting(problem, m, BF16)] if self.rewriting else [], device)
 
     def plan(self, problem: GemmProblem, schedule: None, device: Device) -> Plan:
-        # The pass knows nothing of groups, and leaves amax to the listing.
-        epilogue = problem.epilogue._replace(amax=Amax.UNWANTED)
-        rows = problem._replace(sizes=problem.sizes._replace(l=1), epilogue=epilogue)
-        if isinstance(self.rewriting, TokensConfig):
-            tokens = operands.for_narrow(rows, self.rewriting)
-        else:
-            tokens = operands.for_wide(rows, self.rewriting, device)
+        # The pass leaves amax to the listing.
+        rows = without_groups(problem)._replace(epilogue=problem.epilogue._replace(amax=Amax.UNWANTED))
+        tokens = operands.rewritten(rows, self.rewriting, operands.order_for(self.gemm), device.sm_count)
         groups, table = _groups(problem, self.gemm), WORKSPACE + tokens.workspace_bytes
-        first = listing(table, groups)
+        first = listing(table, groups._replace(rows=slots.sizes(problem).m))
         if tokens.launches:
             first = (self.kernels[0], *tokens.launches[0][1:-1], TileList(*first[1:]))
         launches = [first, _product(problem, self.gemm, tokens, table, device)]
@@ -162,7 +167,7 @@ class InPlace:
 
     name: str
     gemm: NarrowConfig
-    tile, takes_a_bound = 8, False
+    tile, takes_a_bound = 8, True
 
     @property
     def kernels(self) -> list[KernelConfig]:

@@ -1,7 +1,8 @@
 """The route for few rows of A: B is read as it is stored and decoded in registers, and a cluster splits K."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from api_base.device import Device
@@ -13,7 +14,7 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, operands, slots
-from gemm_amax_kernels.config.formats import E4M3, ceil_div
+from gemm_amax_kernels.config.formats import BF16, E4M3, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.narrow import (
     FAST_TILE_TOKENS,
@@ -29,18 +30,16 @@ from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 _MOST_ROWS_ON_MMA_SYNC = 128
-# With more tiles of tokens than this, on half of the SMs or more, a larger tile always wins.
-FEW_TILES = 4
-_ANY_ROWS = 2**63
+_DEEPSPEED_TILES = (8, 16, 32, 64, 128)  # It has no GEMV kernel.
 _grouped_config = functools.partial(NarrowConfig, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
 
 
 def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[GemmProblem]]:
     if kind.b.deepspeed:
         decoder = DeepSpeedWeights(kind.b.deepspeed.byte)
-        for tile in () if mma_sync else TILE_TOKENS:
+        for tile in () if mma_sync else _DEEPSPEED_TILES:
             gemm = NarrowConfig(decoder, tile, kind.a.number)
-            yield SplitK("narrow deepspeed", tile, gemm, None, tile == TILE_TOKENS[-1])
+            yield SplitK("narrow deepspeed", tile, gemm, None)
     elif not kind.is_basic:
         yield from _grouped_on_mma_sync(kind) if mma_sync else _grouped(kind)
     # Asking for a tile or a cluster shape is asking for the dense kernel.
@@ -48,13 +47,18 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
         kind.a.k_major and kind.b.k_major and kind.tiling == Tiling() and not (mma_sync and kind.a.rounded_to)
     ):
         weights, suffix = operands.weights(kind), ", mma.sync" * mma_sync
-        tiles, most = (PORTABLE_TILE_TOKENS, _MOST_ROWS_ON_MMA_SYNC) if mma_sync else (TILE_TOKENS, _ANY_ROWS)
-        for tile in tiles:
-            gemm = NarrowConfig(weights, tile, portable=mma_sync)
-            yield SplitK(f"narrow{suffix}", tile, gemm, operands.narrow_pass(kind), tile == tiles[-1], most)
+        tiles, most = (PORTABLE_TILE_TOKENS, _MOST_ROWS_ON_MMA_SYNC) if mma_sync else (TILE_TOKENS, math.inf)
+        for tile in _for_its_type(kind, tiles):
+            gemm = NarrowConfig(weights, tile, operands.exact_type(kind), portable=mma_sync)
+            yield SplitK(f"narrow{suffix}", tile, gemm, operands.narrow_pass(kind), most)
         for tile in IN_PLACE_TILE_TOKENS if kind.a == operands.IN_PLACE else ():
             gemm = NarrowConfig(weights, tile, portable=mma_sync, in_place=True)
-            yield SplitK(f"narrow in place{suffix}", tile, gemm, None, True, IN_PLACE_TILE_TOKENS[-1])
+            yield SplitK(f"narrow in place{suffix}", tile, gemm, None, IN_PLACE_TILE_TOKENS[-1])
+
+
+def _for_its_type(kind: GemmProblem, tiles: Sequence[int]) -> list[int]:
+    """float16 is rarer, and has fewer kernels to compile."""
+    return [tile for tile in tiles if operands.exact_type(kind) == BF16 or tile in (16, 32, 64, 128)]
 
 
 def on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
@@ -72,17 +76,27 @@ def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     for paired, suffix in pairings if kind.a == operands.IN_PLACE else ():
         gemm = _grouped_config(weights, 8, in_place=True, paired=paired)
         yield grouped.InPlace(f"grouped narrow in place{suffix}", gemm)
-    for tile in (8, 16, 32, 48, 64):
-        yield grouped.Listed("grouped narrow", _grouped_config(weights, tile), reordering)
-    yield grouped.Listed("grouped narrow paired", _grouped_config(weights, 8, paired=True), reordering)
+    operand = operands.exact_type(kind)
+    for tile in _for_its_type(kind, (8, 16, 32, 48, 64)):
+        if tile != 32 or not weights.has_outliers(operand):  # for which two CTAs would lack the registers
+            yield grouped.Listed("grouped narrow", _grouped_config(weights, tile, operand), reordering)
+    if operand == BF16:
+        yield grouped.Listed("grouped narrow paired", _grouped_config(weights, 8, paired=True), reordering)
     for paired, suffix in pairings if kind.groups and E4M3 in operands.mma_types(kind) else ():
         gemm = _grouped_config(weights, FAST_TILE_TOKENS, E4M3, paired=paired)
         yield grouped.Listed(f"grouped narrow fast{suffix}", gemm, operands.rows_pass(kind.a, E4M3))
 
 
 def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
-    for tile in (8, 16, 32):
-        gemm = _grouped_config(operands.weights(kind), tile, portable=True)
+    weights, operand = operands.weights(kind), operands.exact_type(kind)
+    for tile in (
+        ()
+        if kind.a.rounded_to
+        else (16,)
+        if weights.has_outliers(operand)
+        else _for_its_type(kind, (8, 16, 32))
+    ):
+        gemm = _grouped_config(weights, tile, operand, portable=True)
         yield grouped.Listed(
             "grouped narrow, mma.sync", gemm, operands.narrow_pass(kind), _MOST_ROWS_ON_MMA_SYNC
         )
@@ -115,44 +129,44 @@ class SplitK:
     tile: int
     gemm: NarrowConfig
     before: KernelConfig | None
-    has_any_tiles: bool  # or it is left out where a larger tile must win, so that a new M is quick to plan
-    most_rows: int = _ANY_ROWS
+    most_rows: float = math.inf
     takes_a_bound = True
 
     @property
     def kernels(self) -> list[KernelConfig]:
         return [self.before, self.gemm] if self.before else [self.gemm]
 
-    def _fits(self, problem: GemmProblem, parts: int) -> bool:
+    def _fits(self, problem: GemmProblem) -> bool:
         m, n, k, l = problem.sizes
         if not self.before:
             return not problem.b.deepspeed or operands.fits_deepspeed(problem)
         # With a tiny K, the padding of the tokens could outgrow the dense route's workspace.
-        is_wasteful = parts == 1 and m * operands.reordered_line(problem) > 2 * (m + n) * k
-        return not is_wasteful and operands.can_reorder(problem, l * m)
+        is_wasteful = m * operands.reordered_line(problem) > 2 * (m + n) * k
+        return (problem.precision == "invariant" or not is_wasteful) and operands.can_reorder(problem, l * m)
+
+    def least(self, problem: GemmProblem, device: Device) -> float:
+        if problem.sizes.m > self.most_rows:
+            return math.inf
+        return cost.least(f"{self.name} {self.tile}", problem.sizes, self.tile, device)
 
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
         m, n, k, l = problem.sizes
-        if m > self.most_rows:
+        if m > self.most_rows or not self._fits(problem):
             return None
-        parts = operands.parts(problem) if self.before else 1
-        token_tiles = ceil_div(m * parts, self.tile)
-        tiles = token_tiles * ceil_div(n, TILE_WEIGHTS) * l
-        is_outdone = token_tiles > FEW_TILES and 2 * tiles > device.sm_count
-        if (is_outdone and not self.has_any_tiles) or not self._fits(problem, parts):
-            return None
+        tiles = ceil_div(m, self.tile) * ceil_div(n, TILE_WEIGHTS) * l
         reordered = 0 if self.before or problem.b.deepspeed else m  # by the kernel itself
         counts = (tiles, ceil_div(k, TILE_K), reordered, l * operands.weight_bytes(problem))
-        before = [cost.of_a_pass(3 * l * m * parts * k, f"{self.name}, reading A")]
+        before = [cost.of_a_pass(3 * l * m * k, f"{self.name}, reading A")]
         if not self.before and problem.epilogue.amax == Amax.FRESH:
             before.append(cost.Effort(f"{self.name}, clearing amax"))
         return cost.total(splits_of_k(f"{self.name} {self.tile}", *counts, device), before, device)
 
     def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:
-        tokens, deepspeed = operands.for_narrow(problem, self.before), problem.b.deepspeed
-        work = SplitKWork(
-            splits, operands.parts(problem) if self.before else 1, deepspeed.run if deepspeed else 0
+        tokens, deepspeed = (
+            operands.rewritten(problem, self.before, operands.order_for(self.gemm)),
+            problem.b.deepspeed,
         )
+        work = SplitKWork(splits, deepspeed.run if deepspeed else 0)
         finish = slots.finish(problem, tokens.affine)
         gemm = (self.gemm, tokens.matrix, slots.weights(problem), finish, slots.sizes(problem), work)
         cleared = 0 if self.before else slots.amax_to_clear(problem.epilogue)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from api_base.device import Device
 from api_base.kernel import KernelConfig
 from api_base.launches import WORKSPACE, Launch
 from api_base.tensors import ALIGNMENT
@@ -12,15 +11,16 @@ from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.config.arguments import Affine, Bytes, Layout, Matrix, Strides
 from gemm_amax_kernels.config.formats import BF16, E4M3, F16, FORMATS, WIDE, Number, ceil_div
+from gemm_amax_kernels.config.narrow import NarrowConfig
 from gemm_amax_kernels.config.passes import NO_TILES, TokensConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsArguments, RowsConfig, RowsOutput
 from gemm_amax_kernels.config.weights import TILE_K, ScaledWeights
+from gemm_amax_kernels.config.wide import WideConfig
 
-IN_PLACE = Operand(BF16)  # An MMA can take it where it lies.
+IN_PLACE = Operand(BF16)  # The narrow and the dense kernel can take it where it lies.
 LARGEST_COUNT = 2**31 - 1  # of rows, each of which may have a CTA
 _LARGEST_REORDERING = 2**35  # in bytes: that pass has a thread for each 16, and counts them in 31 bits
 _LINE_BYTES = 128  # of L2
-_IN_TWO_PARTS = Operand(F16)
 # By the MMA's type. Folding would cost e5m2 the range it was chosen for, and NVFP4's scales are no powers
 # of two.
 _FORMATS = {BF16: tuple(FORMATS.values()), E4M3: (FORMATS["mxfp8"], FORMATS["mxfp4"])}
@@ -48,15 +48,25 @@ class Tokens(NamedTuple):
         return self.affine._replace(active=int(problem.epilogue.is_affine))
 
 
+def is_plain(a: Operand) -> bool:
+    """Whether an MMA can take its values as they are."""
+    return a in (IN_PLACE, Operand(F16))
+
+
+def exact_type(kind: GemmProblem) -> Number:
+    """Of the MMAs. A pass makes bfloat16 of any A that is not plain."""
+    return kind.a.number if is_plain(kind.a) else BF16
+
+
 def mma_types(kind: GemmProblem) -> list[Number]:
     """Those into which the pass over rows can bring A, and a main loop B. E4M3 takes `fast`."""
 
     def takes(mma: Number) -> bool:
         stored = [Operand.of(format) for format in _FORMATS[mma]]
         is_rounded = kind.a.number in WIDE and kind.a.rounded_to in _FORMATS[mma]
-        return kind.b in stored and (kind.a in stored or is_rounded or (kind.a, mma) == (IN_PLACE, BF16))
+        return kind.b in stored and (kind.a in stored or is_rounded or (is_plain(kind.a) and mma == BF16))
 
-    return [mma for mma in (BF16, E4M3)[: 1 + kind.fast] if takes(mma)]
+    return [exact_type(kind)] * takes(BF16) + [E4M3] * (kind.fast and takes(E4M3))
 
 
 def weights(kind: GemmProblem) -> ScaledWeights:
@@ -102,39 +112,35 @@ def by_rows(problem: GemmProblem, kernel: RowsConfig, order: int, sm_count: int 
 
 
 def wide_pass(kind: GemmProblem, mma: Number) -> RowsConfig | None:
-    return None if kind.a == IN_PLACE else rows_pass(kind.a, mma)
+    return None if is_plain(kind.a) else rows_pass(kind.a, mma)
 
 
-def narrow_pass(kind: GemmProblem) -> RowsConfig | TokensConfig:
+def narrow_pass(kind: GemmProblem, order: int | None = None) -> RowsConfig | TokensConfig:
     """The reordering pass spreads even one row over many SMs, but it cannot quantize."""
     if kind.a.rounded_to:
         return rows_pass(kind.a, BF16)
-    return TokensConfig(kind.a.blocking or kind.a.number, kind.blocking.bits)
+    return TokensConfig(kind.a.blocking or kind.a.number, kind.blocking.bits if order is None else order)
 
 
-def for_wide(problem: GemmProblem, kernel: RowsConfig | None, device: Device) -> Tokens:
-    """The fast narrow loop takes A in the same form as the fast wide one."""
-    if kernel is None:
-        return in_place(problem)
-    order = NATURAL_ORDER if kernel.operand == BF16 else problem.blocking.bits
-    return by_rows(problem, kernel, order, device.sm_count)
-
-
-def for_narrow(problem: GemmProblem, kernel: KernelConfig | None) -> Tokens:
+def rewritten(
+    problem: GemmProblem, kernel: KernelConfig | None, order: int, sm_count: int | None = None
+) -> Tokens:
+    """A after that pass, if any. The last two arguments are for `by_rows`."""
     if kernel is None:
         return in_place(problem)
     if isinstance(kernel, RowsConfig):
-        return by_rows(problem, kernel, problem.blocking.bits, None)
+        return by_rows(problem, kernel, order, sm_count)
     sizes, epilogue, line = problem.sizes, problem.epilogue, reordered_line(problem)
     buffers = (AT.a, AT.sfa, WORKSPACE, *slots.amax_to_prepare(epilogue))
     launch = (kernel, *buffers, slots.sizes(problem), problem.a.layout(problem.strides.a), NO_TILES)
-    strides = Strides(line, Bytes(sizes.m * parts(problem) * line))
+    strides = Strides(line, Bytes(sizes.m * line))
     return Tokens([launch], WORKSPACE, strides, slots.affine(epilogue), sizes.l * strides.batch)
 
 
-def parts(kind: GemmProblem) -> int:
-    """Of a reordered row: one of float16 becomes two of bfloat16 that add up to it."""
-    return 2 if kind.a == _IN_TWO_PARTS else 1
+def order_for(gemm: NarrowConfig | WideConfig) -> int:
+    """Of K. All but the widest exact loops decode a block to a lane."""
+    is_natural = isinstance(gemm, WideConfig) and not (gemm.is_fast or gemm.reordered)
+    return NATURAL_ORDER if is_natural else gemm.weights.bits
 
 
 def reordered_line(problem: GemmProblem) -> Bytes:

@@ -27,17 +27,20 @@ def _fits(problem: ScatterProblem | CombineProblem) -> bool:
 
 
 def _plan_scatter(problem: ScatterProblem, device: Device) -> Plan:
-    (x, index, rows, ends, positions), (tokens, k, _, experts) = launches.addresses(5), problem.sizes
-    choices = Choices(tokens * k, experts, problem.index_bytes)
-    if choices.total <= FEW_CHOICES and experts * FEW_CHOICES <= _LARGEST_COUNT:
-        return Launches(device, [(_DEAL, x, index, rows, ends, positions, choices, _rows(problem))])
+    (x, index, rows, ends, positions, *counts), (tokens, k, _, experts) = launches.addresses(7), problem.sizes
+    own_tokens, total = counts if problem.has_a_bound else (tokens, tokens * k)
+    choices, shape = Choices(total, experts, problem.index_bytes), _rows(problem)._replace(tokens=own_tokens)
+    if tokens * k <= FEW_CHOICES and experts * FEW_CHOICES <= _LARGEST_COUNT:
+        return Launches(device, [(_DEAL, x, index, rows, ends, positions, choices, shape)])
     sort = (_SORT, index, ends, positions, choices)
-    return Launches(device, [sort, (_SCATTER, x, positions, rows, _rows(problem))])
+    return Launches(device, [sort, (_SCATTER, x, positions, rows, shape)])
 
 
 def _plan_combine(problem: CombineProblem, device: Device) -> Plan:
     types = WIDE.index(problem.weight), WIDE.index(problem.output)
-    arguments = (*launches.addresses(4), _rows(problem), *types, int(problem.follows_a_product))
+    *buffers, tokens = launches.addresses(5)
+    shape = _rows(problem)._replace(tokens=tokens) if problem.has_a_bound else _rows(problem)
+    arguments = (*buffers, shape, *types, int(problem.follows_a_product))
     return Launches(device, [(_COMBINES[problem.rows], *arguments)])
 
 

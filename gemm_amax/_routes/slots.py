@@ -14,7 +14,9 @@ LARGEST_COUNT = 2**30  # of rows and of tiles, in a kernel with a fused epilogue
 
 
 def sizes(problem: GemmProblem) -> Sizes:
-    return problem.sizes._replace(m=AT.ends) if problem.m_is_a_bound else problem.sizes
+    if not problem.m_is_a_bound:
+        return problem.sizes
+    return problem.sizes._replace(m=AT.rows if problem.groups else AT.ends)
 
 
 def amax(epilogue: Epilogue) -> Bytes:

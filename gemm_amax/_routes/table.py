@@ -10,6 +10,7 @@ from gemm_amax._core.problem import (
     ANY,
     Amax,
     AnyProblem,
+    Choices,
     CombineProblem,
     DeepSpeed,
     DequantizeProblem,
@@ -23,7 +24,7 @@ from gemm_amax._core.problem import (
 )
 from gemm_amax._core.route import Candidate, Route
 from gemm_amax._core.validation import TILE_SIDES
-from gemm_amax._routes import dense, dequantizing, narrow, quantize, routing, tcgen05, wide
+from gemm_amax._routes import dense, dequantizing, gemv, invariant, narrow, quantize, routing, tcgen05, wide
 from gemm_amax._routes.reference import deepspeed, product
 from gemm_amax._routes.reference import quantize as reference_quantize
 from gemm_amax._routes.reference import routing as reference_routing
@@ -50,9 +51,29 @@ class Backend(NamedTuple):
     is_native: bool = False  # its tensor cores take block-scaled operands as they are
 
 
-def _gpu(name: str, native_fp4: bool, *products: Route[GemmProblem]) -> Backend:
+def _only(
+    route: Route[GemmProblem], is_invariant: bool = False, takes_choices: bool = False
+) -> Route[GemmProblem]:
+    """Without the problems that are for a route of their own."""
+
+    def candidates(kind: GemmProblem) -> Iterable[Candidate[GemmProblem]]:
+        has_choices = kind.groups and kind.groups.choices
+        fits = (kind.precision == "invariant") == is_invariant and (takes_choices or not has_choices)
+        return route(kind) if fits else ()
+
+    return candidates
+
+
+def _gpu(
+    name: str,
+    native_fp4: bool,
+    few_rows: Route[GemmProblem],
+    in_order: Route[GemmProblem],
+    *products: Route[GemmProblem],
+) -> Backend:
+    special = (_only(few_rows, takes_choices=True), _only(in_order, is_invariant=True))
     routes: dict[type, Sequence[Route[Any]]] = {
-        GemmProblem: [*products, deepspeed.candidates],
+        GemmProblem: [*special, *map(_only, (*products, deepspeed.candidates))],
         QuantizeProblem: [lambda kind: quantize.quantizers(kind, native_fp4)],
         DequantizeProblem: [quantize.dequantizers],
         ScatterProblem: [routing.scatters, reference_routing.scatters],
@@ -78,14 +99,35 @@ _REFERENCE: dict[type, Sequence[Route[Any]]] = {
     CombineProblem: [reference_routing.combines],
 }
 _SM100 = _gpu(
-    "sm100", True, tcgen05.candidates, *map(_beside_tcgen05, (narrow.on_mma_sync, dequantizing.candidates))
+    "sm100",
+    True,
+    _beside_tcgen05(gemv.on_blackwell),
+    invariant.on_mma_sync,
+    tcgen05.candidates,
+    *map(_beside_tcgen05, (narrow.on_mma_sync, dequantizing.candidates)),
 )
 # RTX 50, RTX PRO 6000 and DGX Spark have neither wgmma nor tensor memory. The reference is there for many
 # rows of the operator's E8M0 blocks of 16, which no format has.
-_SM120 = _gpu("sm120", True, narrow.on_mma_sync, dequantizing.candidates, product.candidates)
+_SM120 = _gpu(
+    "sm120",
+    True,
+    gemv.on_blackwell,
+    invariant.on_mma_sync,
+    narrow.on_mma_sync,
+    dequantizing.candidates,
+    product.candidates,
+)
 TABLE = {
     CPU: Backend("reference", _REFERENCE),
-    "sm_90a": _gpu("sm90", False, dense.candidates, narrow.candidates, wide.candidates),
+    "sm_90a": _gpu(
+        "sm90",
+        False,
+        gemv.candidates,
+        invariant.candidates,
+        dense.candidates,
+        narrow.candidates,
+        wide.candidates,
+    ),
     "sm_100a": _SM100,
     "sm_103a": _SM100,
     "sm_120a": _SM120,
@@ -116,11 +158,14 @@ def _of_block_scaled_tensors() -> Iterator[GemmProblem]:
         rounded = [Operand(number, rounded_to=each) for each in partners for number in WIDE]
         for a in given:
             for output in (*WIDE, E4M3, E5M2):
-                yield _product(a, b, plain._replace(output=output), fast=True)
-            yield _product(a, b, plain._replace(activation=Activation(1)), fast=True)
-            yield _product(a, b, plain, fast=True, groups=Grouping())
+                yield _product(a, b, plain._replace(output=output), precision="fast")
+            yield _product(a, b, plain._replace(activation=Activation(1)), precision="fast")
+            yield _product(a, b, plain, precision="invariant")
+            yield _product(a, b, plain, groups=Grouping(choices=Choices(1, 4)))
+        for a in given + rounded:
+            yield _product(a, b, plain, precision="fast", groups=Grouping())
         for a, output in itertools.product(given + rounded, WIDE):
-            yield _product(a, b, Epilogue(output, Amax.UNWANTED), fast=True, frugal=True)
+            yield _product(a, b, Epilogue(output, Amax.UNWANTED), precision="fast", frugal=True)
 
 
 def kinds() -> Iterator[AnyProblem]:

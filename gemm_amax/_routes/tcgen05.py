@@ -91,7 +91,7 @@ def choose_grouped_tile(problem: GemmProblem, device: Device) -> Shape:
     (m, n, _, experts), (small, large, pair) = problem.sizes, GROUPED_TILES
     if m >= 512 * experts:
         return pair
-    tiles = grouped.likely_tiles(Groups(experts, m, 1, CTA_ROWS)) * grouped.tiles_across(n, large[1])
+    tiles = grouped.likely_tiles(Groups(experts, m, CTA_ROWS)) * grouped.tiles_across(n, large[1])
     return large if tiles >= device.sm_count else small
 
 
@@ -213,7 +213,7 @@ class Grouped:
     def _layout(self, problem: GemmProblem) -> tuple[Groups, int, int]:
         """The groups, the tiles across C, and the bytes of A's scales if they have to be moved to atoms."""
         m, n, k, experts = problem.sizes
-        groups = Groups(experts, m, 1, self.tile[0])
+        groups = Groups(experts, m, self.tile[0])
         rows = groups.most_tiles * groups.tile_lines if experts > 1 else 0
         return (
             groups,

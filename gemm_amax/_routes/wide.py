@@ -14,11 +14,13 @@ from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, operands, slots
 from gemm_amax_kernels.config.arguments import Bytes
-from gemm_amax_kernels.config.formats import E2M1, E4M3, ceil_div
+from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
+from gemm_amax_kernels.config.passes import TokensConfig
 from gemm_amax_kernels.config.rows import RowsConfig
 from gemm_amax_kernels.config.schedulers import Scheduler, Shares, StreamKWork
 from gemm_amax_kernels.config.wide import (
+    BF16_TILE_TOKENS,
     GROUPED_TILE_TOKENS,
     PAIR,
     TILE_K,
@@ -38,11 +40,8 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     if kind.tiling != Tiling() or (kind.epilogue.output == E2M1 and not is_fused):
         return
     for mma in operands.mma_types(kind):
-        name, weights, before = (
-            "wide" + " fast" * (mma == E4M3),
-            operands.weights(kind),
-            operands.wide_pass(kind, mma),
-        )
+        name, weights = "wide" + " fast" * (mma == E4M3), operands.weights(kind)
+        before = operands.wide_pass(kind, mma)
         if kind.groups:
             gemm = WideConfig(
                 weights, GROUPED_TILE_TOKENS, mma, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED
@@ -50,10 +49,18 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
             yield grouped.Listed(f"grouped {name}", gemm, before)
             continue
         stores = _stores(kind)
-        for tile in TILE_TOKENS:
+        tiles = BF16_TILE_TOKENS if mma == BF16 and not is_fused else TILE_TOKENS
+        # A fused epilogue and outliers do not both fit beside the most accumulators.
+        for tile in tiles[:-1] if is_fused and weights.has_outliers(mma) else tiles:
             gemm = WideConfig(weights, tile, mma, epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN)
             rows = (f"{name} fp{kind.b.number.bits} {tile}", *stores)
-            yield StreamK("fused " * is_fused + name, tile, gemm, before, rows)
+            yield StreamK(
+                "fused " * is_fused + name,
+                tile,
+                gemm,
+                operands.narrow_pass(kind) if gemm.reordered else before,
+                rows,
+            )
 
 
 def _stores(kind: GemmProblem) -> list[str]:
@@ -121,7 +128,7 @@ class StreamK:
     name: str
     tile: int
     gemm: WideConfig
-    before: RowsConfig | None
+    before: RowsConfig | TokensConfig | None
     rows: tuple[str, ...]  # of the cost table
     takes_a_bound = True
 
@@ -129,23 +136,31 @@ class StreamK:
     def kernels(self) -> list[KernelConfig]:
         return [self.before, self.gemm] if self.before else [self.gemm]
 
+    def least(self, problem: GemmProblem, device: Device) -> float:
+        return cost.least(self.rows[0], problem.sizes, self.tile, device)
+
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
         m, n, k, l = problem.sizes
         if l * m > operands.LARGEST_COUNT or (problem.epilogue.is_fused and not slots.can_fuse(problem)):
             return None
+        if self.gemm.reordered and not operands.can_reorder(problem, l * m):
+            return None
         tiles, pairs = ceil_div(m, self.tile), ceil_div(n, PAIR * TILE_WEIGHTS)
         grid = Grid(tiles, pairs, ceil_div(k, TILE_K), tiles * pairs * l)
         if self.before:
-            before = [operands.rewriting(problem, l * m, self.before.operand)]
+            before = [operands.rewriting(problem, l * m, self.gemm.operand)]
         else:
             before = [cost.Effort("wide, clearing amax")] * (problem.epilogue.amax == Amax.FRESH)
         options = _options(self.rows, self.tile, grid, l * operands.weight_bytes(problem), device)
         return cost.total(options, before, device)
 
-    def plan(self, problem: GemmProblem, schedule: tuple[Grid, Sharing, int], device: Device) -> Plan:
-        epilogue, shares = problem.epilogue, share_out(*schedule)
-        tokens = operands.for_wide(problem, self.before, device)
-        work = StreamKWork(tokens.strides.line, Bytes(WORKSPACE + tokens.workspace_bytes), shares)
+    def plan(self, problem: GemmProblem, schedule: tuple, device: Device) -> Plan:
+        """The schedule has the arguments of `share_out`, and then any count of chunks."""
+        epilogue, shares = problem.epilogue, share_out(*schedule[:3])
+        tokens = operands.rewritten(problem, self.before, operands.order_for(self.gemm), device.sm_count)
+        work = StreamKWork(
+            tokens.strides.line, Bytes(WORKSPACE + tokens.workspace_bytes), shares, *schedule[3:]
+        )
         finish = slots.finish(problem, tokens.terms(problem) if epilogue.is_fused else tokens.affine)
         gemm = (self.gemm, tokens.matrix, slots.weights(problem), finish, slots.sizes(problem), work)
         workspace_bytes = tokens.workspace_bytes + shares.sharers * PAIR * partial_bytes(self.tile)

@@ -15,7 +15,7 @@ from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_
 from gemm_amax._core import plan
 from gemm_amax._core.cost import Cost, Option
 from gemm_amax._core.problem import GemmProblem
-from gemm_amax._routes import dense, dequantizing, narrow, wide
+from gemm_amax._routes import dense, dequantizing, gemv, narrow, wide
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -71,6 +71,9 @@ class _Steered(NamedTuple):
     def __getattr__(self, name):
         return getattr(self.candidate, name)
 
+    def least(self, problem, device):
+        return -math.inf
+
     def cost(self, problem, device):
         cost = self.candidate.cost(problem, device)
         return cost and self.steer(cost, problem)
@@ -122,7 +125,7 @@ def only_route(name, tile=None, splits=None):
 
     A name for basic products leaves all others alone, and the other way round. So does any `matmul_fp8`.
     """
-    is_for_basic, met = not name.startswith(("grouped", "fused")), []
+    is_for_basic, met = not name.startswith(("grouped", "fused", "chosen")), []
 
     def steer(cost, problem):
         met.append(problem)
@@ -131,7 +134,7 @@ def only_route(name, tile=None, splits=None):
     def change(kind, usual):
         if kind.is_basic != is_for_basic or kind.b.deepspeed:
             return usual
-        routes = (dense.candidates, narrow.candidates, narrow.on_mma_sync, wide.candidates)
+        routes = (gemv.candidates, dense.candidates, narrow.candidates, narrow.on_mma_sync, wide.candidates)
         others = (each for route in (*routes, dequantizing.candidates) for each in route(kind))
         own = [each for each in usual if each.name == name] or [each for each in others if each.name == name]
         return [_Steered(each, steer) for each in own if tile is None or each.tile == tile]

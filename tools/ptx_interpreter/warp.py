@@ -92,7 +92,7 @@ class Warp:
 
         self.knows = knows
         self.shared_loads = 0  # their events
-        self.released_inits = 0  # by fence.mbarrier_init
+        self.released = 0  # by a fence, for a relaxed arrival
         self.tensor_knows = 0  # `knows` at the last tcgen05.fence::after_thread_sync, and its own loads
         self.loads: list[tuple[int, Callable[[], None]]] = []  # tcgen05.ld, until tcgen05.wait::ld
         self.loaded = 0  # their events, which tcgen05.fence::before_thread_sync passes on
@@ -146,7 +146,7 @@ class Warp:
 
     def release(self, relaxed: bool) -> int:
         """What an arrival on a barrier passes on."""
-        return self.knows & ~self.cluster.events.generic | self.released_inits if relaxed else self.knows
+        return self.knows & ~self.cluster.events.generic | self.released if relaxed else self.knows
 
     def jump(self, position: int) -> None:
         self.path.lanes &= ~self.lanes

@@ -19,7 +19,6 @@ from gemm_amax._api.arguments import (
 )
 from gemm_amax._api.experts import chain, eager, layer
 from gemm_amax._api.experts.layer import Matrix, Settings
-from gemm_amax._core.plan import remember
 from gemm_amax._tensor.tensor import plain
 
 __all__ = ["Experts", "Matrix", "Settings"]
@@ -44,7 +43,7 @@ class Experts:
 
     def _by_chain(self, call: Any, gate_up: Matrix, down: Matrix, settings: Settings) -> Tensor | None:
         """None if anything but the first product's epilogue has to come between the launches."""
-        if settings.activations or settings.activate or settings.after_down:
+        if settings.activate or settings.after_down:
             return None
         passed = gate.inspect((*call, *_parts(gate_up), *_parts(down)))
         if not passed or eager.needs_gradient(*passed[0]) or torch.is_autocast_enabled("cuda"):
@@ -54,7 +53,7 @@ class Experts:
         if known != likeness:
             x, index, weights = call
             _check(x, index, weights, gate_up, down, settings)
-            plans = remember(chain.plan, *likeness)
+            plans = chain.find(*likeness)
             self._latest = likeness, plans
         return plans.run(passed) if plans else None
 

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from gemm_amax._api import batching, ops
 from gemm_amax._api.activation import Activation, activate, columns_after
-from gemm_amax._api.experts.layer import Matrix, Settings, operand_dtype
+from gemm_amax._api.experts.layer import Matrix, Settings, inner_form, operand_dtype
 from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._routes.reference.routing import of_choices
 from gemm_amax._tensor.tensor import BlockScaledTensor
-from gemm_amax_kernels.config.formats import FORMATS, K_GRANULE
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -88,21 +87,11 @@ class Eager:
     def up(
         self, rows: Tensor, matrix: Matrix, ends: Tensor, activation: Activation, dtype: torch.dtype
     ) -> Any:
-        """A gradient needs the values before the activation. Otherwise the product applies it, and rounds.
-
-        It also quantizes, unless that takes a whole row's amax or a last block is short.
-        """
-        own, format = self._settings.activate, FORMATS.get(self._settings.activations or "")
-        if own is not None or self._has_gradient:
+        """A gradient needs the values before the activation. Otherwise the product applies it, and rounds."""
+        if (own := self._settings.activate) is not None or self._has_gradient:
             values = self._product(rows, matrix, ends, torch.float32)
             return activate(values, activation) if own is None else own(values, self.dtype)
-        output: dict[str, Any] = {"out_dtype": torch.float32 if format else dtype}
-        if (
-            format
-            and not format.has_global_scale
-            and columns_after(activation, matrix.weight.shape[1]) % K_GRANULE == 0
-        ):
-            output = {"out_format": format.name}
+        output = inner_form(self._settings, columns_after(activation, matrix.weight.shape[1]), dtype)
         return self.multiply(rows, matrix, ends, activation=activation, **output)
 
     def down(self, inner: Any, matrix: Matrix, ends: Tensor, dtype: torch.dtype) -> Tensor:

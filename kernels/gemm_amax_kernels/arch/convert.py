@@ -128,8 +128,12 @@ def stored_to_bf16x2(words: list[Uint32], bits: int, is_e5m2: Int32) -> list[Uin
     return [ptx.select(is_e5m2 != 0, *options) for options in both]
 
 
+def multiply_pairs(left: Uint32, right: Uint32 | int, number: Number) -> Uint32:
+    return ptx.compute(Uint32, f"mul.rn.{number.name}x2 $0, $1, $2;", left, Uint32(right))
+
+
 def multiply_bf16x2(left: Uint32, right: Uint32) -> Uint32:
-    return ptx.compute(Uint32, "mul.rn.bf16x2 $0, $1, $2;", left, Uint32(right))
+    return multiply_pairs(left, right, BF16)
 
 
 def scale_to_bf16x2(code: Uint32, number: Number) -> Uint32:

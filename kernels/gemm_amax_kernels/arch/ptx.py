@@ -56,6 +56,17 @@ def fetch(results: list[Any], text: str, *inputs: Any) -> list[Any]:
     return [values] if len(results) == 1 else list(values)
 
 
+def keep_order(not_zero: Any) -> None:
+    """ptxas moves nothing across a loop, even one that never repeats. So it cannot load early, and spill."""
+    test = f"setp.eq.b{not_zero.width} never, $0, 0;"
+    emit(f"{{ .reg .pred never; retry: bar.warp.sync -1; {test} @never bra retry; }}", not_zero)
+
+
+def afresh(value: Any) -> Any:
+    """The same value, through a shuffle. No register holds what follows from it, before this point."""
+    return cute.arch.shuffle_sync(value, cute.arch.lane_idx())
+
+
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     """One of two numbers, with no branch. It is unsigned if either of them is.
 

@@ -109,13 +109,6 @@ def prefetch(*maps: TensorMap | None) -> None:
         ptx.emit("prefetch.tensormap [$0];", tensor_map.get_ptr())
 
 
-def warm(source: TensorMap, at: tuple) -> None:
-    """Bring a box into L2. That is harmless even while another kernel is still writing it."""
-    ptx.emit(
-        "cp.async.bulk.prefetch.tensor.3d.L2.global [$0, {$1, $2, $3}];", source.get_ptr(), *map(Int32, at)
-    )
-
-
 def load(
     source: TensorMap | Either,
     at: tuple,

@@ -14,6 +14,9 @@ class Epilogue(Enum):
 
 # Those that are built, with the start of their kernels' names.
 COMBINATIONS = {
+    ("gemv", Scheduler.SLICED_K, Epilogue.PLAIN): "gemv",
+    ("gemv", Scheduler.SORTED, Epilogue.FUSED): "grouped_gemv",
+    ("gemv", Scheduler.CHOSEN, Epilogue.FUSED): "chosen_gemv",
     ("narrow", Scheduler.SPLIT_K, Epilogue.PLAIN): "narrow",
     ("narrow", Scheduler.GROUPED, Epilogue.FUSED): "grouped_narrow",
     ("wide", Scheduler.STREAM_K, Epilogue.PLAIN): "wide",

@@ -8,9 +8,9 @@ from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.schedulers import ENTRY_BYTES, Scheduler
 from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, TILE_K, TILE_WEIGHTS, Weights
 
-TILE_TOKENS = (8, 16, 32, 64, 128)
-PORTABLE_TILE_TOKENS = (8, 16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
-IN_PLACE_TILE_TOKENS = (8, 16, 32)  # for more, reordering costs more than the launch that it saves
+TILE_TOKENS = (16, 32, 48, 64, 96, 128)
+PORTABLE_TILE_TOKENS = (16, 32, 64)  # with no wgmma, each warp reads all of them from shared memory
+IN_PLACE_TILE_TOKENS = (16, 32)  # for more, reordering costs more than the launch that it saves
 LANE_COLUMNS = TILE_WEIGHTS // 32  # of C, which a lane stores at once
 CONSUMER_GROUP_WARPS = 8  # 16 rows of the tile each
 MAX_SPLITS = 8  # the largest cluster that every GPU can run
@@ -83,12 +83,11 @@ class NarrowConfig(GemmConfig):
 
     @property
     def ctas_per_sm(self) -> int:
-        """Exact tiles of over 48 tokens lack the registers for two."""
-        return (
-            2
-            if self.is_grouped and self.consumer_groups == 1 and (self.is_fast or self.tile_tokens <= 48)
-            else 1
+        """Exact tiles of over 48 tokens lack the registers for two, and so does fp8 with outliers."""
+        is_large = self.tile_tokens > 48 or (
+            self.weights.bits == 8 and self.weights.has_outliers(self.operand)
         )
+        return 2 if self.is_grouped and self.consumer_groups == 1 and (self.is_fast or not is_large) else 1
 
     @property
     def consumer_warps(self) -> int:

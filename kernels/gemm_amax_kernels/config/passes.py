@@ -18,12 +18,12 @@ class TileList(NamedTuple):
     groups: Groups
 
 
-NO_TILES = TileList(Bytes(0), Bytes(0), Bytes(0), Groups(0, 0, 0, 0))
+NO_TILES = TileList(Bytes(0), Bytes(0), Bytes(0), Groups(0, 0, 0))
 
 
 @dataclass(frozen=True)
 class TokensConfig:
-    """`source` is how A is stored. `weight_bits` decides the order of K."""
+    """`source` is how A is stored. `weight_bits` decides the order of K, unless it is `NATURAL_ORDER`."""
 
     source: Blocking | Number
     weight_bits: int
@@ -33,7 +33,8 @@ class TokensConfig:
 
     @property
     def name(self) -> str:
-        return f"tokens_{self.source.name}_for_fp{self.weight_bits}" + "_and_tiles" * self.lists_tiles
+        order = f"_for_fp{self.weight_bits}" * bool(self.weight_bits)
+        return f"tokens_{self.source.name}{order}" + "_and_tiles" * self.lists_tiles
 
 
 @dataclass(frozen=True)

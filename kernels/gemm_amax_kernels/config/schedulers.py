@@ -10,10 +10,7 @@ ENTRY_BYTES = 16  # in the table of a grouped product's tiles
 
 
 class SplitKWork(NamedTuple):
-    """A token takes `parts` rows of the token matrix, whose products are added."""
-
     splits: int
-    parts: int = 1
     group: int = 0  # of `DeepSpeedWeights`
 
 
@@ -44,21 +41,21 @@ class StreamKWork(NamedTuple):
     token_bytes: int  # of a row
     partials: Bytes
     shares: Shares
+    chunks: int = 1  # of K, in a kernel that is `chunked`
 
 
 class Groups(NamedTuple):
-    """What the table is made from, besides the groups' ends. A token takes `parts` lines."""
+    """What the table is made from, besides the groups' ends."""
 
     experts: int
     rows: int
-    parts: int
     tile_lines: int
 
     @property
     def most_tiles(self) -> int:
         """Each group, and the rows past the last, can end in a tile with one line."""
         spare = min(self.rows, self.experts + 1) * (self.tile_lines - 1)
-        return ceil_div(self.rows * self.parts + spare + 1, self.tile_lines) - 1
+        return ceil_div(self.rows + spare + 1, self.tile_lines) - 1
 
     @property
     def table_bytes(self) -> int:
@@ -78,7 +75,6 @@ class GroupedWork(NamedTuple):
     table: Bytes
     ctas: int
     across: int  # the most tiles of weights that an expert's rows can touch
-    parts: int
     token_bytes: int  # of a line
     pitches: Pitches
     claims: Bytes = Bytes(0)
@@ -94,6 +90,33 @@ class StaticGroupedWork(NamedTuple):
     schedule: Schedule
 
 
+class SlicedKWork(NamedTuple):
+    slices: int  # of K, with a warp for each
+
+
+class SortedWork(NamedTuple):
+    """With null `ends`, the first expert has every row."""
+
+    slices: int
+    ends: Bytes
+    pitches: Pitches
+    follows_a_product: int
+
+
+class ChosenWork(NamedTuple):
+    """M counts the router's choices. A row of C is the sum of `addends` of them, under any `weights`."""
+
+    slices: int
+    indices: Bytes
+    index_bytes: int
+    choices_to_a_row: int  # of A
+    addends: int
+    weights: Bytes
+    weight_type: int  # an index into `formats.WIDE`
+    pitches: Pitches
+    follows_a_product: int
+
+
 class Scheduler(Enum):
     """Each with the type of its `work`."""
 
@@ -102,6 +125,9 @@ class Scheduler(Enum):
     STREAM_K = StreamKWork
     GROUPED = GroupedWork
     STATIC_GROUPED = StaticGroupedWork
+    SLICED_K = SlicedKWork
+    SORTED = SortedWork
+    CHOSEN = ChosenWork
 
 
 Work = Schedule | SplitKWork | StreamKWork | GroupedWork | StaticGroupedWork

@@ -1,13 +1,16 @@
 """A weight as the kernels that decode it in registers see it."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from gemm_amax_kernels.config.formats import (
     ATOM_BLOCKS,
     ATOM_BYTES,
+    BF16,
     E2M1,
     E4M3,
+    E5M2,
+    F16,
     FP4_HEADROOM,
     Blocking,
     Number,
@@ -45,6 +48,27 @@ class Weights(Protocol):
         """The sums are this many powers of two too small, if the tensor cores multiply `operand`."""
         return 0
 
+    def has_a_branch(self, operand: Number) -> bool:
+        """Whether decoding takes one, for large scales."""
+        return False
+
+    def has_outliers(self, operand: Number) -> bool:
+        """Whether decoding can leave blocks out, which `operand` cannot hold."""
+        return False
+
+
+class Window(NamedTuple):
+    """The E8M0 bytes from `first` on, which become the float16 factors from 2^`least_factor` on."""
+
+    first: int
+    width: int
+    least_factor: int
+
+
+# An element's last bit times the least factor is at least float16's, 2^-24, and no product overflows.
+# fp4's scales then go from 2^-20 to 2^4, e4m3's from 2^-24 to 2^-3, and e5m2's from 2^-24 to 2^-16.
+_WINDOWS = {E2M1: Window(107, 25, -9), E4M3: Window(103, 22, -14), E5M2: Window(103, 9, -8)}
+
 
 @dataclass(frozen=True)
 class ScaledWeights(Weights):
@@ -69,13 +93,27 @@ class ScaledWeights(Weights):
 
         Elements are decoded 2^126 times too small, and the scale has to make up for it. But the largest
         E4M3 scale is 1.75 × 2^8 and bfloat16 ends below 2^128, so a scale can take only 2^119. That leaves 7.
+        So does float16, with 2^14 and 2^16.
         """
         return 7 if self.blocking.scale == E4M3 else 0
+
+    @property
+    def window(self) -> Window:
+        """See `formats.float16`."""
+        return _WINDOWS[self.element]
+
+    def has_a_branch(self, operand: Number) -> bool:
+        return operand == BF16 and self.element == E2M1 and self.blocking.scale != E4M3
+
+    def has_outliers(self, operand: Number) -> bool:
+        return operand == F16 and self.blocking.scale != E4M3
 
     def gain_as(self, operand: Number) -> int:
         """Folded fp4 is too large."""
         if operand == E4M3:
             return -FP4_HEADROOM if self.element == E2M1 else 0
+        if self.has_outliers(operand):
+            return self.window.first - 127 - self.window.least_factor + 14 * (self.element == E2M1)
         return self.gain
 
     @property

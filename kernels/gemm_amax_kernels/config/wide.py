@@ -3,13 +3,16 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gemm_amax_kernels.config.formats import ATOM_BYTES, BF16, E4M3, TERM_BYTES, Number
+from gemm_amax_kernels.config.formats import ATOM_BYTES, BF16, E4M3, TERM_BYTES, Number, ceil_div
 from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
 from gemm_amax_kernels.config.schedulers import Scheduler
 from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, TILE_K, ScaledWeights
 
 TILE_TOKENS = (128, 160, 208, 256)  # each about a quarter more than the last
+# Closer where M is more often a small multiple of them. Rarer operands make do with the others.
+BF16_TILE_TOKENS = (128, 160, 192, 208, 224, 256)
+CHUNKED_TILE_TOKENS = 160  # the most with two sets of accumulators
 GROUPED_TILE_TOKENS = 288  # a little over 256, so that groups of about a power of two end in no sliver
 PAIR = 2  # the CTAs of a cluster. They have the same tokens, and neighbouring weights.
 CONSUMER_WARPS = 8  # 16 weights each
@@ -31,6 +34,7 @@ class WideConfig(GemmConfig):
     weights: ScaledWeights
     tile_tokens: int
     operand: Number = BF16
+    chunked: bool = False  # whether it adds up chunks of K as the narrow kernel adds its splits
     scheduler: Scheduler = field(default=Scheduler.STREAM_K, kw_only=True)
 
     mainloop: ClassVar[str] = "wide"
@@ -40,7 +44,7 @@ class WideConfig(GemmConfig):
 
     @property
     def options(self) -> str:
-        return f"{self.weights.name}_{self.operand.name}_{self.tile_tokens}"
+        return f"{self.weights.name}_{self.operand.name}_{self.tile_tokens}" + "_chunked" * self.chunked
 
     @property
     def cluster(self) -> int:
@@ -63,12 +67,22 @@ class WideConfig(GemmConfig):
     @property
     def widths(self) -> tuple[int, ...]:
         """Of a grouped tile's MMAs. With as many as the fast loop has, the exact one would spill."""
+        if self.weights.has_outliers(self.operand):  # which make each loop long
+            return 96, 192, 288
         between = (208, 240, 272) if self.is_fast else ()
         return tuple(sorted((96, 144, 192, 224, 256, 288, *between)))
 
     @property
     def is_fast(self) -> bool:
         return self.operand == E4M3
+
+    @property
+    def reordered(self) -> bool:
+        """Whether a pass puts 16-bit tokens in the narrow loop's order, for a third fewer instructions.
+
+        On an H200 that gains 8% with 160 tokens, and nothing from 208 on, where the MMAs hide the decoding.
+        """
+        return not self.is_fast and self.tile_tokens < 208
 
     @property
     def gain(self) -> int:
@@ -82,7 +96,8 @@ class WideConfig(GemmConfig):
     @property
     def producer_registers(self) -> int:
         """The producer's warpgroup gives what it can spare to the two that hold accumulators."""
-        return 24 if self.tile_tokens >= max(TILE_TOKENS) and self.is_fast else 40
+        needs_more = self.is_fast or (self.weights.has_outliers(self.operand) and not self.is_grouped)
+        return 24 if self.tile_tokens >= max(TILE_TOKENS) and needs_more else 40
 
     @property
     def consumer_registers(self) -> int:
@@ -98,7 +113,21 @@ class WideConfig(GemmConfig):
 
     @property
     def weight_line_bytes(self) -> int:
-        return self.stage_k * self.weights.element.bits // 8
+        return self.weights.line_bytes if self.reordered else self.stage_k * self.weights.bits // 8
+
+    @property
+    def scale_bytes(self) -> int:
+        """A whole atom, also where the stage needs only half of it."""
+        return self.weights.scale_bytes if self.reordered else ATOM_BYTES
+
+    @property
+    def stages_per_slot(self) -> int:
+        """A slot has weights and their scales. A whole k-tile's come with its first stage."""
+        return self.stages_per_k_tile if self.reordered else 1
+
+    @property
+    def slots(self) -> int:
+        return ceil_div(self.stages, self.stages_per_slot)
 
     @property
     def token_bytes(self) -> int:
@@ -110,8 +139,7 @@ class WideConfig(GemmConfig):
 
     @property
     def stage_bytes(self) -> int:
-        """With a whole atom of scales, also where the stage needs only half of it."""
-        return self.token_bytes + self.weight_bytes + ATOM_BYTES
+        return self.token_bytes + self.weight_bytes + self.scale_bytes
 
     @property
     def messages_bytes(self) -> int:
@@ -131,7 +159,7 @@ class WideConfig(GemmConfig):
         if not self.is_fused:
             return 2 * TILE_WEIGHTS * self.tile_tokens
         least = self.block_lines * TILE_WEIGHTS // 2 * 4  # float32, after a gate
-        return (least + (self.room - least) % self.stage_bytes) // _SWIZZLE_BYTES * _SWIZZLE_BYTES
+        return (self.room - self._ring_bytes(self._stages_in(self.room - least))) & -_SWIZZLE_BYTES
 
     @property
     def batch_lines(self) -> int:
@@ -145,11 +173,18 @@ class WideConfig(GemmConfig):
 
     @property
     def stages(self) -> int:
-        return (self.room - self.staging_bytes) // self.stage_bytes
+        return self._stages_in(self.room - self.staging_bytes)
+
+    def _stages_in(self, room: int) -> int:
+        return max(count for count in range(room // self.token_bytes + 1) if self._ring_bytes(count) <= room)
+
+    def _ring_bytes(self, stages: int) -> int:
+        slots = ceil_div(stages, self.stages_per_slot)
+        return stages * self.token_bytes + slots * (self.weight_bytes + self.scale_bytes)
 
     @property
     def fold_table_offset(self) -> int:
-        return self.staging_bytes + self.stages * self.stage_bytes
+        return self.staging_bytes + self._ring_bytes(self.stages)
 
     @property
     def barrier_offset(self) -> int:

@@ -5,13 +5,12 @@ share the tokens out, and each reads its token's line from all CTAs in the order
 does not depend on timing, and needs no memory that must be cleared.
 """
 
-import itertools
-import math
-from typing import Protocol
+import operator
+from typing import Protocol, cast
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import barriers, convert, memory, ptx, wgmma
 from gemm_amax_kernels.config.arguments import Affine, Finish, Sizes
@@ -22,7 +21,8 @@ from gemm_amax_kernels.epilogue import affine, amax
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _CONSUMER_BARRIER = 1
-_RANKS_IN_FLIGHT = 4
+_LOADS_IN_FLIGHT = 8
+Lines = list[list[Float32]]  # the lane's columns of each
 
 
 class Sums(Protocol):
@@ -65,12 +65,17 @@ def fetch_terms(terms: Affine, sizes: Sizes, tile: WorkTile) -> list[affine.Colu
     ]
 
 
+def lines_at_once(config: Sums) -> int:
+    """Their loads are in flight together. On an H100 a line by itself takes about 0.35 µs."""
+    return 1 if config.tile_tokens < 32 else 2 if config.tile_tokens < 64 else 4
+
+
 def lines_of_warp(
     config: Sums, sizes: Sizes, work: SplitKWork, tile: WorkTile, warp: Int32
 ) -> tuple[Int32, Int32]:
     """The warp's first line of sums, and the end of those that belong to a token."""
-    first = (warp * work.splits + cute.arch.block_idx_in_cluster()) * work.parts
-    return first, cutlass.min(config.tile_tokens, sizes.m * work.parts - tile.m)
+    first = (warp * work.splits + cute.arch.block_idx_in_cluster()) * lines_at_once(config)
+    return first, cutlass.min(config.tile_tokens, sizes.m - tile.m)
 
 
 @cute.jit
@@ -84,56 +89,73 @@ def store_tokens(
     warp: Int32,
 ) -> Float32:
     """Returns the largest magnitude that the thread stored."""
-    column, largest = first_column(tile), Float32(0)
+    column, largest, target = first_column(tile), Float32(0), finish.target
     first, end = lines_of_warp(config, sizes, work, tile, warp)
-    for line in cutlass.range(first, end, config.consumer_warps * work.splits * work.parts, unroll=1):
-        token = (tile.m + line) >> (work.parts - 1)
-        row_scale = affine.fetch_row_scale(finish.terms.a_rows, token, sizes.m, tile.batch)
-        sums = add_splits(config, line, work.splits)
-        if work.parts == 2:
-            sums = add_parts(sums, add_splits(config, line + 1, work.splits))
-        values = with_terms([total * row_scale for total in sums], column_terms, sizes.n - column)
-        largest = amax.of([largest, *values])
-        row = memory.line_address(finish.target.c, finish.target.strides, token, tile.batch)
-        if column < sizes.n:
-            for index in cutlass.range_constexpr(len(OUTPUTS)):
-                if finish.target.output == index:
-                    store(OUTPUTS[index], row, column, values)
+    for line in cutlass.range(
+        first, end, config.consumer_warps * work.splits * lines_at_once(config), unroll=1
+    ):
+        token = tile.m + line
+        scales = affine.fetch_row_scale(
+            finish.terms.a_rows, token + (cute.arch.lane_idx() & 3), sizes.m, tile.batch
+        )
+        lines = add_splits(config, line, work.splits)
+        if finish.terms.a_rows != 0:
+            lines = _scaled(lines, scales)
+        lines = _with_terms(lines, column_terms, sizes.n - column)
+        if target.amax != 0:
+            largest = _largest(largest, lines, end - line)
+        row = memory.line_address(target.c, target.strides, token, tile.batch)
+        for index in cutlass.range_constexpr(len(OUTPUTS)):
+            if target.output == index:
+                for later in cutlass.range_constexpr(len(lines)):
+                    is_inside = (column < sizes.n) & (line + later < end)
+                    store(OUTPUTS[index], row + later * target.strides.line, column, lines[later], is_inside)
     return largest
 
 
-def add_parts(highs: list[Float32], lows: list[Float32]) -> list[Float32]:
-    """Beside an infinite high part, the low part may be a NaN from one of its zeros."""
-    return [
-        ptx.select(amax.of([high]) == math.inf, high, high + low)
-        for high, low in zip(highs, lows, strict=True)
-    ]
+def _scaled(lines: Lines, scales: Float32) -> Lines:
+    """Lane i has line i's."""
+    own = (cute.arch.shuffle_sync(scales, later) for later in range(len(lines)))
+    return [[total * scale for total in sums] for sums, scale in zip(lines, own, strict=True)]
 
 
-def join_parts(acc: cute.Tensor) -> None:
-    """A thread has both lines of a float16 token. Their sum takes the place of the first."""
-    for index in range(0, cute.size(acc), 2):
-        (acc[index],) = add_parts([acc[index]], [acc[index + 1]])
+def _with_terms(lines: Lines, terms: list[affine.ColumnTerms], columns_left: Int32) -> Lines:
+    return [with_terms(sums, terms, columns_left) for sums in lines]
+
+
+def _largest(so_far: Float32, lines: Lines, lines_left: Int32) -> Float32:
+    tops = [ptx.select(later < lines_left, amax.of(values), so_far) for later, values in enumerate(lines)]
+    return amax.of([so_far, *tops])
 
 
 @cute.jit
-def add_splits(config: Constexpr[Sums], line: Int32, splits: Int32) -> list[Float32]:
-    sums = [Float32(0)] * LANE_COLUMNS
-    for first in cutlass.range(0, splits, _RANKS_IN_FLIGHT, unroll=1):
-        sums = add_ranks(config, sums, line, first, splits)
-    return sums
+def add_splits(config: Constexpr[Sums], line: Int32, splits: Int32) -> Lines:
+    lines = _add_rank(config, None, line, Int32(0))
+    at_once = cutlass.const_expr(min(_LOADS_IN_FLIGHT // lines_at_once(config), 4))
+    for first in cutlass.range(1, splits, at_once, unroll=1):
+        for later in cutlass.range_constexpr(at_once):
+            lines = _add_rank(
+                config, lines, line, cutlass.min(first + later, splits - 1), first + later < splits
+            )
+    return lines
 
 
-def add_ranks(config: Sums, sums: list[Float32], line: Int32, first: Int32, splits: Int32) -> list[Float32]:
-    address = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
-    for later, consumer_group in itertools.product(range(_RANKS_IN_FLIGHT), range(config.consumer_groups)):
-        source = (
-            barriers.in_cta(address, cutlass.min(first + later, splits - 1))
-            + consumer_group * config.tile_tokens * SUMS_PITCH
+def _add_rank(
+    config: Sums, lines: Lines | None, line: Int32, rank: Int32, when: Boolean | None = None
+) -> Lines:
+    own = memory.shared_base() + line * SUMS_PITCH + 4 * LANE_COLUMNS * cute.arch.lane_idx()
+    for consumer_group in range(config.consumer_groups):
+        start = barriers.in_cta(own, rank) + consumer_group * config.tile_tokens * SUMS_PITCH
+        loaded = [
+            convert.widen(
+                memory.load("shared::cluster", start + later * SUMS_PITCH, 4 * LANE_COLUMNS, when), F32
+            )
+            for later in range(lines_at_once(config))
+        ]
+        lines = (
+            [list(map(operator.add, *both)) for both in zip(lines, loaded, strict=True)] if lines else loaded
         )
-        words = memory.load("shared::cluster", source, 4 * LANE_COLUMNS, when=first + later < splits)
-        sums = [total + value for total, value in zip(sums, convert.widen(words, F32), strict=True)]
-    return sums
+    return cast(Lines, lines)
 
 
 def with_terms(sums: list[Float32], terms: list[affine.ColumnTerms], columns_left: Int32) -> list[Float32]:
@@ -142,6 +164,8 @@ def with_terms(sums: list[Float32], terms: list[affine.ColumnTerms], columns_lef
     return [ptx.select(index < columns_left, value, Float32(0)) for index, value in enumerate(values)]
 
 
-def store(output: Number, row: Int64, column: Int32, values: list[Float32]) -> None:
+def store(
+    output: Number, row: Int64, column: Int32, values: list[Float32], when: Boolean | None = None
+) -> None:
     size = LANE_COLUMNS * output.bits // 8
-    memory.store("global", row + Int64((column >> 2) * size), convert.narrow(values, output), size)
+    memory.store("global", row + Int64((column >> 2) * size), convert.narrow(values, output), size, when)

@@ -81,7 +81,7 @@ def store_tile(
             storing = _store_blocks if case.has_scales else _store_plain
             largest = storing(config, case, acc, fixed, c_maps, tile, count, sizes)
     if found == cases.ANY:
-        largest = epilogue.store_batches(config, cases.ANY, acc, rows, finish, tile, count, sizes, Int32(1))
+        largest = epilogue.store_batches(config, cases.ANY, acc, rows, finish, tile, count, sizes)
     amax.publish_prepared(largest, finish.target.amax)
 
 

@@ -17,7 +17,6 @@ from gemm_amax_kernels.epilogue.wide import Fetched, apply_terms
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _CONSUMER_BARRIER = 1
-_PAST_ALL_TOKENS = 2**30
 Rows = tuple[Int32, Int32]  # of the tile: the thread's upper and lower one
 
 
@@ -51,7 +50,6 @@ def finish_tile(
     finish: Finish,
     tile: WorkTile,
     sizes: Sizes,
-    parts: Int32,
 ) -> Float32:
     """Returns the largest magnitude that the thread stored."""
     scale(config, acc, fetched, finish.terms, tile)
@@ -59,9 +57,7 @@ def finish_tile(
     for index in cutlass.range_constexpr(len(cases.OF_GROUPS) + 1):
         number = (*cases.OF_GROUPS, cases.ANY)[index]
         if case == number:
-            largest = store_batches(
-                config, number, acc, rows, cases.fix(finish, number), tile, count, sizes, parts
-            )
+            largest = store_batches(config, number, acc, rows, cases.fix(finish, number), tile, count, sizes)
     return largest
 
 
@@ -92,7 +88,6 @@ def store_batches(
     tile: WorkTile,
     count: Int32,
     sizes: Sizes,
-    parts: Int32,
 ) -> Float32:
     whole, largest = output.global_scale(finish.target), Float32(0)
     batches, share = (
@@ -106,7 +101,7 @@ def store_batches(
                 if index == candidate:
                     _leave_lines(config, acc, rows, candidate)
             _sync_consumer_warps()
-            own, batch = _own_warp(config) * share, _batch(config, tile, index, count, parts)
+            own, batch = _own_warp(config) * share, _batch(config, tile, index, count)
             largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
     return largest
 
@@ -134,10 +129,6 @@ def _leave_lines(config: NarrowConfig | WideConfig, acc: cute.Tensor, rows: Rows
             memory.store("shared", address, [acc[index].bitcast(Uint32)], 4)
 
 
-def _batch(
-    config: NarrowConfig | WideConfig, tile: WorkTile, index: Int32, count: Int32, parts: Int32
-) -> Lines:
-    """Where a token takes two lines, the first has its sums."""
-    first, end = ((tile.m + line) >> (parts - 1) for line in (index * config.batch_lines, count))
-    to_odd = 1 + (parts - 1) * (_PAST_ALL_TOKENS - 1)
-    return Lines(memory.shared_base() + config.sums_offset, tile.column, first, end, 3 - parts, to_odd)
+def _batch(config: NarrowConfig | WideConfig, tile: WorkTile, index: Int32, count: Int32) -> Lines:
+    first, end = tile.m + index * config.batch_lines, tile.m + count
+    return Lines(memory.shared_base() + config.sums_offset, tile.column, first, end, Int32(2), Int32(1))

@@ -4,15 +4,16 @@ In the narrow main loop, lane t of a quad takes the t-th 32 elements of each k-t
 a single wide load, and pairs them in the cheapest way. The tokens are in the matching `order`.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory, tma, wgmma
+from gemm_amax_kernels.arch import convert, memory, ptx, tma, wgmma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Matrix, Sizes
@@ -22,18 +23,20 @@ from gemm_amax_kernels.config.formats import (
     E2M1,
     E4M3,
     E5M2,
+    F16,
     MXFP4,
     Blocking,
     Number,
     ceil_div,
 )
 from gemm_amax_kernels.config.weights import TILE_WEIGHTS, ScaledWeights
-from gemm_amax_kernels.formats import decoding, scales, squares
-from gemm_amax_kernels.formats.interface import Fragment, WeightFormat
+from gemm_amax_kernels.formats import decoding, float16, scales, squares
+from gemm_amax_kernels.formats.interface import Decoding, Fragment, Tokens, WeightFormat
 from gemm_amax_kernels.formats.order import LANE_K
 from gemm_amax_kernels.formats.squares import SQUARE, DecodeArguments, Square
 
 _HALF_PAIRS = LANE_K // 4
+_Offsets = list[tuple[Int32, ...]]  # in the upper row, and in the lower unless that is eight on
 
 
 class _LaneRow(NamedTuple):
@@ -43,12 +46,21 @@ class _LaneRow(NamedTuple):
     codes: Uint32
 
 
+def _words(rows: list[_LaneRow], halves: tuple[int, ...]) -> list[list[Uint32]]:
+    count = len(rows[0].words) // 2
+    return [row.words[halves[0] * count : (halves[-1] + 1) * count] for row in rows]
+
+
 @dataclass(frozen=True)
-class BlockScaled(WeightFormat[tuple[Int32, ...], list[_LaneRow]]):
+class BlockScaled(WeightFormat[_Offsets, list[_LaneRow]]):
     weights: ScaledWeights
 
     decoding_ctas_per_sm: ClassVar[int] = 4
     is_one_n_major_matrix: ClassVar[bool] = False
+
+    @property
+    def _lane_blocks(self) -> int:
+        return LANE_K // self.weights.blocking.size
 
     def tensor_maps(self, b: Matrix, sizes: Sizes, is_streamed: bool) -> tuple[TensorMap, TensorMap]:
         weights = self.weights
@@ -70,55 +82,83 @@ class BlockScaled(WeightFormat[tuple[Int32, ...], list[_LaneRow]]):
         row = 16 * warp + wgmma.first_of_thread()[0]
         return row, row + 8
 
-    def find_offsets(self, warp: Int32) -> tuple[Int32, ...]:
-        """Of the lane's first elements in its upper row, and of their scales.
+    def find_offsets(self, warp: Int32) -> _Offsets:
+        """Eight rows on, the swizzle repeats. So the upper row's serve both, which spares registers."""
+        return [self.offsets_in_row(self.thread_rows(warp)[0])]
+
+    def offsets_in_row(self, row: Int32) -> tuple[Int32, ...]:
+        """Of the lane's first elements, and of their scales.
 
         Through a shuffle, or where registers are short the compiler would work them out again in each k-tile.
         """
-        line_bytes, lane, row = self.weights.line_bytes, cute.arch.lane_idx(), self.thread_rows(warp)[0]
+        line_bytes, lane = self.weights.line_bytes, cute.arch.lane_idx()
         of_elements = memory.swizzled(row, (lane & 3) * (line_bytes // 4), line_bytes)
-        of_scales = memory.scale_offset(row, (lane & 3) * (LANE_K // self.weights.blocking.size))
+        of_scales = memory.scale_offset(row, (lane & 3) * self._lane_blocks)
         return tuple(cute.arch.shuffle_sync(offset, lane) for offset in (of_elements, of_scales))
 
-    def read(
-        self, elements: Int32, scales: Int32, k_left: Int32, offsets: tuple[Int32, ...]
-    ) -> list[_LaneRow]:
+    def read(self, elements: Int32, scales: Int32, k_left: Int32, offsets: _Offsets) -> list[_LaneRow]:
         # Past K the elements are zeros, but their scales are padding and may be NaN.
-        is_inside, line_bytes, rows = (
-            (cute.arch.lane_idx() & 3) * LANE_K < k_left,
-            self.weights.line_bytes,
-            [],
-        )
-        for lower in (0, 8):  # eight rows on, the swizzle repeats
+        is_inside, rows = (cute.arch.lane_idx() & 3) * LANE_K < k_left, []
+        for (of_elements, of_scales), later in zip(offsets * 2, (0, 8 * (len(offsets) == 1)), strict=False):
             words = []
-            for byte in range(0, line_bytes // 4, CHUNK_BYTES):
-                words += memory.load(
-                    "shared", elements + (offsets[0] ^ byte) + lower * line_bytes, CHUNK_BYTES
-                )
-            address = scales + offsets[1] + memory.scale_offset(lower, 0)
-            codes = memory.load("shared", address, LANE_K // self.weights.blocking.size, when=is_inside)
-            rows.append(_LaneRow(words, *codes))
+            for byte in range(0, self.weights.line_bytes // 4, CHUNK_BYTES):
+                address = elements + (of_elements ^ byte) + later * self.weights.line_bytes
+                words += memory.load("shared", address, CHUNK_BYTES)
+            address = scales + of_scales + memory.scale_offset(later, 0)
+            rows.append(_LaneRow(words, *memory.load("shared", address, self._lane_blocks, when=is_inside)))
         return rows
 
-    def decode(
-        self, loaded: list[_LaneRow], operand: Number, has_spare_registers: bool
-    ) -> Iterator[Fragment]:
-        """Scaling MXFP4 takes a branch. So where the registers allow, its halves are decoded together."""
-        together = self.weights.blocking == MXFP4 and has_spare_registers
+    def locate(self, b: Matrix, sizes: Sizes, row: Int32, batch: Int32) -> tuple[Int64, Int64]:
+        k, size = (cute.arch.lane_idx() & 3) * LANE_K, self.weights.blocking.size
+        elements = memory.line_address(b.elements, b.layout.strides, row, batch)
+        blocks = Int32(Uint32(sizes.k + size - 1) // size)
+        scales = memory.scale_address(b.scales, sizes.n, blocks, row, k >> size.bit_length() - 1, batch)
+        return elements + Int64(k * self.weights.bits >> 3), scales
+
+    def fetch(self, row: tuple[Int64, Int64], k_tile: Int32, exists: Boolean) -> _LaneRow:
+        """The elements are read once, so they must not push the tokens out of L1."""
+        steps, words = (self.weights.line_bytes, self.weights.scale_bytes), []
+        elements, scales = (
+            start + Int64(Uint32(k_tile)) * step for start, step in zip(row, steps, strict=True)
+        )
+        for byte in range(0, self.weights.line_bytes // 4, CHUNK_BYTES):
+            words += memory.load("global.L1::evict_first.L2::128B", elements + byte, CHUNK_BYTES, exists)
+        return _LaneRow(words, *memory.load("global", scales, self._lane_blocks, exists))
+
+    def has_small_scales(self, rows: list[_LaneRow]) -> Boolean:
+        return decoding.has_small_scales([row.codes for row in rows], self._lane_blocks)
+
+    def decode(self, loaded: list[_LaneRow], operand: Number, how: Decoding) -> Iterator[Fragment]:
+        together = self.weights.blocking == MXFP4 and how is Decoding.TOGETHER
+        in_bfloat16 = functools.partial(decoding.scale, are_small=how is Decoding.SMALL_SCALES)
+        scale = float16.scale if operand == F16 else in_bfloat16
         for halves in [(0, 1)] if together else [(0,), (1,)]:
-            decoded = self._decode_halves(loaded, halves)
+            decoded = scale(
+                self.weights, self._pairs(_words(loaded, halves), operand), self._codes(loaded, halves[0])
+            )
             for first in range(0, len(decoded[0]), _HALF_PAIRS):
                 yield [pairs[first : first + _HALF_PAIRS] for pairs in decoded]
 
-    def _decode_halves(self, rows: list[_LaneRow], halves: tuple[int, ...]) -> list[list[Uint32]]:
-        count, blocks = len(rows[0].words) // 2, LANE_K // self.weights.blocking.size
-        words = [row.words[halves[0] * count : (halves[-1] + 1) * count] for row in rows]
-        codes = [decoding.Code(row.codes, halves[0] % blocks, blocks) for row in rows]
-        if self.weights.element == E2M1:
-            pairs = [[pair for word in each for pair in decoding.tiny_pairs(word)] for each in words]
-        else:
-            pairs = [convert.to_bf16x2(each, self.weights.element) for each in words]
-        return decoding.scale(self.weights, pairs, codes)
+    def _codes(self, rows: list[_LaneRow], half: int) -> list[decoding.Code]:
+        return [decoding.Code(row.codes, half % self._lane_blocks, self._lane_blocks) for row in rows]
+
+    def _pairs(self, words: list[list[Uint32]], operand: Number) -> decoding.Blocks:
+        element = self.weights.element
+        if element == E2M1:
+            return [[pair for word in each for pair in decoding.tiny_pairs(word, operand)] for each in words]
+        return [
+            [pair for word in each for pair in decoding.fp8_pairs(word, element, operand)] for each in words
+        ]
+
+    def add_outliers(self, loaded: list[_LaneRow], operand: Number, acc: cute.Tensor, tokens: Tokens) -> None:
+        def lines() -> Iterator[float16.Line]:
+            for half in (0, 1):
+                codes = [ptx.afresh(each.alone()) for each in self._codes(loaded, half)]
+                words = [list(map(ptx.afresh, each)) for each in _words(loaded, (half,))]
+                yield float16.Line(self._pairs(words, F16), codes, tokens(half))
+
+        if self.weights.has_outliers(operand):
+            float16.add_outliers(self.weights, acc, [row.codes for row in loaded], lines)
 
     def scales_at(self, address: Int64, group: Int32) -> tuple[Int64]:
         return (address,)

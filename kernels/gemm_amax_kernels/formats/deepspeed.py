@@ -19,7 +19,7 @@ from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.formats import BF16, E4M3, F16, F32, Number, WeightByte
 from gemm_amax_kernels.config.weights import GROUP_GRANULE, TILE_K, TILE_WEIGHTS, DeepSpeedWeights
 from gemm_amax_kernels.formats import squares
-from gemm_amax_kernels.formats.interface import Fragment, ScaleGather, WeightFormat
+from gemm_amax_kernels.formats.interface import Decoding, Fragment, ScaleGather, WeightFormat
 from gemm_amax_kernels.formats.squares import SQUARE, DecodeArguments, Square
 from gemm_amax_kernels.scheduler.static import divide
 
@@ -81,7 +81,7 @@ class DeepSpeed(WeightFormat[Int32, _Loaded]):
         words = [word for address in addresses for word in memory.load_matrices(address, transposed=True)]
         return _Loaded(words, scales + warp * _SCALE_PITCH + 4 * wgmma.first_of_thread()[1])
 
-    def decode(self, loaded: _Loaded, operand: Number, has_spare_registers: bool) -> Iterator[Fragment]:
+    def decode(self, loaded: _Loaded, operand: Number, how: Decoding) -> Iterator[Fragment]:
         count = len(loaded.words) // 2
         for first in (0, count):
             rows: Fragment = [[], []]

@@ -124,7 +124,7 @@ def compute_split(
     exact.drain(config)
 
     split_sums.leave_sums(config, acc, consumer_group, exact.thread_rows(config, member))
-    barriers.sync_cluster()
+    barriers.sync_shared_memory()
     largest = split_sums.store_tokens(config, finish, column_terms, sizes, work, tile, warp)
     # The other CTAs' sums have been used, so on Hopper no fence is needed. The ISA does not promise that.
     (cute.arch.cluster_arrive if cutlass.const_expr(config.portable) else cute.arch.cluster_arrive_relaxed)()
@@ -142,9 +142,8 @@ def compute_groups(
     sizes: Sizes,
     work: GroupedWork,
 ) -> None:
-    if config.has_own_table:  # whose tokens are bfloat16
+    if config.has_own_table:
         dynamic.wait_and_let_start()
-        work = work._replace(parts=Int32(1))
     (fast.compute_tiles if config.is_fast else compute_tiles)(config, finish, sizes, work, warp)
 
 
@@ -168,9 +167,7 @@ def compute_tiles(
         first_state, index = first_state + k_tiles, index + 1
         consumer_groups.join(config, acc, consumer_group, tile.m_end - tile.m)
         if consumer_group == 0:
-            if work.parts == 2:
-                split_sums.join_parts(acc)
-            top = transposed.finish_tile(config, acc, rows, fetched, finish, tile, sizes, work.parts)
+            top = transposed.finish_tile(config, acc, rows, fetched, finish, tile, sizes)
             largest = amax.of([largest, top])
     if (consumer_group == 0) & (index > 0):
         amax.publish_prepared(largest, finish.target.amax)

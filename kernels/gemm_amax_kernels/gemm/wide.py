@@ -10,6 +10,7 @@ math warps of both. A group's last tile is seldom full, so a grouped kernel has 
 widths.
 """
 
+from types import ModuleType
 from typing import cast
 
 import cutlass
@@ -26,7 +27,7 @@ from gemm_amax_kernels.config.wide import CONSUMER_WARPS, TILE_K, WideConfig
 from gemm_amax_kernels.epilogue import pairs, scouts, staging
 from gemm_amax_kernels.epilogue import wide as plain
 from gemm_amax_kernels.gemm import roles
-from gemm_amax_kernels.mainloop.wide import exact, fast, layout, load
+from gemm_amax_kernels.mainloop.wide import exact, fast, layout, load, reordered
 from gemm_amax_kernels.mainloop.wide.load import Maps
 from gemm_amax_kernels.scheduler import partials, stream_k
 from gemm_amax_kernels.scheduler.grouped import dynamic, notes
@@ -78,8 +79,8 @@ def kernel(
         SCHEDULERS[config.scheduler].init(config)
         scouts.init(config)
         cute.arch.mbarrier_init_fence()
-    if warp == 1:
-        (fast if cutlass.const_expr(config.is_fast) else exact).set_up(config)
+    if cutlass.const_expr(config.is_fast) and warp == 1:
+        fast.set_up(config)
     tiles = SCHEDULERS[config.scheduler].start(config, sizes, work)
 
     maps = Maps(token_map, weight_map, scale_map)
@@ -134,6 +135,10 @@ def consume(
     staging.drain()
 
 
+def _main_loop(config: WideConfig) -> ModuleType:
+    return fast if config.is_fast else reordered if config.reordered else exact
+
+
 @cute.jit
 def compute_shares(
     config: Constexpr[WideConfig], c_maps: tuple, finish: Finish, sizes: Sizes, work: StreamKWork
@@ -143,7 +148,10 @@ def compute_shares(
     for index in cutlass.range(stream_k.count_tiles(work.shares), unroll=1):
         tile = stream_k.await_tile(config, index, layout.pipeline(config), state, sizes, work)
         span = (state, tile.k_tiles, sizes.k - tile.k_begin * TILE_K)
-        (fast if cutlass.const_expr(config.is_fast) else exact).multiply(config, acc, *span)
+        if cutlass.const_expr(config.chunked):
+            reordered.multiply_in_chunks(config, acc, *span, work.chunks)
+        else:
+            _main_loop(config).multiply(config, acc, *span)
         state += tile.k_tiles * config.stages_per_k_tile
         tile = stream_k.recall_tile(config, index, tile, sizes)
         if tile.k_end < work.shares.k_tiles:

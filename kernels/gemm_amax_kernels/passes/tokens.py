@@ -1,6 +1,6 @@
-"""Rewrite A as the bfloat16 token matrix, in the `order` that the narrow main loop decodes B in.
+"""Rewrite A as the 16-bit token matrix, in the `order` that the narrow main loop decodes B in, or in its own.
 
-Rows are padded with zeros to whole k-tiles. A float16 token takes two rows, which add up to it exactly.
+Rows are padded with zeros to whole k-tiles. A block-scaled A becomes bfloat16.
 """
 
 from typing import NamedTuple
@@ -8,13 +8,14 @@ from typing import NamedTuple
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory, ptx
+from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.arguments import Layout, Sizes
-from gemm_amax_kernels.config.formats import BF16, F16, Blocking, Number, ceil_div
+from gemm_amax_kernels.config.formats import Blocking, Number, ceil_div
 from gemm_amax_kernels.config.passes import TileList, TokensConfig
+from gemm_amax_kernels.config.rows import NATURAL_ORDER
 from gemm_amax_kernels.config.weights import TILE_K
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.formats import order
@@ -87,37 +88,28 @@ def rewrite(config: TokensConfig, buffers: Buffers, sizes: Sizes, layout: Layout
     batch, row = scheduler.divide(flat_row, sizes.m)
     exists = batch < sizes.l
     is_inside = exists & (vector * VECTOR < sizes.k)
-    parts = load_vector(config.source, buffers, sizes, layout, (row, vector * VECTOR, batch), is_inside)
+    pairs = load_vector(config.source, buffers, sizes, layout, (row, vector * VECTOR, batch), is_inside)
     # Vector 4t + w of a k-tile is pairs 4w to 4w + 3 of decoding lane t. After the transpose, its thread has
     # pair 4w + t of all four lanes, which is chunk 4w + t. So the base-4 digits swap: 6 writes chunk 9.
-    chunk = (vector & -VECTORS_PER_K_TILE) + 4 * (vector & 3) + (vector >> 2 & 3)
-    for part, pairs in enumerate(parts):
+    chunk, words = vector, pairs
+    if config.weight_bits != NATURAL_ORDER:
+        chunk = (vector & -VECTORS_PER_K_TILE) + 4 * (vector & 3) + (vector >> 2 & 3)
         words = order.transpose_lanes(order.four_apart(pairs) if config.weight_bits == 4 else pairs, apart=4)
-        index = Int64(flat_row * len(parts) + part) * Int64(vectors) + Int64(chunk)
-        memory.store("global", buffers.tokens + index * CHUNK_BYTES, words, CHUNK_BYTES, when=exists)
+    index = Int64(flat_row) * Int64(vectors) + Int64(chunk)
+    memory.store("global", buffers.tokens + index * CHUNK_BYTES, words, CHUNK_BYTES, when=exists)
 
 
 def load_vector(
     source: Blocking | Number, buffers: Buffers, sizes: Sizes, layout: Layout, at: tuple, when: Boolean
-) -> list[list[Uint32]]:
-    """For each of the token's rows, four pairs of neighbouring values."""
+) -> list[Uint32]:
+    """Four pairs of neighbouring values."""
     row, k, batch = at
     address = memory.line_address(buffers.a, layout.strides, row, batch) + Int64((k >> 3) * source.bits)
     words = memory.load("global", address, source.bits, when)
     if not isinstance(source, Blocking):
-        return split_float16(words) if source == F16 else [words]
+        return words
     blocks = ceil_div(sizes.k, source.size)
     address = memory.scale_address(buffers.sfa, sizes.m, blocks, row, k // source.size, batch)
     scale = convert.scale_to_bf16x2(memory.load("global", address, 1, when)[0], source.scale)
     pairs = convert.stored_to_bf16x2(words, source.bits, layout.is_e5m2)
-    return [[convert.multiply_bf16x2(pair, scale) for pair in pairs]]
-
-
-def split_float16(words: list[Uint32]) -> list[list[Uint32]]:
-    """The leading 8 of 11 significant bits, and the other 3. An infinity is all in the first."""
-    values = convert.widen(words, F16)
-    highs = [(value.bitcast(Uint32) & Uint32(0xFFFF0000)).bitcast(Float32) for value in values]
-    lows = [
-        ptx.select(value == high, Float32(0), value - high) for value, high in zip(values, highs, strict=True)
-    ]
-    return [convert.narrow(highs, BF16), convert.narrow(lows, BF16)]
+    return [convert.multiply_bf16x2(pair, scale) for pair in pairs]

@@ -8,10 +8,11 @@ import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from gemm_amax_kernels.arch import convert, memory, ptx
+from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import WIDE, Number
 from gemm_amax_kernels.epilogue import affine
+from gemm_amax_kernels.routing import choices
 from gemm_amax_kernels.routing.config import RoutingConfig, Rows
 from gemm_amax_kernels.routing.rows import AT_ONCE, Copy, find_chunk, find_copies, launch_options
 
@@ -71,7 +72,7 @@ def add(
     number: Number, sums: list[Float32], copies: list[Copy], weights: Int64, weight_type: Int32
 ) -> list[Float32]:
     """An absent choice loads zeros for both, so its weight may be a NaN."""
-    factors = [weight_of(copy, weights, weight_type) for copy in copies]
+    factors = [choices.weight_of(weights, weight_type, copy.choice, copy.is_here) for copy in copies]
     cute.arch.griddepcontrol_wait()
     loaded = [memory.load("global", copy.address, CHUNK_BYTES, when=copy.is_here) for copy in copies]
     for words, factor in zip(loaded, factors, strict=True):
@@ -80,15 +81,6 @@ def add(
             for value, total in zip(convert.widen(words, number), sums, strict=True)
         ]
     return sums
-
-
-def weight_of(copy: Copy, weights: Int64, weight_type: Int32) -> Float32:
-    weight = Float32(0)
-    for index, number in enumerate(WIDE):
-        size, is_chosen = number.bits // 8, copy.is_here & (weight_type == index)
-        words = memory.load("global.cg", weights + copy.choice * size, size, when=is_chosen)
-        weight = ptx.select(is_chosen, convert.widen(words, number)[0], weight)
-    return weight
 
 
 def store(output: Number, y: Int64, chunk: Int64, sums: list[Float32]) -> None:

@@ -11,12 +11,12 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.config.formats import ceil_div
+from gemm_amax_kernels.routing.choices import ABSENT, expert_of
 from gemm_amax_kernels.routing.config import FEW_CHOICES, Choices, RoutingConfig
 
 MOST_WARPS = 32  # so that each has a lane
 BATCH = FEW_CHOICES  # whose loads a warp has in flight
 COUNTS_BYTES = 8  # a warp's two
-ABSENT = -1
 
 
 @cute.jit
@@ -57,14 +57,10 @@ def kernel(index: Int64, ends: Int64, positions: Int64, choices: Choices, warps:
 
 def read(index: Int64, choices: Choices, first: Int32) -> list[Int32]:
     """The lane's part of a batch. Past the last choice, and for an index outside [0, E), it is `ABSENT`."""
-    found = []
-    for choice in of_lane(first):
-        address, exists = index + Int64(choice) * Int64(choices.index_bytes), choice < choices.total
-        (low,) = memory.load("global", address, 4, when=exists)
-        (high,) = memory.load("global", address + 4, 4, when=exists & (choices.index_bytes == 8))
-        is_here = exists & (high == 0) & (low < Uint32(choices.experts))
-        found.append(ptx.select(is_here, Int32(low), Int32(ABSENT)))
-    return found
+    return [
+        expert_of(index, choices.index_bytes, choices.experts, choice, choice < choices.total)
+        for choice in of_lane(first)
+    ]
 
 
 def of_lane(first: Int32) -> list[Int32]:

@@ -98,8 +98,5 @@ def _add(config: WideConfig, acc: cute.Tensor, flag: Int64) -> None:
         ]
         for index, value in enumerate(convert.widen(words, F32), first):
             acc[index ^ _neighbour(config)] += value
-        if config.is_short_of_registers:  # ptxas moves no load across a loop, even one that never repeats
-            ptx.emit(
-                "{ .reg .pred never; retry: bar.warp.sync -1; setp.eq.b64 never, $0, 0; @never bra retry; }",
-                flag,
-            )
+        if config.is_short_of_registers:
+            ptx.keep_order(flag)

@@ -22,7 +22,7 @@ Config = NarrowConfig | Tcgen05Config
 def _count_tiles(config: Config, sizes: Sizes, work: SplitKWork) -> tuple[Int32, Int32]:
     """A tcgen05 tile has all the tokens."""
     is_narrow = isinstance(config, NarrowConfig)
-    token_tiles = ceil_div(sizes.m * work.parts, config.tile_tokens) if is_narrow else Int32(1)
+    token_tiles = ceil_div(sizes.m, config.tile_tokens) if is_narrow else Int32(1)
     return token_tiles, ceil_div(sizes.n, TILE_WEIGHTS)
 
 
@@ -34,13 +34,18 @@ def launch_shape(config: Config, sizes: Sizes, work: SplitKWork) -> dict[str, ob
     }
 
 
+def bounds(k_tiles: Int32, split: Int32, splits: Int32) -> list[Int32]:
+    """Its first k-tile, and its end."""
+    return [divide(k_tiles * each, splits)[0] for each in (split, split + 1)]
+
+
 def find_tile(config: Config, sizes: Sizes, work: SplitKWork) -> WorkTile:
     """Tiles with the same weights run together, so those come from memory once."""
     token_tiles, weight_tiles = _count_tiles(config, sizes, work)
     rest, token_tile = divide(cute.arch.cluster_idx()[0], token_tiles)
     batch, weight_tile = divide(rest, weight_tiles)
     split, k_tiles = cute.arch.block_idx_in_cluster(), ceil_div(sizes.k, config.tile_k)
-    first, end = (divide(k_tiles * each, work.splits)[0] for each in (split, split + 1))
+    first, end = bounds(k_tiles, split, work.splits)
     m, n = token_tile * config.tile_tokens, weight_tile * TILE_WEIGHTS
     return WorkTile.of(batch, m, sizes.m, n, first, end - first)
 
@@ -66,7 +71,7 @@ def produce(
 def end_producers() -> None:
     """They take part in the consumers' exchange of sums."""
     cute.arch.sync_warp()
-    barriers.sync_cluster()
+    barriers.meet_cluster()
     cute.arch.cluster_arrive_relaxed()
 
 

@@ -29,7 +29,7 @@ def init(config: WideConfig) -> None:
 
 def start(config: WideConfig, sizes: Sizes, work: StreamKWork) -> tuple:
     """Each role waits for the kernel before by itself, as late as it can."""
-    barriers.sync_cluster()
+    barriers.sync_shared_memory()
     cute.arch.griddepcontrol_launch_dependents()
     return ()
 

@@ -1,5 +1,7 @@
 """Named barriers, the cluster's barrier, mbarriers and fences."""
 
+import functools
+import operator
 from collections.abc import Iterator
 
 import numpy as np
@@ -152,7 +154,14 @@ def test_phase(warp: Warp, op: Op) -> Iterator[Wait]:
 
 @instruction("fence.mbarrier_init.release.cluster", 0)
 def release_initialisations(warp: Warp, op: Op) -> None:
-    warp.released_inits |= warp.knows & warp.cluster.initialisations
+    warp.released |= warp.knows & warp.cluster.initialisations
+
+
+@instruction("fence.release.sync_restrict::shared::cta.cluster", 0)
+def release_shared_memory(warp: Warp, op: Op) -> None:
+    """Only of this CTA's, so a write that the warp knows of in another's is not passed on."""
+    others = [cta.shared.generic_writes for cta in warp.cluster.ctas if cta is not warp.cta]
+    warp.released |= warp.knows & ~functools.reduce(operator.or_, others, 0)
 
 
 @instruction("fence.proxy.async(.(<space>global|shared::cta|shared::cluster))?", 0)

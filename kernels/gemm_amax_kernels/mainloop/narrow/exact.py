@@ -1,13 +1,16 @@
 """The main loop on the 16-bit tensor cores: a warp decodes its 16 weights of a stage, and multiplies them."""
 
+import functools
+from collections.abc import Callable
 from types import ModuleType
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.arch import barriers, warp_mma, wgmma
 from gemm_amax_kernels.config.narrow import TILE_K, NarrowConfig
+from gemm_amax_kernels.formats.interface import Decoding
 from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.mainloop.narrow import layout
 
@@ -46,7 +49,8 @@ def multiply_k_tile(
     pipeline.wait_full(state)
     format, stage = format_of(config.weights), layout.stage(config, state)
     loaded = format.read(stage.weights, stage.scales, k_left, offsets[0])
-    for line, rows in enumerate(format.decode(loaded, config.operand, config.tile_tokens == 8)):
+    how = Decoding.TOGETHER if config.tile_tokens == 8 else Decoding.IN_HALVES
+    for line, rows in enumerate(format.decode(loaded, config.operand, how)):
         tokens = layout.token_line(config, state, line) + offsets[1]
         _multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
         _multiplier(config).wait(1)
@@ -55,10 +59,16 @@ def multiply_k_tile(
         ):  # so the last MMAs of the consumer group's previous stage are done
             previous = state - config.consumer_groups
             barriers.arrive(pipeline.empty(previous), when=(cute.arch.lane_idx() == 0) & (previous >= 0))
+    format.add_outliers(loaded, config.operand, acc, functools.partial(_tokens, config, state))
     if not config.uses_wgmma:
         barriers.arrive(
             pipeline.empty(state), when=None if config.has_own_table else cute.arch.lane_idx() == 0
         )
+
+
+def _tokens(config: NarrowConfig, state: Int32, line: int) -> Callable[[int], list[Uint32]]:
+    drain(config)
+    return warp_mma.reader(layout.token_line(config, state, line))
 
 
 def drain(config: NarrowConfig) -> None:

@@ -71,7 +71,7 @@ def compute_tiles(
             number = _OTHER_CASES[nth]
             if (consumer_group == 0) & (_find_case(finish) == number):
                 fixed, rows = cases.fix(finish, number), thread_rows()
-                top = epilogue.store_batches(config, number, acc, rows, fixed, tile, count, sizes, Int32(1))
+                top = epilogue.store_batches(config, number, acc, rows, fixed, tile, count, sizes)
         first_state, index, largest = first_state + k_tiles, index + 1, amax.of([largest, top])
     if (consumer_group == 0) & (index > 0):
         amax.publish_prepared(largest, finish.target.amax)

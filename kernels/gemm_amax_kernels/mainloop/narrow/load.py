@@ -20,7 +20,6 @@ from gemm_amax_kernels.passes import tokens as tokens_kernel
 from gemm_amax_kernels.scheduler.grouped import dynamic, notes
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-_WARM_K_TILES = 2  # more would hold up the loads behind them
 _FEW_TOKENS = 24  # Wider tiles are slower if their weights leave L2 first: a fetch of fp4 serves two k-tiles.
 
 
@@ -50,7 +49,7 @@ def describe(
         sizes, line_bytes = sizes.as_one_matrix(), work.token_bytes
     else:
         line_bytes = 2 * (ceil_div(sizes.k, TILE_K) * TILE_K if _follows_a_pass(config) else sizes.k)
-    extents = (line_bytes, sizes.m * work.parts, sizes.l)
+    extents = (line_bytes, sizes.m, sizes.l)
     tokens = (
         None
         if config.has_own_table
@@ -73,19 +72,10 @@ def init(config: NarrowConfig) -> None:
 
 @cute.jit
 def load_tile(config: Constexpr[NarrowConfig], sources: Sources, tile: WorkTile, first_state: Int32) -> None:
-    """Under split-K it starts while the kernel before still runs, and brings its first weights into L2."""
     if cutlass.const_expr(not config.is_grouped):
-        for nth in cutlass.range(cutlass.min(_WARM_K_TILES, tile.k_tiles), unroll=1):
-            _warm(config, sources, tile, _k_tile_at(config, sources.b, tile, nth))
         cute.arch.griddepcontrol_wait()
     for state in cutlass.range(first_state, first_state + tile.k_tiles, unroll=1):
         _load_stage(config, sources, tile, state - first_state, state)
-
-
-def _warm(config: NarrowConfig, sources: Sources, tile: WorkTile, k_tile: Int32) -> None:
-    boxes = format_of(config.weights).boxes(tile.n, k_tile, tile.batch)
-    for source, at in zip(sources.weight_maps, boxes, strict=False):
-        tma.warm(source, at)
 
 
 def _has_whole_fetches(config: NarrowConfig, b: Matrix) -> Boolean:

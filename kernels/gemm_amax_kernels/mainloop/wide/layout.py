@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 import cutlass.cute as cute
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int32, Uint32
 
 from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.barriers import Pipeline
-from gemm_amax_kernels.config.formats import ATOM_BYTES
 from gemm_amax_kernels.config.wide import TILE_WEIGHTS, WideConfig
 
 
@@ -28,11 +27,12 @@ def staging(config: WideConfig) -> Int32:
 def stage(config: WideConfig, state: Int32) -> Stage:
     index, tokens = pipeline(config).stage(state), staging(config) + config.staging_bytes
     weights = tokens + config.stages * config.token_bytes
-    scales = weights + config.stages * config.weight_bytes
+    scales = weights + config.slots * config.weight_bytes
+    slot = Int32(Uint32(state) // config.stages_per_slot % config.slots) if config.reordered else index
     return Stage(
         tokens + index * config.token_bytes,
-        weights + index * config.weight_bytes,
-        scales + index * ATOM_BYTES,
+        weights + slot * config.weight_bytes,
+        scales + slot * config.scale_bytes,
     )
 
 

@@ -12,6 +12,7 @@ from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, ceil_div
 from gemm_amax_kernels.config.wide import TILE_WEIGHTS, WideConfig
+from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.mainloop.wide import layout
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
@@ -32,7 +33,7 @@ def describe(config: WideConfig, a: Matrix, b: Matrix, sizes: Sizes, token_bytes
         tma.describe(
             b.elements, weight_extents, b.layout.strides, TILE_WEIGHTS, config.weight_line_bytes, True
         ),
-        tma.describe_scales(b.scales, config.weights.blocking, sizes.n, sizes, ATOM_BYTES),
+        tma.describe_scales(b.scales, config.weights.blocking, sizes.n, sizes, config.scale_bytes),
     )
 
 
@@ -83,9 +84,22 @@ def _start_stage(
     """It loads the elements and scales that meet the tokens' `line`-th 128 bytes. Returns the barrier too."""
     stage, full = layout.stage(config, state), layout.pipeline(config).full(state)
     layout.pipeline(config).wait_empty(state)
+    has_weights = None
+    if config.reordered:
+        has_weights = line & 1 == 0
+        size = ptx.select(has_weights, Int32(size), Int32(config.token_bytes))
     barriers.arrive_expecting(full, size)
-    tma.load(maps.weights, (line * config.weight_line_bytes, tile.n, tile.batch), stage.weights, full)
-    atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)
-    at = (atom * (ATOM_BYTES // tma.RUN_UNIT), tile.n // ATOM_ROWS, tile.batch)
-    tma.load(maps.scales, at, stage.scales, full)
+    for source, at, target in zip(maps[1:], _boxes(config, tile, line), stage[1:], strict=True):
+        tma.load_locally(source, at, target, full, has_weights)
     return stage, full
+
+
+def _boxes(config: WideConfig, tile: WorkTile, line: Int32) -> list[tuple]:
+    """Where those elements are in their map, and their scales."""
+    if config.reordered:
+        return format_of(config.weights).boxes(tile.n, line >> 1, tile.batch)
+    atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)
+    return [
+        (line * config.weight_line_bytes, tile.n, tile.batch),
+        (atom * (ATOM_BYTES // tma.RUN_UNIT), tile.n // ATOM_ROWS, tile.batch),
+    ]

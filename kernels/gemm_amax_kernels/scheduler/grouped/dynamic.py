@@ -55,9 +55,7 @@ def _start_with_own_table(config: Constexpr[NarrowConfig], sizes: Sizes, work: G
     table, scratch = memory.shared_base() + config.table_offset, memory.shared_base() + config.sums_offset
     if work.follows_a_product == 0:
         cute.arch.griddepcontrol_wait()
-    own_table.fill(
-        config.threads, work.table, table, scratch, Groups(sizes.l, sizes.m, 1, config.tile_tokens)
-    )
+    own_table.fill(config.threads, work.table, table, scratch, Groups(sizes.l, sizes.m, config.tile_tokens))
     return Tiles(table, work.claims)
 
 

@@ -114,11 +114,11 @@ def list_group(
 
 
 def end_of(ends: Int64, groups: Groups, expert: Int32, start: Int32, space: str = "global") -> Int32:
-    """In lines. Whatever `ends` holds, it lies between `start` and the last."""
+    """Whatever `ends` holds, it lies between `start` and the last."""
     exists = (expert < groups.experts) & (ends != 0)
     (given,) = memory.load(space, ends + Int64(expert) * 4, 4, when=exists)
     rows = ptx.select(exists, cutlass.min(cutlass.max(Int32(given), 0), groups.rows), groups.rows)
-    return cutlass.max(rows * groups.parts, start)
+    return cutlass.max(rows, start)
 
 
 def of_earlier_lanes(value: Int32, join: Callable[[Int32, Int32], Int32]) -> Int32:
