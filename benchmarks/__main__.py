@@ -48,7 +48,10 @@ def _run_suites(arguments: argparse.Namespace, workers: Sequence[Worker], report
         cases = suite.cases(named(*arguments.models), arguments.compile)
         for result in tqdm(run_cases(cases, workers, deadline), suite.name, len(cases), disable=None):
             report.add(suite.name, suite.title, result)
-            faults += sum(outcome.fault is not None for outcome in result.outcomes)
+            # An older checkout may lack a feature. The report lists that too.
+            faults += sum(
+                bool(each.fault) for each in result.outcomes if not each.contender.startswith(BASELINE)
+            )
         print(report.texts.get(suite.name, f"{suite.name} has none of these models."), flush=True)
         print(f"{suite.name} took {time.monotonic() - start:.0f} s.\n", file=sys.stderr, flush=True)
     return faults

@@ -40,7 +40,7 @@ class Recipe:
 
     @property
     def tolerance(self) -> float:
-        return oracle.TOLERANCE if self.precision == "exact" else oracle.FAST_TOLERANCE
+        return oracle.FAST_TOLERANCE if self.precision == "fast" else oracle.TOLERANCE
 
     def linear(self, weight: Operand, bias: Tensor | None = None) -> BlockScaledLinear:
         return BlockScaledLinear(weight.tensor(), bias, **self.options)

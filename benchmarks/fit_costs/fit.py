@@ -10,11 +10,16 @@ from typing import Any
 
 import torch
 
+from benchmarks import shapes
 from benchmarks.fit_costs.measure import Record
 from gemm_amax._core import cost, cost_table
 from gemm_amax._core.cost import Constants, Effort
 
 Table = Mapping[str, Constants]
+FITTED_SHAPES = {
+    *(shape for model in shapes.DENSE[::2] for shape in model.projections),
+    *((model.experts, *shape) for model in shapes.MIXTURES[::2] for shape in model.mlp),
+}
 
 
 def _chosen(record: Record, table: Table) -> float:
@@ -93,22 +98,18 @@ def write(table: Table, file: Path) -> None:
 
 
 def fit(files: Sequence[Path], is_written: bool) -> None:
+    """To half of the models, so that the other half shows how the table does on shapes it has not seen."""
     records, before = [each for file in files for each in read(file)], cost.CONSTANTS
-    after, groups = fitted(records, before), defaultdict(list)
-    # Each half of the weights is judged by a table that was fitted to the other half.
-    weights = sorted({tuple(each["case"][-1]) for each in records})
-    halves = [[each for each in records if tuple(each["case"][-1]) in weights[half::2]] for half in (0, 1)]
-    for judged, known in (halves, halves[::-1]):
-        tables = (before, after, fitted(known, before))
-        for record, *ratios in zip(judged, *(regrets(judged, table) for table in tables), strict=True):
-            entry, _, _, precision, rows, _ = record["case"]
-            groups[f"{entry}, {precision}, {'up to' if rows <= 128 else 'over'} 128 rows"].append(ratios)
-            groups["all"].append(ratios)
-    print(f"{'Regret':<36}{'cases':<7}{'before':<22}{'after':<22}after, on unseen weights")
+    known = [each for each in records if tuple(each["case"][-1]) in FITTED_SHAPES]
+    after, groups = fitted(known, before), defaultdict(list)
+    for record, *ratios in zip(records, regrets(records, before), regrets(records, after), strict=True):
+        entry, _, _, precision, rows, shape = record["case"]
+        half = "fitted" if tuple(shape) in FITTED_SHAPES else "unseen"
+        groups[f"{entry}, {precision}, {'up to' if rows <= 128 else 'over'} 128 rows, {half}"].append(ratios)
+        groups[f"all, {half}"].append(ratios)
+    print(f"{'Regret':<46}{'cases':<7}{'before':<22}after")
     for name, each in sorted(groups.items()):
-        print(
-            f"{name:<36}{len(each):<7}"
-            + "".join(f"{_summary(column):<22}" for column in zip(*each, strict=True))
-        )
+        summaries = "".join(f"{_summary(column):<22}" for column in zip(*each, strict=True))
+        print(f"{name:<46}{len(each):<7}{summaries}")
     if is_written:
         write(after, Path(cost_table.__file__))

@@ -52,8 +52,8 @@ def _layers(model: Model, tokens: int, device: torch.device) -> Iterator[Contend
         check = partial(oracle.check, reference(x.double(), logits[-1].double()), bound=mixtures.TOLERANCE)
         return Trial(graphs.replay(partial(layer, x), logits, device, tokens), check)
 
-    def ours(format: Format) -> Routed:
-        return _routed(mixtures.ours(model, Recipe(format), gate, device), model.top)
+    def ours(format: Format, precision: str = "exact") -> Routed:
+        return _routed(mixtures.ours(model, Recipe(format, precision=precision), gate, device), model.top)
 
     def bfloat16(format: Format) -> Routed:
         return _routed(mixtures.unfused(mixtures.values(model, format, device), gate), model.top)
@@ -64,6 +64,8 @@ def _layers(model: Model, tokens: int, device: torch.device) -> Iterator[Contend
     rivals = (BFLOAT16, triton_experts.NAME, floor.name(MXFP4.name))
     yield Contender(MXFP4.name, partial(trial, MXFP4, ours), rivals)
     yield Contender(NVFP4.name, partial(trial, NVFP4, ours), (BFLOAT16,))
+    invariant = partial(ours, precision="invariant")
+    yield Contender("MXFP4, invariant", partial(trial, MXFP4, invariant), (MXFP4.name,))
     yield Contender(BFLOAT16, partial(trial, MXFP4, bfloat16), source=TORCH)
     yield Contender(triton_experts.NAME, partial(trial, MXFP4, triton), source=triton_experts.NAME)
     if tokens not in MANY:

@@ -39,7 +39,12 @@ def _exact(model: Model, m: int, device: torch.device) -> Iterator[Contender]:
     for format in FORMATS:
         rivals = (BFLOAT16, humming_layers.name(format, False), floor.name(format.name))
         yield Contender(format.name, ours(Recipe(format)), rivals)
-    yield Contender("NVFP4, float16", ours(Recipe(NVFP4), torch.float16), (BFLOAT16, NVFP4.name))
+    for format in (NVFP4, MXFP4):
+        yield Contender(
+            f"{format.name}, float16", ours(Recipe(format), torch.float16), (BFLOAT16, format.name)
+        )
+    invariant = Recipe(NVFP4, precision="invariant")
+    yield Contender(invariant.name, ours(invariant), (NVFP4.name,))
     yield Contender(BFLOAT16, partial(products.bfloat16, model.projections, m, device), source=TORCH)
     yield from (_humming(model, m, format, False, device) for format in WITH_HUMMING)
     if m in FEW:

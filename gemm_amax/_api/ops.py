@@ -29,7 +29,7 @@ from gemm_amax_kernels.config.formats import FORMATS
 _LIBRARY = torch.library.Library("gemm_amax", "DEF")
 
 
-def _define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """`implementation` takes what the gate gives for the tensors, and the others. `fake` gives shapes."""
     name = _LIBRARY.define(schema)
     parameters = re.findall(r"(\w+)\?? (\w+)[,)]", schema)
@@ -96,29 +96,29 @@ def _fake_matmul_fp8(inp: Tensor, weight: Tensor, *others: Any) -> Tensor:
     return inp.new_empty((inp.shape[0], weight.shape[1]))
 
 
-quantize = _define(
+quantize = define(
     "quantize(Tensor x, str format, str rounding, Tensor? amax, bool per_row) -> (Tensor, Tensor, Tensor)",
     quantizers.quantize,
     _fake_quantize,
 )
-dequantize = _define(
+dequantize = define(
     "dequantize(Tensor data, Tensor scales, Tensor? global_scale, str format, ScalarType dtype) -> Tensor",
     quantizers.dequantize,
     _fake_dequantize,
 )
-lower_zero_scales = _define(
+lower_zero_scales = define(
     "lower_zero_scales(Tensor data, Tensor scales, str format) -> Tensor",
     zero_blocks.lower_scales,
     lambda data, scales, format: scales.new_empty(scales.shape),
 )
-gemm = _define(
+gemm = define(
     "gemm(Tensor a, Tensor b, ScalarType out_dtype, str precision, Tensor? a_scales, str? a_format, "
     "Tensor b_scales, str b_format, Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, "
     "Tensor? bias) -> (Tensor, Tensor)",
     product.gemm,
     _fake_gemm,
 )
-fused_gemm = _define(
+fused_gemm = define(
     "fused_gemm(Tensor a, Tensor b, Tensor? a_scales, str? a_format, Tensor b_scales, str b_format, "
     "Tensor? a_global, Tensor? b_global, float factor, Tensor? alpha, Tensor? bias, Tensor? offs, "
     "Tensor? out_amax, ScalarType out_dtype, str? out_format, str precision, int function, int is_gated, "
@@ -126,29 +126,29 @@ fused_gemm = _define(
     fused.multiply,
     _fake_fused_gemm,
 )
-grouped_gradient = _define(
+grouped_gradient = define(
     "grouped_gradient(Tensor grad, Tensor b, Tensor offs, Tensor b_scales, Tensor? b_global, str format) "
     "-> Tensor",
     batched_product.input_gradient,
     _fake_grouped_gradient,
 )
-scatter = _define(
+scatter = define(
     "scatter(Tensor x, Tensor index, SymInt experts) -> (Tensor, Tensor, Tensor)",
     routing.scatter,
     routing.empty_scattered,
 )
-combine = _define(
+combine = define(
     "combine(Tensor rows, Tensor positions, Tensor weights, ScalarType dtype) -> Tensor",
     routing.combine,
     routing.empty_combined,
 )
-linear = _define(
+linear = define(
     "linear(Tensor input, Tensor weight, Tensor scales, Tensor? global_scale, Tensor? bias, str format, "
     "str? activations, str precision) -> Tensor",
     product.linear,
     _fake_linear,
 )
-matmul_fp8 = _define(
+matmul_fp8 = define(
     "matmul_fp8(Tensor inp, Tensor weight, Tensor scale, SymInt group, bool subnormals) -> Tensor",
     deepspeed.multiply,
     _fake_matmul_fp8,

@@ -17,7 +17,6 @@ TABLE: dict[str, tuple[float, ...]] = {
     "narrow in place, mma.sync, clearing amax": (3, 0, 0, 0, 0, 0, 0, 0),
     "wide, clearing amax": (3, 0, 0, 0, 0, 0, 0, 0),
     "gemv, a launch before": (1.0, 0, 0, 0.3, 0, 0, 0, 0),
-    "sorting and combining": (2.0, 0, 0, 0, 0, 0, 0, 0),
     "gemv fp4 8x16": (1.62, 0.3, 0, 0.04, 0.0044, 0.05, 0.52, 0),
     "gemv fp4 8x32": (1.1, 0.36, 0, 0.134, 0.0027, 0.6, 0.56, 0),
     "gemv fp4 16x32": (1.1, 0.436, 0, 0.02, 0.0135, 0.9, 0.7, 0),

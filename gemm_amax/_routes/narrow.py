@@ -48,8 +48,12 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
     ):
         weights, suffix = operands.weights(kind), ", mma.sync" * mma_sync
         tiles, most = (PORTABLE_TILE_TOKENS, _MOST_ROWS_ON_MMA_SYNC) if mma_sync else (TILE_TOKENS, math.inf)
-        for tile in _for_its_type(kind, tiles):
-            gemm = NarrowConfig(weights, tile, operands.exact_type(kind), portable=mma_sync)
+        operand = operands.exact_type(kind)
+        # fp8's outliers would spill beside two consumer groups, or the most accumulators.
+        for tile in (
+            (32, 64) if weights.has_outliers(operand) and weights.bits == 8 else _for_its_type(kind, tiles)
+        ):
+            gemm = NarrowConfig(weights, tile, operand, portable=mma_sync)
             yield SplitK(f"narrow{suffix}", tile, gemm, operands.narrow_pass(kind), most)
         for tile in IN_PLACE_TILE_TOKENS if kind.a == operands.IN_PLACE else ():
             gemm = NarrowConfig(weights, tile, portable=mma_sync, in_place=True)

@@ -57,7 +57,7 @@ def check_terms(gpu, sizes, pair, tile, dtype, route="grouped narrow", n=72, k=1
         pytest.param(("mxfp8", "mxfp4"), 32, F32, marks=SLOW),
         pytest.param(("nvfp4", "nvfp4"), 64, torch.float8_e4m3fn, marks=SLOW),
         pytest.param(("mxfp8_e5m2", "mxfp8_e5m2"), 48, torch.float8_e5m2, marks=SLOW),
-        pytest.param((F16, "mxfp4"), 48, BF16, marks=SLOW),
+        pytest.param((F16, "mxfp4"), 64, BF16, marks=SLOW),
     ],
     ids=label,
 )
@@ -237,7 +237,7 @@ def test_a_block_scaled_output_is_the_float32_one_quantized(hopper, format, acti
 
 
 @pytest.mark.parametrize(
-    ("kind", "tile"), [(F16, 8), ("nvfp4", 16), pytest.param(BF16, 32, marks=SLOW)], ids=label
+    ("kind", "tile"), [(F16, 16), ("nvfp4", 8), pytest.param(BF16, 32, marks=SLOW)], ids=label
 )
 def test_gemm_with_a_gate_is_one_group(hopper, kind, tile):
     a = quantized.exact_operand((3, tile // 2 - 1, 32), kind, "cpu")
@@ -300,7 +300,7 @@ def test_a_layer_on_hopper(hopper):
     ("arch", "pair", "tile", "dtype"),
     [
         ("sm_120a", (BF16, "mxfp4"), 16, BF16),
-        pytest.param("sm_103a", (F16, "mxfp8"), 32, F32, marks=SLOW),
+        pytest.param("sm_103a", (F16, "mxfp8"), 16, F32, marks=SLOW),
         pytest.param("sm_121a", ("nvfp4", "nvfp4"), 8, F16, marks=SLOW),
         pytest.param("sm_100a", ("mxfp8", "mxfp8_e5m2"), 16, torch.float8_e4m3fn, marks=SLOW),
     ],

@@ -1,4 +1,4 @@
-"""The streaming kernel. Hopper has given the oracle's bits on such sums, so its cases calibrate the MMAs."""
+"""The narrow kernel. Hopper has given the oracle's bits on such sums, so its cases calibrate the MMAs."""
 
 import pytest
 import torch
@@ -24,8 +24,8 @@ def check(m, n, k, pair, tile, splits, route, batch=()):
 @pytest.mark.parametrize(
     ("m", "pair", "tile", "splits", "instruction"),
     [
-        (5, (torch.bfloat16, "nvfp4"), 8, 2, "mma.sync"),
-        (11, (torch.float16, "mxfp8"), 16, 1, "wgmma.mma_async"),
+        (5, (torch.bfloat16, "nvfp4"), 16, 2, "wgmma.mma_async"),
+        (11, (torch.float16, "mxfp8"), 32, 1, "wgmma.mma_async"),
         pytest.param(70, ("mxfp8", "mxfp4"), 128, 3, "wgmma.mma_async", marks=pytest.mark.slow),
     ],
     ids=label,
@@ -39,8 +39,8 @@ def test_on_hopper(hopper, m, pair, tile, splits, instruction):
     ("m", "k", "format", "tile", "splits", "batch"),
     [
         (19, 1696, "nvfp4", 32, 1, ()),  # more steps than stages
-        pytest.param(5, 1696, "mxfp8", 8, 1, (), marks=pytest.mark.slow),
-        pytest.param(11, 416, "mxfp4", 8, 2, (2,), marks=pytest.mark.slow),
+        pytest.param(5, 1696, "mxfp8", 16, 1, (), marks=pytest.mark.slow),
+        pytest.param(19, 416, "mxfp4", 16, 2, (2,), marks=pytest.mark.slow),
         pytest.param(16, 416, "mxfp8_e5m2", 16, 3, (), marks=pytest.mark.slow),
     ],
     ids=label,
@@ -53,7 +53,7 @@ def test_bfloat16_rows_are_read_where_they_lie(hopper, m, k, format, tile, split
 @pytest.mark.parametrize(
     ("arch", "m", "pair", "tile", "splits", "batch"),
     [
-        ("sm_100a", 3, (torch.bfloat16, "nvfp4"), 8, 3, ()),
+        ("sm_100a", 3, (torch.bfloat16, "nvfp4"), 16, 3, ()),
         ("sm_120a", 17, ("mxfp8", "mxfp4"), 16, 2, ()),
         pytest.param("sm_103a", 17, (torch.float16, "mxfp8"), 32, 1, (2,), marks=pytest.mark.slow),
         pytest.param("sm_121a", 65, ("nvfp4", "nvfp4"), 64, 2, (), marks=pytest.mark.slow),
@@ -71,9 +71,9 @@ def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, m, pair, tile, s
     ("arch", "m", "format", "tile", "splits"),
     [
         ("sm_120a", 13, "nvfp4", 16, 1),
-        pytest.param("sm_100a", 3, "mxfp8", 8, 1, marks=pytest.mark.slow),
+        pytest.param("sm_100a", 3, "mxfp8", 16, 1, marks=pytest.mark.slow),
         pytest.param("sm_103a", 29, "mxfp4", 32, 2, marks=pytest.mark.slow),
-        pytest.param("sm_121a", 16, "mxfp8_e5m2", 8, 3, marks=pytest.mark.slow),
+        pytest.param("sm_121a", 16, "mxfp8_e5m2", 16, 3, marks=pytest.mark.slow),
     ],
 )
 def test_nor_does_it_in_place(blackwell, arch, m, format, tile, splits):
@@ -105,7 +105,7 @@ def test_a_layers_plan_takes_its_row_count_from_each_call(hopper):
         assert torch.equal(
             layer(rows), product(torch.atleast_2d(rows), weight).bfloat16().view(*rows.shape[:-1], 40)
         )
-    assert [config.in_place for config in hopper.configs] == [True] * 5  # one launch each
+    assert [config.mainloop for config in hopper.configs] == ["gemv"] * 5  # one launch each
 
 
 @pytest.mark.parametrize("activations", [None, "mxfp8"])
@@ -113,4 +113,4 @@ def test_a_layer_on_blackwell_reads_its_weight_as_it_is_stored(blackwell, activa
     x, weight = exact_operands(2, 40, 160, (torch.bfloat16, "mxfp4"), "cpu")
     y = BlockScaledLinear(weight.tensor(), activations=activations)(x)
     assert torch.equal(y, product(x, weight).bfloat16())  # MXFP8 holds these inputs
-    assert blackwell.configs[-1].name == "narrow_mxfp4_e2m1_bf16_8_portable" + "_in_place" * (not activations)
+    assert blackwell.configs[-1].name.startswith("gemv_mxfp4_e2m1_bf16")

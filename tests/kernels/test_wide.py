@@ -1,5 +1,6 @@
 """Hopper's wide kernel with every token tile, and every way in which clusters can share a tile."""
 
+import itertools
 import random
 
 import pytest
@@ -12,7 +13,7 @@ from gemm_amax._routes import dense, wide
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import BF16, FORMATS
-from gemm_amax_kernels.config.wide import TILE_TOKENS
+from gemm_amax_kernels.config.wide import BF16_TILE_TOKENS, TILE_TOKENS
 from tests.support import quantized
 from tests.support.calls import on_the_wide_kernel, preferring
 from tests.support.quantized import (
@@ -49,10 +50,13 @@ def hopper():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tile", TILE_TOKENS)
 @pytest.mark.parametrize(
-    ("pair", "precision"),
-    [*((pair, "exact") for pair in EXACT_PAIRS), *((pair, "fast") for pair in FAST_PAIRS)],
+    ("tile", "pair", "precision"),
+    [
+        *itertools.product(BF16_TILE_TOKENS, EXACT_PAIRS, ["exact"]),
+        *itertools.product(TILE_TOKENS, [(torch.float16, "nvfp4"), (torch.float16, "mxfp8")], ["exact"]),
+        *itertools.product(TILE_TOKENS, FAST_PAIRS, ["fast"]),
+    ],
     ids=label,
 )
 def test_every_tile_and_sharing(hopper, tile, pair, precision):
@@ -129,7 +133,7 @@ def test_shares_cover_every_step_once_and_leave_no_sharer_idle():
     for _ in range(500):
         sizes = Sizes(*(rng.randint(1, 10 ** rng.randint(1, 5)) for _ in "mnk"), rng.randint(1, 3))
         sm_count, operand = rng.choice([2, 78, 114, 132]), Operand.of(FORMATS[rng.choice(["mxfp4", "mxfp8"])])
-        problem = GemmProblem(sizes, None, operand, operand, Epilogue(BF16, Amax.UNWANTED), fast=True)
+        problem = GemmProblem(sizes, None, operand, operand, Epilogue(BF16, Amax.UNWANTED), precision="fast")
         candidate = rng.choice(list(wide.candidates(problem)))
         option = rng.choice(candidate.cost(problem, Device("sm_90a", "a stand-in", sm_count)).options)
         tile, shares = candidate.tile, wide.share_out(*option.schedule)

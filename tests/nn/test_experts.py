@@ -144,7 +144,7 @@ def test_nothing_to_do(tokens, k, device):
 
 
 def check_the_chain(device, format, dtype, tokens, **sizes):
-    """A strided input takes the same steps one by one."""
+    """A strided input is copied for it."""
     layer = make(format, device, **sizes)
     for count in (tokens, tokens, tokens + 1):
         x, *routing = routed(device, count, 2, count, dtype, layer.num_experts, layer.hidden_size)

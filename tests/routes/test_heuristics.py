@@ -57,6 +57,11 @@ def test_a_new_m_never_needs_another_kernel(loaded):
     assert len(first) <= 14
 
 
+def run_experts(weight, x, **options):
+    layer = BlockScaledExperts(weight, weight, activation="relu", **options)
+    layer(x, torch.zeros(len(x), 1).long(), torch.ones(len(x), 1))
+
+
 def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
     configs, arch = loaded
     for case in support_table(m=16, n=32, k=32):
@@ -77,25 +82,25 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
             tokens, weights = (quantize(torch.ones(64, 128), each) for each in (activations, format))
             gemm(tokens, weights, activation="relu", precision=precision)
             grouped_gemm(tokens, stack([weights]), torch.tensor([64]).int(), precision=precision)
+            run_experts(stack([q]), x.half(), activations=activations, precision=precision)
+            run_experts(stack([q]), x.bfloat16(), activations=activations, precision=precision)
         for out_dtype, activations in itertools.product(UNPACKED_OUTPUTS, PARTNERS[format]):
             gemm(quantize(x, activations), q, out_dtype=out_dtype, precision="fast")
         if dtype != torch.float32:
             gemm(x, q)
             gemm(x, q, activation="relu")
+            gemm(x, q, precision="invariant")
+            run_experts(stack([q]), x)
             for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
                 matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
-    experts = quantize(torch.ones(2, 32, 32), "mxfp8")
-    layer = BlockScaledExperts(experts, experts, activation="relu")
-    for dtype in (torch.float16, torch.bfloat16):
-        layer(x.to(dtype), torch.zeros(32, 1).long(), torch.ones(32, 1))
     assert configs == set(all_kernels(arch))
 
 
 @pytest.mark.parametrize(
     ("m", "precision", "kernel"),
     [
-        (1, "exact", "narrow_mxfp8_e4m3_bf16_8"),
-        (1, "fast", "narrow_mxfp8_e4m3_bf16_8"),
+        (1, "exact", "gemv_mxfp8_e4m3_bf16_8x32"),
+        (1, "fast", "gemv_mxfp8_e4m3_bf16_8x32"),
         (64, "exact", "narrow_mxfp8_e4m3_bf16_64"),
         (512, "exact", "wide_mxfp8_e4m3_bf16_256"),
         (300, "fast", "wide_mxfp8_e4m3_e4m3_160"),
@@ -105,7 +110,7 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
 def test_hopper_picks_the_route_by_size(configs, m, precision, kernel):
     operand, strides = Operand(E4M3, MXFP8), ProductStrides(*[Strides(8192, 0)] * 3)
     problem = GemmProblem(
-        Sizes(m, 8192, 8192, 1), strides, operand, operand, Epilogue(BF16, Amax.FRESH), precision == "fast"
+        Sizes(m, 8192, 8192, 1), strides, operand, operand, Epilogue(BF16, Amax.FRESH), precision
     )
     plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132))
     assert plan.launches[-1][0].name == kernel
@@ -146,7 +151,7 @@ def test_rows_of_whole_fetches_keep_two_ctas_where_memory_is_slow(configs, n, k)
 def kernel_of_fast_groups(sizes, format="mxfp4", memory_rate=0):
     a, b = Operand.of(FORMATS["mxfp8"]), Operand.of(FORMATS[format])
     lines = (sizes.k, sizes.k * b.number.bits // 8, 2 * sizes.n)
-    kind = (a, b, Epilogue(BF16, Amax.FRESH), True, False, Grouping())
+    kind = (a, b, Epilogue(BF16, Amax.FRESH), "fast", False, Grouping())
     problem = GemmProblem(sizes, ProductStrides(*(Strides(line, 0) for line in lines)), *kind)
     plan = _routes.plan(problem, device.Device("sm_90a", "a stand-in", 132, memory_rate=memory_rate))
     return plan.launches[-1][0].name
@@ -167,7 +172,7 @@ def test_a_layers_workspace_does_not_grow_with_its_weight(configs, monkeypatch, 
     for n in (4096, 128256, 1000000):
         parts = empty_parts(x, part_shapes((n, 4096), FORMATS[format]))[:2]
         signature = (*map(gate.describe_sample, (x, *parts)), None, None)
-        plan = for_a_layer(signature, format, activations, fast).plan
+        plan = for_a_layer(signature, format, activations, "fast" if fast else "exact").plan
         assert plan.workspace_bytes <= x.nbytes + (65 if fast and m > 1024 else 17) * 2**20
 
 
@@ -180,7 +185,7 @@ def test_row_counts_with_as_many_tiles_share_a_plan(configs, monkeypatch):
         bound = _routes.bound_of_rows(m)
         assert all(m <= bound and -m // tile == -bound // tile for tile in (128, 160, 208, 256))
         signature = (*map(gate.describe_sample, (x[:m], *parts)), None, None)
-        plans.add(for_a_layer(signature, "mxfp4", None, False).plan)
+        plans.add(for_a_layer(signature, "mxfp4", None, "exact").plan)
     assert len(plans) < 100
 
 

@@ -125,7 +125,7 @@ def only_route(name, tile=None, splits=None):
 
     A name for basic products leaves all others alone, and the other way round. So does any `matmul_fp8`.
     """
-    is_for_basic, met = not name.startswith(("grouped", "fused", "chosen")), []
+    is_for_basic, met = not name.startswith(("grouped", "fused")), []
 
     def steer(cost, problem):
         met.append(problem)
@@ -144,17 +144,24 @@ def only_route(name, tile=None, splits=None):
     assert met, f"no product met {name}"
 
 
+@contextlib.contextmanager
+def choosing_experts():
+    """A layer of experts has only the kernels that take the router's choices as they come."""
+    with _offering(lambda kind, usual: usual if kind.groups and kind.groups.choices else []):
+        yield
+
+
 def hoppers_grouped_kernels():
     """A name, a tile, and the kinds of a and b. Those on mma.sync run there too."""
     mixed = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
     fast = [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]
     for name, tiles, pairs in (
         ("narrow", (8, 16, 32, 48, 64), mixed),
-        ("narrow paired", (8, 8), mixed),
+        ("narrow paired", (8, 8), mixed[::2]),
         ("narrow in place", (8, 8), [(torch.bfloat16, "mxfp4"), (torch.bfloat16, "mxfp8")]),
         ("narrow in place paired", (8,), [(torch.bfloat16, "nvfp4")]),
         ("narrow, mma.sync", (8, 16, 32), mixed),
-        ("wide", (288, 288), [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4")]),
+        ("wide", (288,) * 3, [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4"), (torch.float16, "mxfp4")]),
         ("narrow fast", (64, 64), fast),
         ("wide fast", (288, 288), fast),
         ("narrow fast paired", (64, 64), [("mxfp4", "mxfp4"), ("mxfp8", "mxfp8")]),

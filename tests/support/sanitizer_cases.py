@@ -18,9 +18,10 @@ from tests.api import test_grouped
 from tests.api.test_activation import BOUND as ACTIVATION_BOUND
 from tests.kernels import test_fused
 from tests.nn import test_experts as test_nn_experts
-from tests.support import quantized
+from tests.support import few_rows, quantized
 from tests.support.activations import GPT_OSS, activated
 from tests.support.calls import (
+    choosing_experts,
     hoppers_grouped_kernels,
     native_class,
     on_the_wide_kernel,
@@ -189,8 +190,8 @@ def run_outputs():
         quantized.quantize(wide, format).check(c.to("cpu"))
 
 
-def run_groups():
-    for t, n, k, pair, ends, clamped in GROUPED_CASES:
+def run_groups(cases=GROUPED_CASES):
+    for t, n, k, pair, ends, clamped in cases:
         print("grouped_gemm", t, n, k, pair, ends, flush=True)
         a = quantized.exact_operand((t, k), pair[0], "cpu")
         b = quantized.exact_operand((len(ends), n, k), pair[1], "cpu", seed=1)
@@ -238,6 +239,34 @@ def run_experts():
             test_nn_experts.assert_close(result.cpu(), right)
 
 
+def run_few_rows():
+    for pair, tile, slices, m, batch in [
+        ((torch.bfloat16, "mxfp4"), (8, 32), 3, 11, (2,)),
+        ((torch.float16, "mxfp8"), (8, 16), 16, 1, ()),
+        ((torch.bfloat16, "nvfp4"), (16, 32), 1, 19, ()),
+    ]:
+        print("gemv", pair, tile, slices, flush=True)
+        few_rows.check_gemv("cuda", pair, tile, slices, m, 133, 2090, batch)
+    with only_route("grouped gemv"):
+        run_groups(GROUPED_CASES[1::2])
+    layer = test_nn_experts.make("mxfp4", hidden=160, inner=96)
+    call = test_nn_experts.routed("cpu", 3, 4, dtype=torch.bfloat16, hidden=160)
+    call[1][0, 0] = -1
+    expected = test_nn_experts.reference(layer, *call)
+    with choosing_experts():
+        y = layer.to("cuda")(*(copy_to(each, "cuda") for each in call))
+    test_nn_experts.assert_close(y.cpu(), expected, 2.0**-7)
+
+
+def run_outliers():
+    for m, steering in [(3, only_route("gemv")), (37, only_route("narrow"))] + [
+        (tile + 5, on_the_wide_kernel(tile, 3, -1)) for tile in (160, 208)
+    ]:
+        print("float16 with outliers", m, flush=True)
+        with steering:
+            few_rows.check_outliers("cuda", "mxfp4", m, 136, 416)
+
+
 def run_fp8_products():
     for m, n, k, group, dtype, code in FP8_CASES:
         print("matmul_fp8", m, n, k, group, dtype, code, flush=True)
@@ -271,6 +300,10 @@ def main():
             run_gemms(IN_PLACE_CASES, "exact", quantized.check_result)
         run_grouped_kernels()
         run_fused_kernels()
+        run_outliers()
+        with only_route("wide in chunks"):
+            run_gemms([WIDE_CASES[0][0]], "invariant", quantized.check_result)
+    run_few_rows()
     run_layers()
     run_outputs()
     run_groups()

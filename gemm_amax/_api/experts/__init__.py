@@ -1,6 +1,7 @@
 """A layer of experts' call. It belongs to no module: whoever has the weights keeps one `Experts` beside them.
 
-`layer` has the steps. `eager` takes them one by one, and `chain` plans them all at once where it can.
+`layer` has the steps. `eager` takes them one by one. Where it can, `chain` runs what `planning` has made of
+them all at once, and compiled code gets there by an `op`.
 """
 
 from typing import Any
@@ -17,9 +18,8 @@ from gemm_amax._api.arguments import (
     check_tensor,
     in_autocast_dtype,
 )
-from gemm_amax._api.experts import chain, eager, layer
+from gemm_amax._api.experts import chain, eager, op
 from gemm_amax._api.experts.layer import Matrix, Settings
-from gemm_amax._tensor.tensor import plain
 
 __all__ = ["Experts", "Matrix", "Settings"]
 
@@ -37,15 +37,16 @@ class Experts:
             return y
         _check(*call, gate_up, down, settings)
         x = in_autocast_dtype("hidden_states", x)
-        steps = eager.Eager(settings, x.dtype, eager.needs_gradient(x, gate_up.bias, down.bias))
-        gate_up, down = [Matrix(plain(weight), bias) for weight, bias in (gate_up, down)]
-        return layer.run(steps, x, index, weights, gate_up, down, settings.activation, x.dtype)
+        is_own_code = settings.activate or settings.after_down
+        if is_own_code or eager.needs_gradient(x, weights, gate_up.bias, down.bias):
+            return eager.run(x, index, weights, gate_up, down, settings)
+        return op.run(x, index, weights, gate_up, down, settings)
 
     def _by_chain(self, call: Any, gate_up: Matrix, down: Matrix, settings: Settings) -> Tensor | None:
         """None if anything but the first product's epilogue has to come between the launches."""
         if settings.activate or settings.after_down:
             return None
-        passed = gate.inspect((*call, *_parts(gate_up), *_parts(down)))
+        passed = gate.inspect((*call, *op.parts(gate_up), *op.parts(down)))
         if not passed or eager.needs_gradient(*passed[0]) or torch.is_autocast_enabled("cuda"):
             return None
         likeness = (passed[1], (gate_up.weight.format, down.weight.format), settings)
@@ -56,11 +57,6 @@ class Experts:
             plans = chain.find(*likeness)
             self._latest = likeness, plans
         return plans.run(passed) if plans else None
-
-
-def _parts(matrix: Matrix) -> tuple[Any, ...]:
-    weight, bias = matrix
-    return weight._elements, weight._blocked_scales, weight.global_scale, bias
 
 
 def _check(

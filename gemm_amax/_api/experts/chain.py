@@ -8,13 +8,14 @@ import contextlib
 import itertools
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from api_base import torch_compat
 from api_base.gate import Passed, Signature
-from api_base.tensors import contiguous_strides, describe
+from api_base.tensors import describe
 from gemm_amax._api.experts import layer
 from gemm_amax._api.experts.planning import FIRST_GIVEN, Choosing, Sorting, UnplannableError, Value
 from gemm_amax._core.plan import remember
@@ -50,12 +51,12 @@ def find(signature: Signature, formats: Sequence[str], settings: layer.Settings)
         return None
     tokens = call[0].shape[0]
     bound = tokens + -tokens % (1 << max(tokens.bit_length() - _BOUND_BITS, 0))
-    shapes = [(bound, each.shape[1]) for each in call]
-    at_most = [
-        each._replace(shape=shape, stride=contiguous_strides(shape))
-        for each, shape in zip(call, shapes, strict=True)
-    ]
-    return remember(_plan, (*at_most, *signature[3:]), formats, settings)
+    return remember(_plan, _with_tokens(signature, bound), formats, settings)
+
+
+def _with_tokens(signature: Any, tokens: int) -> Signature:
+    call = [((tokens, shape[1]), (shape[1], 1), *others) for shape, _, *others in signature[:3]]
+    return *call, *signature[3:]
 
 
 def _plan(signature: Signature, formats: Sequence[str], settings: layer.Settings) -> Chain | None:
@@ -64,6 +65,8 @@ def _plan(signature: Signature, formats: Sequence[str], settings: layer.Settings
         each.is_contiguous and each.numel for each in given if each
     ):
         return None
+    if given[0].shape[0] > 1:  # One token has kernels of its own, and no later call should wait for them.
+        remember(_plan, _with_tokens(signature, 1), formats, settings)
     x, index, weights, *parts = (Value(each, place) for place, each in enumerate(given, FIRST_GIVEN))
     gate_up, down, ways = (formats[0], parts[:4]), (formats[1], parts[4:]), []
     are_few = given[1].numel <= MOST_GROUPED_ROWS and not settings.activations

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from gemm_amax._api import batching, ops
 from gemm_amax._api.activation import Activation, activate, columns_after
+from gemm_amax._api.experts import layer
 from gemm_amax._api.experts.layer import Matrix, Settings, inner_form, operand_dtype
 from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._routes.reference.routing import of_choices
-from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor, plain
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -113,3 +114,11 @@ class Eager:
         if isinstance(x, Tensor):
             x = quantize(x, format, per_row=True) if format else x.to(operand_dtype(self.dtype))
         return grouped_gemm(x, matrix.weight, ends, bias=matrix.bias, precision=precision, **output)[0]
+
+
+def run(
+    x: Tensor, index: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, settings: Settings
+) -> Tensor:
+    steps = Eager(settings, x.dtype, needs_gradient(x, gate_up.bias, down.bias))
+    gate_up, down = [Matrix(plain(weight), bias) for weight, bias in (gate_up, down)]
+    return layer.run(steps, x, index, weights, gate_up, down, settings.activation, x.dtype)

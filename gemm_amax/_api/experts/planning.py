@@ -12,12 +12,13 @@ from gemm_amax._api import product, routing
 from gemm_amax._api.activation import Activation, as_numbers
 from gemm_amax._api.experts import layer
 from gemm_amax._api.quantizers import part_shapes
-from gemm_amax._core import cost, formats
+from gemm_amax._core import formats
 from gemm_amax._core.problem import Amax, Buffers, Choices, Grouping
 from gemm_amax_kernels.config.formats import FORMATS
 
 # A call's numbers: null, the tokens, the choices, the given addresses, the intermediate ones, and y's.
 FIRST_GIVEN = 3
+_ROUTING_MICROSECONDS = 2.0  # what sorting and combining add to few tokens, on an H200
 
 
 class Value(NamedTuple):
@@ -86,7 +87,7 @@ class Sorting:
         ends, positions = self._new(torch.int32, experts), self._new(torch.int32, *index.desc.shape)
         plan = routing.plan_scatter((x.desc, index.desc), experts, has_a_bound=True)
         self._add(plan, x, index, rows, ends, positions, _TOKENS, _CHOICES)
-        self.microseconds += cost.CONSTANTS["sorting and combining"].start
+        self.microseconds += _ROUTING_MICROSECONDS
         return rows, ends, positions
 
     def up(

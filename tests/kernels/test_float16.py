@@ -1,0 +1,73 @@
+"""float16 tokens on Hopper's main loops, with MX scales far outside that type's range."""
+
+import itertools
+
+import pytest
+import torch
+
+from gemm_amax import capabilities, gemm, grouped_gemm
+from tests.api.test_grouped import reference
+from tests.support import quantized
+from tests.support.calls import on_the_wide_kernel, only_route
+from tests.support.few_rows import assert_each_column_close, check_outliers, with_outliers
+from tests.support.quantized import MX_FORMATS, product
+
+pytestmark = pytest.mark.gpu
+formats = pytest.mark.parametrize("format", MX_FORMATS)
+
+
+@pytest.fixture
+def hopper():
+    if capabilities().backend != "sm90":
+        pytest.skip("these kernels are Hopper's")
+
+
+@formats
+@pytest.mark.parametrize(("route", "m"), [("gemv", 11), ("narrow, mma.sync", 37)])
+def test_on_mma_sync(route, m, format):
+    with only_route(route):
+        check_outliers("cuda", format, m, 264, 1184)
+
+
+@pytest.mark.parametrize(
+    ("tile", "format"), [(16, "mxfp4"), (128, "mxfp4"), *itertools.product((32, 64), MX_FORMATS)]
+)
+def test_the_narrow_kernel(hopper, tile, format):
+    with only_route("narrow", tile):
+        check_outliers("cuda", format, tile + 5, 264, 1184)
+
+
+@formats
+@pytest.mark.parametrize("tile", [128, 160, 208, 256])
+def test_the_wide_kernel(hopper, tile, format):
+    with on_the_wide_kernel(tile, 3, -1):
+        check_outliers("cuda", format, tile + 5, 264, 1184)
+
+
+@formats
+@pytest.mark.parametrize(("route", "tile"), [("gemv", None), ("narrow", 16), ("narrow", 64), ("wide", 288)])
+def test_the_grouped_kernels(hopper, route, tile, format):
+    ends = [3, 3, 40] if tile is None else [90, 280, 600]
+    a = quantized.exact_operand((ends[-1], 1184), torch.float16, "cpu")
+    b = with_outliers((3, 136, 1184), format)
+    offs = torch.tensor(ends, dtype=torch.int32, device="cuda")
+    with only_route(f"grouped {route}", tile):
+        c, _ = grouped_gemm(a.cuda(), b.tensor("cuda"), offs, out_dtype=torch.float32)
+    expected = reference(a, b, ends)
+    for start, end in itertools.pairwise([0, *ends]):
+        assert_each_column_close(c[start:end], expected[start:end])
+
+
+@pytest.mark.parametrize("m", [8, 128, 1024])
+@pytest.mark.parametrize("format", quantized.ALL_FORMATS)
+def test_every_element_under_every_scale(format, m):
+    """Each token picks one element of each weight, so C holds the decoded values themselves."""
+    plain = quantized.exact_operand((256, 1024), format, "cpu")
+    plain.codes[:] = torch.arange(1024).to(torch.uint8) % (16 if "4" in format else 0x7C)
+    plain.codes[1::2] |= 8 if "4" in format else 0x80
+    plain.scales[:] = (torch.arange(256) % 0x7F if format == "nvfp4" else torch.arange(256) % 200 + 20)[
+        :, None
+    ]
+    picks = torch.eye(1024, dtype=torch.float16)[torch.arange(m) * 13 % 1024]
+    c, _ = gemm(picks.cuda(), plain.tensor("cuda"), out_dtype=torch.float32)
+    assert torch.equal(c.cpu(), product(picks, plain).float())
