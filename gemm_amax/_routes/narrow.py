@@ -14,7 +14,7 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, operands, slots
-from gemm_amax_kernels.config.formats import BF16, E4M3, ceil_div
+from gemm_amax_kernels.config.formats import BF16, E4M3, Number, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.narrow import (
     FAST_TILE_TOKENS,
@@ -26,7 +26,7 @@ from gemm_amax_kernels.config.narrow import (
     NarrowConfig,
 )
 from gemm_amax_kernels.config.schedulers import Scheduler, SplitKWork
-from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights
+from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights, ScaledWeights
 
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 _MOST_ROWS_ON_MMA_SYNC = 128
@@ -49,9 +49,8 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
         weights, suffix = operands.weights(kind), ", mma.sync" * mma_sync
         tiles, most = (PORTABLE_TILE_TOKENS, _MOST_ROWS_ON_MMA_SYNC) if mma_sync else (TILE_TOKENS, math.inf)
         operand = operands.exact_type(kind)
-        # fp8's outliers would spill beside two consumer groups, or the most accumulators.
         for tile in (
-            (32, 64) if weights.has_outliers(operand) and weights.bits == 8 else _for_its_type(kind, tiles)
+            each for each in _for_its_type(kind, tiles) if _has_the_registers(weights, operand, each)
         ):
             gemm = NarrowConfig(weights, tile, operand, portable=mma_sync)
             yield SplitK(f"narrow{suffix}", tile, gemm, operands.narrow_pass(kind), most)
@@ -63,6 +62,11 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
 def _for_its_type(kind: GemmProblem, tiles: Sequence[int]) -> list[int]:
     """float16 is rarer, and has fewer kernels to compile."""
     return [tile for tile in tiles if operands.exact_type(kind) == BF16 or tile in (16, 32, 64, 128)]
+
+
+def _has_the_registers(weights: ScaledWeights, operand: Number, tile: int) -> bool:
+    """Outliers would spill beside two consumer groups, and fp8's beside the most accumulators."""
+    return not weights.has_outliers(operand) or 16 < tile <= (64 if weights.bits == 8 else 128)
 
 
 def on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:

@@ -29,9 +29,7 @@ def test_on_mma_sync(route, m, format):
         check_outliers("cuda", format, m, 264, 1184)
 
 
-@pytest.mark.parametrize(
-    ("tile", "format"), [(16, "mxfp4"), (128, "mxfp4"), *itertools.product((32, 64), MX_FORMATS)]
-)
+@pytest.mark.parametrize(("tile", "format"), [(128, "mxfp4"), *itertools.product((32, 64), MX_FORMATS)])
 def test_the_narrow_kernel(hopper, tile, format):
     with only_route("narrow", tile):
         check_outliers("cuda", format, tile + 5, 264, 1184)
