@@ -19,7 +19,7 @@ from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, narrow, wide
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.weights import TILE_K, TILE_WEIGHTS
-from gemm_amax_kernels.config.wide import CHUNKED_TILE_TOKENS, TILE_TOKENS, WideConfig
+from gemm_amax_kernels.config.wide import CHUNKED_TILE_TOKENS
 
 
 def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[GemmProblem]]:
@@ -33,14 +33,14 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
             yield InOrder(dataclasses.replace(each, most_mean_rows=math.inf), serial[0].gemm.ctas_per_sm)
         else:
             yield InOrder(each if each.gemm.in_place else dataclasses.replace(each, most_rows=math.inf))
-    for each in wide.candidates(kind) if kind.is_basic and not mma_sync else ():
-        if isinstance(each, wide.StreamK) and each.tile == _chunked_tile(each.gemm):
+    offered = [*wide.candidates(kind)] if kind.is_basic and not mma_sync else []
+    for each in offered:
+        is_chunkable = isinstance(each, wide.StreamK) and each.tile == CHUNKED_TILE_TOKENS
+        if is_chunkable and not each.gemm.weights.has_outliers(
+            each.gemm.operand
+        ):  # for which it lacks registers
             gemm = dataclasses.replace(each.gemm, chunked=True)
             yield InOrder(dataclasses.replace(each, name="wide in chunks", gemm=gemm))
-
-
-def _chunked_tile(gemm: WideConfig) -> int:
-    return TILE_TOKENS[0] if gemm.weights.has_outliers(gemm.operand) else CHUNKED_TILE_TOKENS
 
 
 def on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:

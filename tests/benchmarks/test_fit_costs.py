@@ -36,7 +36,7 @@ def time_case(monkeypatch):
 @pytest.mark.parametrize(
     ("case", "launches"),
     [
-        (Case("layer", None, "nvfp4", "exact", 4, (1024, 2048)), {"narrow": 2, "narrow in place": 1}),
+        (Case("layer", None, "nvfp4", "exact", 16, (1024, 2048)), {"gemv": 1, "narrow in place": 1}),
         (
             Case("gemm", "mxfp8", "mxfp4", "fast", 4096, (2048, 1024)),
             {"dense fast": 3},
