@@ -20,8 +20,8 @@ from gemm_amax._api.arguments import (
 from gemm_amax._core.plan import remember
 from gemm_amax._tensor.tensor import BlockScaledTensor
 
-# The weight's format and K, and the layer's `activations` and `precision`.
-Settings = tuple[str, int, str | None, str]
+# The weight's format, the layer's `activations` and `precision`, and the weight's K.
+Settings = tuple[str, str | None, str, int]
 
 
 class Linear:
@@ -41,17 +41,9 @@ class Linear:
         precision: str = "exact",
     ) -> Tensor:
         tensors = (input, weight._elements, weight._blocked_scales, weight.global_scale, bias)
-        settings = (weight.format, weight._k, activations, precision)
-        # One guard stands for all the questions below. In a model, where the CPU's caches are cold, each
-        # call into torch that this spares is worth a microsecond.
-        if not torch.compiler.is_dynamo_compiling() and (repeated := self._repeated):
-            known, prepared, lookalikes, has_gradient = repeated
-            if (
-                settings == known
-                and not (has_gradient and torch.is_grad_enabled())
-                and (addresses := lookalikes.addresses(tensors))
-            ):
-                return prepared.run_layer(tensors, addresses)
+        settings = (weight.format, activations, precision, weight._k)
+        if not torch.compiler.is_dynamo_compiling() and (y := self.repeat(tensors, settings)) is not None:
+            return y
         if not isinstance(input, Tensor):
             _check(tensors, settings)
         input = in_autocast_dtype("input", input)
@@ -61,24 +53,50 @@ class Linear:
             return _WithGradient.apply(*tensors, settings, self)
         return self._multiply(tensors, settings)
 
+    def repeat(self, tensors: Sequence[Any], settings: Any) -> Tensor | None:
+        """One guard stands for all that `run` asks torch. In a model, each question takes a microsecond."""
+        if repeated := self._repeated:
+            known, prepared, lookalikes, has_gradient = repeated
+            if settings == known and not (has_gradient and torch.is_grad_enabled()):
+                addresses = lookalikes.addresses(tensors)
+                return prepared.run_layer(tensors, addresses) if addresses else None
+        return None
+
     def _multiply(self, tensors: Sequence[Any], settings: Settings) -> Tensor:
-        format, _, activations, precision = settings
         if gate.is_watched() or not (passed := gate.inspect(tensors)):
             _check(tensors, settings)
-            return ops.linear(*tensors, format, activations, precision)
-        (input, *_, bias), signature, addresses = passed
-        known, latest, prepared = self._latest
+            return _linear(*tensors, *settings[:3])
+        return self.launch(passed, settings)
+
+    def launch(self, passed: gate.Passed, settings: Any) -> Tensor:
+        tensors, signature, addresses = passed
+        (input, *_, bias), (known, latest, prepared) = tensors, self._latest
         if settings != known or signature != latest:
             if settings == known and _differ_only_in_rows(latest, signature):
                 prepared = remember(_for_input, prepared.template, signature[0])
             else:
-                _check(tensors, settings)
-                prepared = remember(product.for_a_layer, signature, format, activations, precision)
+                if settings[3:]:  # An op's caller has done so, and gives no K.
+                    _check(tensors, settings)
+                prepared = remember(product.for_a_layer, signature, *settings[:3])
             self._latest, self._repeated = (settings, signature, prepared), None
         elif not (input.requires_grad or torch.is_autocast_enabled(input.device.type)):
             has_gradient = bias is not None and bias.requires_grad
             self._repeated = settings, prepared, gate.Lookalikes(tensors, addresses), has_gradient
         return prepared.run_layer(tensors, addresses)
+
+
+def _of_compiled_code(weight: int) -> Linear:
+    """By the weight's `id`. That is only a hint, since a `Linear` checks each call."""
+    return Linear()
+
+
+_linear = ops.define(
+    "linear(Tensor input, Tensor weight, Tensor scales, Tensor? global_scale, Tensor? bias, str format, "
+    "str? activations, str precision) -> Tensor",
+    lambda passed, *settings: remember(_of_compiled_code, id(passed[0][1])).launch(passed, settings),
+    lambda input, weight, *others: input.new_empty((*input.shape[:-1], weight.shape[0])),
+    lambda tensors, settings: remember(_of_compiled_code, id(tensors[1])).repeat(tensors, settings),
+)
 
 
 def _for_input(template: product.Template, fields: Any) -> product.Product:
@@ -91,7 +109,7 @@ def _differ_only_in_rows(old: Any, new: Any) -> bool:
 
 
 def _check(tensors: Sequence[Any], settings: Settings) -> None:
-    (input, elements, _, _, bias), (format, k, activations, precision) = tensors, settings
+    (input, elements, _, _, bias), (format, activations, precision, k) = tensors, settings
     check_tensor("input", input, WIDE_DTYPES)
     if input.shape[-1] != k:
         raise ValueError(f"input: expected shape (..., {k}), got {tuple(input.shape)}")
@@ -115,7 +133,7 @@ class _WithGradient(torch.autograd.Function):
         call: Linear,
     ) -> Tensor:
         ctx.save_for_backward(elements, scales, whole)
-        ctx.kind = settings[:2]
+        ctx.kind = settings[0], settings[3]
         # Autograd forbids changing a view made here in place, as an activation function may.
         return call._multiply((x, elements, scales, whole, bias), settings).detach()
 

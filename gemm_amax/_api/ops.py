@@ -29,8 +29,13 @@ from gemm_amax_kernels.config.formats import FORMATS
 _LIBRARY = torch.library.Library("gemm_amax", "DEF")
 
 
-def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """`implementation` takes what the gate gives for the tensors, and the others. `fake` gives shapes."""
+def define(
+    schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], shortcut: Any = None
+) -> Callable[..., Any]:
+    """`implementation` takes what the gate gives for the tensors, and the others. `fake` gives shapes.
+
+    A `shortcut` sees the tensors and the others first, and gives the result of a call that it knows, or None.
+    """
     name = _LIBRARY.define(schema)
     parameters = re.findall(r"(\w+)\?? (\w+)[,)]", schema)
     names = [parameter for kind, parameter in parameters if kind == "Tensor"]
@@ -51,9 +56,12 @@ def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., 
         return fake(*arguments)
 
     def call(*arguments: Any, **keywords: Any) -> Any:
-        is_direct = len(arguments) == len(parameters) and not gate.is_watched()
-        if is_direct and (passed := gate.inspect(tensors_of(arguments))):
-            return implementation(passed, *others_of(arguments))
+        if len(arguments) == len(parameters):
+            tensors, rest = tensors_of(arguments), others_of(arguments)
+            if shortcut and (result := shortcut(tensors, rest)) is not None:
+                return result
+            if not gate.is_watched() and (passed := gate.inspect(tensors)):
+                return implementation(passed, *rest)
         return dispatch(*arguments, **keywords)
 
     op = getattr(torch.ops.gemm_amax, name).default
@@ -86,10 +94,6 @@ def _fake_grouped_gradient(
     grad: Tensor, b: Tensor, offs: Tensor, sfb: Tensor, whole: Any, format: str
 ) -> Tensor:
     return grad.new_empty((grad.shape[0], b.shape[2] * formats.per_item(FORMATS[format].element)))
-
-
-def _fake_linear(input: Tensor, weight: Tensor, *others: Any) -> Tensor:
-    return input.new_empty((*input.shape[:-1], weight.shape[0]))
 
 
 def _fake_matmul_fp8(inp: Tensor, weight: Tensor, *others: Any) -> Tensor:
@@ -141,12 +145,6 @@ combine = define(
     "combine(Tensor rows, Tensor positions, Tensor weights, ScalarType dtype) -> Tensor",
     routing.combine,
     routing.empty_combined,
-)
-linear = define(
-    "linear(Tensor input, Tensor weight, Tensor scales, Tensor? global_scale, Tensor? bias, str format, "
-    "str? activations, str precision) -> Tensor",
-    product.linear,
-    _fake_linear,
 )
 matmul_fp8 = define(
     "matmul_fp8(Tensor inp, Tensor weight, Tensor scale, SymInt group, bool subnormals) -> Tensor",

@@ -19,7 +19,7 @@ from gemm_amax import _routes
 from gemm_amax._api import fitting
 from gemm_amax._api.quantizers import Quantizer
 from gemm_amax._core import formats, validation
-from gemm_amax._core.plan import Plan, remember
+from gemm_amax._core.plan import Plan, bounds_ahead, remember
 from gemm_amax._core.problem import (
     ANY,
     Amax,
@@ -125,6 +125,16 @@ class Template:
             return self.planner.plan(self.problem(m, is_a_bound), self.device)
         return None if self.batch_rank else self.planner.find(self.problem(m), self.device)
 
+    @functools.cached_property
+    def _bounded_plans(self) -> dict[int, Plan | None]:
+        bounds = bounds_ahead(_routes.bound_of_rows)
+        return {bound: self.planner.find(self.problem(bound, True), self.device) for bound in bounds}
+
+    def bounded_plan(self, m: int) -> Plan | None:
+        """For a layer, which gives the plan its true M in each call."""
+        bound = _routes.bound_of_rows(m)
+        return self._bounded_plans.get(bound) or remember(Template.plan, self, bound, True)
+
 
 class Product:
     """A plan for tensors of one signature, and what it takes to run it."""
@@ -142,11 +152,8 @@ class Product:
         shape = (*rows, template.c_line // options.out_dtype.itemsize)
         self._c = (shape, contiguous_strides(shape), options.out_dtype, a.device, template.device.ordinal)
         self._columns = None if template.columns == shape[-1] else slice(template.columns)
-        # A layer meets a new M with each prompt. `run_layer` gives its plan the true one.
-        if m and template.takes_a_bound and not self.fit:
-            self.plan = remember(Template.plan, template, _routes.bound_of_rows(m), True)
-        else:
-            self.plan = template.plan(m)
+        is_bounded = m and template.takes_a_bound and not self.fit
+        self.plan: Any = template.bounded_plan(m) if is_bounded else template.plan(m)
 
     def run(
         self, tensors: Sequence[Any], amax: Tensor | None = None, factor: float = 1.0, c: Tensor | None = None
@@ -213,7 +220,3 @@ def for_a_layer(signature: Any, format: str, activations: str | None, precision:
     a, b, sfb, b_global, bias = signature
     options = Options(None, format, a[2], precision, Amax.UNWANTED, False, activations, frugal=True)
     return prepare((a, b, None, sfb, None, b_global, None, bias), options)
-
-
-def linear(passed: Passed, *options: Any) -> Tensor:
-    return remember(for_a_layer, passed[1], *options).run_layer(passed[0], passed[2])

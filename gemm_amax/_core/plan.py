@@ -1,12 +1,14 @@
 """A plan is a problem that is ready to run. All of them are kept in one cache."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 CAPACITY = 8192
+# A layer's first call plans for all counts of rows up to this, since each prompt brings a new one.
+PLANNED_AHEAD = 4096
 Prepared = TypeVar("Prepared")
 
 
@@ -28,6 +30,13 @@ class InPyTorch(NamedTuple):
     def run(self, tensors: Sequence[Any], number: float = 1.0, buffers: Sequence[Any] | None = None) -> None:
         with torch.no_grad():
             self.function(tensors, number)
+
+
+def bounds_ahead(bound_of: Callable[[int], int]) -> Iterator[int]:
+    """`bound_of` gives the most rows that one plan serves, with some count among them."""
+    bound = 0
+    while bound < PLANNED_AHEAD:
+        yield (bound := bound_of(bound + 1))
 
 
 def _call(prepare: Callable[..., Prepared], *key: Hashable) -> Prepared:

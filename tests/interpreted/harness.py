@@ -11,6 +11,7 @@ from api_base import cache as kernel_cache
 from api_base import device, torch_compat
 from api_base.device import Device
 from api_base.launches import Launches
+from gemm_amax._core import plan as plans
 from tools.ptx_interpreter import GlobalMemory, Relaxed
 from tools.ptx_interpreter.runtime import Runtime, with_stand_in
 
@@ -67,6 +68,7 @@ class StandIn:
             device, "inspect", lambda where: Device(self.arch, "PTX interpreter", self.sm_count)
         )
         monkeypatch.setattr(kernel_cache, "load", _LazyKernel)
+        monkeypatch.setattr(plans, "PLANNED_AHEAD", 0)  # which would compile every tile
         monkeypatch.setattr(torch_compat, "current_device", lambda: None)
         monkeypatch.setattr(torch_compat, "current_stream", lambda index: 0)
         monkeypatch.setattr(torch_compat, "allocate", lambda size, stream: self._workspace.data_ptr())

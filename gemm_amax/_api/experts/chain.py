@@ -18,7 +18,7 @@ from api_base.gate import Passed, Signature
 from api_base.tensors import describe
 from gemm_amax._api.experts import layer
 from gemm_amax._api.experts.planning import FIRST_GIVEN, Choosing, Sorting, UnplannableError, Value
-from gemm_amax._core.plan import remember
+from gemm_amax._core.plan import bounds_ahead, remember
 from gemm_amax._routes.gemv import MOST_GROUPED_ROWS
 
 _APART = 256  # bytes: each intermediate result starts a line of L2
@@ -44,14 +44,30 @@ class Chain:
         return y
 
 
-def find(signature: Signature, formats: Sequence[str], settings: layer.Settings) -> Chain | None:
-    """One chain serves many counts of tokens, so that a new one is seldom planned."""
+def find(signature: Any, formats: Sequence[str], settings: layer.Settings) -> Chain | None:
+    """One chain serves a range of token counts."""
     call = list(map(describe, signature[:3]))
     if not all(each.is_contiguous and each.numel for each in call) or call[0].misalignment:
         return None
-    tokens = call[0].shape[0]
-    bound = tokens + -tokens % (1 << max(tokens.bit_length() - _BOUND_BITS, 0))
-    return remember(_plan, _with_tokens(signature, bound), formats, settings)
+    bound, chains = (
+        _bound_of(call[0].shape[0]),
+        remember(_plan_ahead, _with_tokens(signature, 1), formats, settings),
+    )
+    return (
+        chains[bound]
+        if bound in chains
+        else remember(_plan, _with_tokens(signature, bound), formats, settings)
+    )
+
+
+def _bound_of(tokens: int) -> int:
+    return tokens + -tokens % (1 << max(tokens.bit_length() - _BOUND_BITS, 0))
+
+
+def _plan_ahead(signature: Signature, *others: Any) -> dict[int, Chain | None]:
+    if not _plan(signature, *others):
+        return {}
+    return {bound: _plan(_with_tokens(signature, bound), *others) for bound in bounds_ahead(_bound_of)}
 
 
 def _with_tokens(signature: Any, tokens: int) -> Signature:
@@ -65,8 +81,6 @@ def _plan(signature: Signature, formats: Sequence[str], settings: layer.Settings
         each.is_contiguous and each.numel for each in given if each
     ):
         return None
-    if given[0].shape[0] > 1:  # One token has kernels of its own, and no later call should wait for them.
-        remember(_plan, _with_tokens(signature, 1), formats, settings)
     x, index, weights, *parts = (Value(each, place) for place, each in enumerate(given, FIRST_GIVEN))
     gate_up, down, ways = (formats[0], parts[:4]), (formats[1], parts[4:]), []
     are_few = given[1].numel <= MOST_GROUPED_ROWS and not settings.activations
