@@ -31,6 +31,7 @@ from tests.support.quantized import (
 pytestmark = pytest.mark.every_route
 
 BOUNDS = {"exact": BOUND, "fast": FAST_BOUND}
+FLOAT16_LIMIT = 2.0**112  # on the sums of a float16 `a` and MXFP8, as numerics.md has it
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 
 a_kinds = pytest.mark.parametrize("a_kind", ["scaled", *SIXTEEN_BITS], ids=label)
@@ -59,15 +60,15 @@ def with_unit_scales(values, kind):
     return Plain(kind, oracle.encode(values, format.a), oracle.encode(ones, format.scale))
 
 
-def every_code_and_scale(kind, device):
-    """Row s holds every finite code under scale byte s, or zero where bfloat16's range ends."""
+def every_code_and_scale(kind, device, limit=2.0**128):
+    """Row s holds every finite code under scale byte s, or zero outside bfloat16's range or past `limit`."""
     format = FORMATS[kind]
     rows, k = 256 if format.scale == E8M0 else 128, 256
     scales = torch.arange(rows, device=device).to(torch.uint8)[:, None].repeat(1, k // format.block)
     shifted = torch.arange(rows, device=device)[:, None] + torch.arange(k, device=device)
     weight = Plain(kind, (shifted % len(oracle.VALUES[format.a])).to(torch.uint8), scales)
     sizes = weight.values().abs()
-    too_far = ((sizes < 2.0**-126) & (sizes > 0)) | (sizes >= 2.0**128)
+    too_far = ((sizes < 2.0**-126) & (sizes > 0)) | (sizes >= limit)
     weight.codes[too_far | ~oracle.decode(weight.codes, format.a).isfinite()] = 0
     return weight
 
@@ -76,12 +77,21 @@ def every_code_and_scale(kind, device):
 @a_kinds
 @pytest.mark.parametrize("m", [16, 256])
 def test_every_code_and_scale_of_the_weight(format, a_kind, m, device):
-    weight = every_code_and_scale(format, device)
+    is_limited = a_kind == torch.float16 and format.startswith("mxfp8")
+    weight = every_code_and_scale(format, device, FLOAT16_LIMIT if is_limited else 2.0**128)
     for rows in torch.eye(256, device=device).split(m):
         a = with_unit_scales(rows, pair_of(a_kind, format)[0])
         # The last scale byte is NaN, which would mask every other row's part in amax.
         for b in (weight, weight.rows(-1)):
             check_result(run(a, b), product(a, b), torch.float32)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2"])
+def test_past_float16s_limit_a_sum_is_right_or_infinite(format, device):
+    a, b = torch.eye(256, device=device).half(), every_code_and_scale(format, device).rows(-1)
+    c, expected = run(a, b)[0].double(), product(a, b)
+    overflowed = c.isinf() & (c.sign() == expected.sign()) & (expected.abs() >= FLOAT16_LIMIT)
+    assert ((c == expected) | overflowed).all()
 
 
 @pytest.mark.parametrize("format", ALL_FORMATS)
@@ -141,6 +151,10 @@ def test_infinity_follows_ieee(a_kind, m, side, other, device):
     values = [torch.ones(rows, 544, device=device) for rows in (m, 21)]
     values[side][-1, 300], values[1 - side][:, 300] = math.inf, other
     a, b = map(with_unit_scales, values, pair_of(a_kind, "mxfp8_e5m2"))
+    if a_kind == torch.float16:  # Outside its window of scales, an infinity may become NaN.
+        c, expected = run(a, b)[0].double(), product(a, b)
+        assert ((c == expected) | (c.isnan() & ~expected.isfinite())).all()
+        b.scales -= 20
     c, amax = run(a, b)
     check_result((c, amax), product(a, b), torch.float32)
     assert amax.isinf() if other else amax.isnan()
