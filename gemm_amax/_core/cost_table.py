@@ -1,8 +1,9 @@
 """The constants of `cost.formula`, in µs. `python -m benchmarks.fit_costs` measures and rewrites them.
 
 A row is a kernel with one tile, a pass, whose k-tile is a megabyte, or a memset of amax, which keeps the next
-kernel from starting early. The rows are fitted to an H100 and an H200, except the grouped ones, where the fit
-chose no better. Those for mma.sync are estimates, and tcgen05's is a guess that only orders the splits of K.
+kernel from starting early. The rows are fitted to an H200, on half of the models of `benchmarks/shapes.py`.
+The last constant of a refetching row is set by hand, for the H100's slower memory. The rows for mma.sync are
+estimates, and tcgen05's is a guess that only orders the splits of K.
 """
 
 # start, fixed, fixed_per_token, k_tile, k_tile_per_token, split, partial, memory
@@ -68,7 +69,7 @@ TABLE: dict[str, tuple[float, ...]] = {
     "dense 128": (3.7, 0.7631, 0, 0.7033, 0, 0, 0, 0),
     "dense fast 256": (4.376, 4.132, 0, 0.6234, 0, 0, 0, 0),
     "grouped narrow 8": (3.565, 0.4618, 0.008164, 0.2894, 0, 0, 0, 0),
-    "grouped narrow 8, refetching": (4.787, 0.266, 0.007313, 0.2886, 0, 0, 0, 0),
+    "grouped narrow 8, refetching": (4.787, 0.266, 0.007313, 0.2886, 0, 0, 0, 1),
     "grouped narrow 16": (3.671, 0.3606, 0.007721, 0.339, 0, 0, 0, 0),
     "grouped narrow 16, refetching": (4.517, 0.3006, 0.007173, 0.3389, 0, 0, 0, 0),
     "grouped narrow 32": (3.142, 0.3058, 0.006639, 0.3385, 0, 0, 0, 0),
@@ -78,7 +79,7 @@ TABLE: dict[str, tuple[float, ...]] = {
     "grouped narrow 64": (3.423, 0.4563, 0.008437, 0.5053, 0, 0, 0, 0),
     "grouped narrow paired 8": (3.662, 0.5477, 0.01335, 0.3074, 0, 0, 0, 0),
     "grouped narrow in place 8": (2.668, 0.4657, 0.008173, 0.2974, 0, 0, 0, 0),
-    "grouped narrow in place 8, refetching": (4.241, 0.298, 0.007537, 0.297, 0, 0, 0, 0),
+    "grouped narrow in place 8, refetching": (4.241, 0.298, 0.007537, 0.297, 0, 0, 0, 1),
     "grouped narrow in place paired 8": (3.872, 0.4945, 0.01301, 0.3165, 0, 0, 0, 0),
     "grouped narrow, mma.sync 8": (3, 0.4, 0.008, 0.34, 0, 0, 0, 0),
     "grouped narrow, mma.sync 8, refetching": (3, 0.4, 0.008, 0.3604, 0, 0, 0, 0),
@@ -87,7 +88,7 @@ TABLE: dict[str, tuple[float, ...]] = {
     "grouped narrow, mma.sync 32": (3, 0.4, 0.008, 0.41, 0, 0, 0, 0),
     "grouped narrow, mma.sync 32, refetching": (3, 0.4, 0.008, 0.4346, 0, 0, 0, 0),
     "grouped narrow fast 64": (4.332, 0.1614, 0.01379, 0.2996, 0, 0, 0, 0),
-    "grouped narrow fast 64, refetching": (2.371, 0.1464, 0.01661, 0.3082, 0, 0, 0, 1.163),
+    "grouped narrow fast 64, refetching": (2.371, 0.1464, 0.01661, 0.3082, 0, 0, 0, 1.41),
     "grouped narrow fast paired 64": (3.66, 0.3529, 0.0234, 0.3081, 0, 0, 0, 0),
     "grouped wide 288": (3.316, 0.9503, 0.008417, 0.5677, 0.002836, 0, 0, 0),
     "grouped wide fast 288": (3.508, 0.956, 0.008423, 0.2862, 0.001874, 0, 0, 0),

@@ -85,9 +85,9 @@ def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
         gemm = _grouped_config(weights, 8, in_place=True, paired=paired)
         yield grouped.InPlace(f"grouped narrow in place{suffix}", gemm)
     operand = operands.exact_type(kind)
-    for tile in _for_its_type(kind, (8, 16, 32, 48, 64)):
-        if tile != 32 or not weights.has_outliers(operand):  # for which two CTAs would lack the registers
-            yield grouped.Listed("grouped narrow", _grouped_config(weights, tile, operand), reordering)
+    # With outliers, two CTAs of 16 or 32 tokens would lack the registers.
+    for tile in (8, 64) if weights.has_outliers(operand) else _for_its_type(kind, (8, 16, 32, 48, 64)):
+        yield grouped.Listed("grouped narrow", _grouped_config(weights, tile, operand), reordering)
     if operand == BF16:
         yield grouped.Listed("grouped narrow paired", _grouped_config(weights, 8, paired=True), reordering)
     for paired, suffix in pairings if kind.groups and E4M3 in operands.mma_types(kind) else ():
@@ -97,13 +97,8 @@ def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
 
 def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     weights, operand = operands.weights(kind), operands.exact_type(kind)
-    for tile in (
-        ()
-        if kind.a.rounded_to
-        else (16,)
-        if weights.has_outliers(operand)
-        else _for_its_type(kind, (8, 16, 32))
-    ):
+    tiles = [8] if weights.has_outliers(operand) else _for_its_type(kind, (8, 16, 32))
+    for tile in () if kind.a.rounded_to else tiles:
         gemm = _grouped_config(weights, tile, operand, portable=True)
         yield grouped.Listed(
             "grouped narrow, mma.sync", gemm, operands.narrow_pass(kind), _MOST_ROWS_ON_MMA_SYNC

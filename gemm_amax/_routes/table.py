@@ -162,7 +162,8 @@ def _of_block_scaled_tensors() -> Iterator[GemmProblem]:
             yield _product(a, b, plain._replace(activation=Activation(1)), precision="fast")
             yield _product(a, b, plain, precision="invariant")
             yield _product(a, b, plain, groups=Grouping(choices=Choices(1, 4)))
-        for a in given + rounded:
+        # Experts get float32 only from their first product, where that cannot quantize.
+        for a in given + [each for each in rounded if each.number != F32 or format.has_global_scale]:
             yield _product(a, b, plain, precision="fast", groups=Grouping())
         for a, output in itertools.product(given + rounded, WIDE):
             yield _product(a, b, Epilogue(output, Amax.UNWANTED), precision="fast", frugal=True)

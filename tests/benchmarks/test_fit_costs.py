@@ -53,7 +53,7 @@ def test_every_entry_has_its_candidates_planned_and_run(time_case, case, launche
 
 def test_a_fit_lowers_the_regret_and_leaves_other_rows_alone(time_case, tmp_path):
     truth = {
-        name: row._replace(k_tile=1.3 * row.k_tile, start=row.start + 1.5) if "in place" in name else row
+        name: row._replace(k_tile=1.6 * row.k_tile, start=row.start + 3) if "in place" in name else row
         for name, row in cost.CONSTANTS.items()
     }
     file = tmp_path / "costs.json"

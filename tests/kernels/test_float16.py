@@ -43,7 +43,7 @@ def test_the_wide_kernel(hopper, tile, format):
 
 
 @formats
-@pytest.mark.parametrize(("route", "tile"), [("gemv", None), ("narrow", 16), ("narrow", 64), ("wide", 288)])
+@pytest.mark.parametrize(("route", "tile"), [("gemv", None), ("narrow", 8), ("narrow", 64), ("wide", 288)])
 def test_the_grouped_kernels(hopper, route, tile, format):
     ends = [3, 3, 40] if tile is None else [90, 280, 600]
     a = quantized.exact_operand((ends[-1], 1184), torch.float16, "cpu")

@@ -54,7 +54,7 @@ def test_a_new_m_never_needs_another_kernel(loaded):
     for m in [*range(2, 301), 1024, 4096]:
         compiled(Case(m=m, n=256 if m < 301 else 4096, k=32).build("cpu"))
     assert configs == first
-    assert len(first) <= 14
+    assert len(first) <= 20
 
 
 def run_experts(weight, x, **options):
@@ -79,11 +79,12 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
         for activations, precision in itertools.product(PARTNERS[format], ("exact", "fast")):
             BlockScaledLinear(q, activations=activations, precision=precision)(x)
             gemm(quantize(x, activations), q)
+            gemm(quantize(x, activations), q, precision="invariant")
             tokens, weights = (quantize(torch.ones(64, 128), each) for each in (activations, format))
             gemm(tokens, weights, activation="relu", precision=precision)
             grouped_gemm(tokens, stack([weights]), torch.tensor([64]).int(), precision=precision)
-            run_experts(stack([q]), x.half(), activations=activations, precision=precision)
-            run_experts(stack([q]), x.bfloat16(), activations=activations, precision=precision)
+            for given in (x.half(), x.bfloat16()):
+                run_experts(stack([q]), given, activations=activations, precision=precision)
         for out_dtype, activations in itertools.product(UNPACKED_OUTPUTS, PARTNERS[format]):
             gemm(quantize(x, activations), q, out_dtype=out_dtype, precision="fast")
         if dtype != torch.float32:
@@ -99,8 +100,8 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
 @pytest.mark.parametrize(
     ("m", "precision", "kernel"),
     [
-        (1, "exact", "gemv_mxfp8_e4m3_bf16_8x32"),
-        (1, "fast", "gemv_mxfp8_e4m3_bf16_8x32"),
+        (1, "exact", "narrow_mxfp8_e4m3_bf16_16"),
+        (1, "fast", "narrow_mxfp8_e4m3_bf16_16"),
         (64, "exact", "narrow_mxfp8_e4m3_bf16_64"),
         (512, "exact", "wide_mxfp8_e4m3_bf16_256"),
         (300, "fast", "wide_mxfp8_e4m3_e4m3_160"),

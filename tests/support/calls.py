@@ -156,11 +156,11 @@ def hoppers_grouped_kernels():
     mixed = [(torch.bfloat16, "nvfp4"), (torch.float16, "mxfp8"), ("mxfp8", "mxfp4")]
     fast = [("mxfp8", "mxfp4"), ("mxfp8", "mxfp8")]
     for name, tiles, pairs in (
-        ("narrow", (8, 16, 32, 48, 64), mixed),
+        ("narrow", (8, 16, 32, 48, 64), [mixed[0], (torch.float16, "nvfp4"), mixed[2], mixed[0], mixed[1]]),
         ("narrow paired", (8, 8), mixed[::2]),
         ("narrow in place", (8, 8), [(torch.bfloat16, "mxfp4"), (torch.bfloat16, "mxfp8")]),
         ("narrow in place paired", (8,), [(torch.bfloat16, "nvfp4")]),
-        ("narrow, mma.sync", (8, 16, 32), mixed),
+        ("narrow, mma.sync", (16, 8, 32), mixed),
         ("wide", (288,) * 3, [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4"), (torch.float16, "mxfp4")]),
         ("narrow fast", (64, 64), fast),
         ("wide fast", (288, 288), fast),

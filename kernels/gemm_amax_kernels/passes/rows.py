@@ -71,6 +71,8 @@ def launch(
     else:
         call = kernel(config, rows, Amax(amax_word.toint(), fresh_amax), spread, None, None)
     options = launching.early(ctas + int(config.lists_tiles), spread.row_threads, spread.cta_rows)
+    if cutlass.const_expr(config.lists_tiles and config.rounded_to is not None):  # or ptxas spills
+        options["min_blocks_per_mp"] = 1
     call.launch(**options, max_number_threads=(MAX_THREADS, 1, 1), smem=spread.shared_bytes, stream=stream)
 
 

@@ -16,7 +16,7 @@ from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import ATOM_ROWS, ceil_div
 from gemm_amax_kernels.config.gemv import GemvConfig
 from gemm_amax_kernels.config.schedulers import ChosenWork, Groups, SlicedKWork, SortedWork
-from gemm_amax_kernels.routing import choices
+from gemm_amax_kernels.scheduler import choices
 from gemm_amax_kernels.scheduler.grouped import table
 from gemm_amax_kernels.scheduler.static import divide
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
