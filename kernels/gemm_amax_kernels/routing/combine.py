@@ -12,9 +12,9 @@ from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import WIDE, Number
 from gemm_amax_kernels.epilogue import affine
-from gemm_amax_kernels.scheduler import choices
 from gemm_amax_kernels.routing.config import RoutingConfig, Rows
 from gemm_amax_kernels.routing.rows import AT_ONCE, Copy, find_chunk, find_copies, launch_options
+from gemm_amax_kernels.scheduler import choices
 
 
 @cute.jit

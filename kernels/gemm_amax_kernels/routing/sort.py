@@ -11,8 +11,8 @@ from cutlass import Constexpr, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import memory, ptx
 from gemm_amax_kernels.config.formats import ceil_div
-from gemm_amax_kernels.scheduler.choices import ABSENT, expert_of
 from gemm_amax_kernels.routing.config import FEW_CHOICES, Choices, RoutingConfig
+from gemm_amax_kernels.scheduler.choices import ABSENT, expert_of
 
 MOST_WARPS = 32  # so that each has a lane
 BATCH = FEW_CHOICES  # whose loads a warp has in flight
