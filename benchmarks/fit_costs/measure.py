@@ -47,10 +47,11 @@ class Case(NamedTuple):
 
 def cases() -> list[Case]:
     """In a fixed random order, so that a run that ends early has seen some of everything."""
-    plain: list[Any] = [(None, format, "exact") for format in ("nvfp4", "mxfp4", "mxfp8")]
+    plain: list[Any] = [(None, format, "exact") for format in ("nvfp4", "mxfp4", "fp8_block", "mxfp8")]
     fast: list[Any] = [("mxfp8", format, "fast") for format in ("mxfp4", "mxfp8")]
+    fast.append(("fp8_block", "fp8_block", "fast"))
     stored = [(format, format, "exact") for format in ("nvfp4", "mxfp8")]
-    entries = {"layer": plain + fast, "gemm": stored + fast, "gated": fast[:1], "matmul_fp8": plain[2:]}
+    entries = {"layer": plain + fast, "gemm": stored + fast, "gated": fast[:1], "matmul_fp8": plain[-1:]}
     dense = [
         Case(entry, a, b, precision, rows, shape)
         for entry, kinds in entries.items()
@@ -72,11 +73,13 @@ class Weights:
         pool = functools.partial(torch.empty, dtype=torch.uint8, device=device)
         self.elements = pool(POOL_BYTES).random_(0, 256).bitwise_and_(0xB7)
         self.scales = pool(POOL_BYTES // 8).random_(120, 127)
+        self.wide_scales = pool(POOL_BYTES // 16).fill_(0x3B)  # all alike, as those of 128 rows are
 
     def tensor(self, format: str, shape: Sequence[int]) -> BlockScaledTensor:
         stored, (scale_bytes,), _ = part_shapes(shape, FORMATS[format])
         elements = self.elements[: math.prod(stored)].view(stored)
-        return BlockScaledTensor(elements, self.scales[:scale_bytes], None, format, shape[-1])
+        scales = self.wide_scales if format == "fp8_block" else self.scales
+        return BlockScaledTensor(elements, scales[:scale_bytes], None, format, shape[-1])
 
     def another(self, given: Buffers, index: int) -> Buffers:
         """With a weight that lies further on. Plans take only addresses."""
@@ -84,7 +87,8 @@ class Weights:
         def moved(part: torch.Tensor, pool: torch.Tensor) -> torch.Tensor:
             return pool[index * part.nbytes % (len(pool) - part.nbytes) // 1024 * 1024 :]
 
-        scales = moved(given.sfb, self.scales) if given.sfb.dtype == torch.uint8 else given.sfb
+        pool = self.wide_scales if given.sfb.data_ptr() == self.wide_scales.data_ptr() else self.scales
+        scales = moved(given.sfb, pool) if given.sfb.dtype == torch.uint8 else given.sfb
         return given._replace(b=moved(given.b, self.elements), sfb=scales)
 
 

@@ -13,7 +13,7 @@ from benchmarks.shapes import MODELS, Model
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 OURS, TORCH = "gemm_amax", "torch"
-PEERS = ("humming", "triton_kernels", "torchao", "deepspeed", "cudnn")
+PEERS = ("humming", "triton_kernels", "torchao", "deepspeed", "cudnn", "deep_gemm")
 """These compile kernels for each shape, so they run only when asked for."""
 
 

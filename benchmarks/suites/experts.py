@@ -12,7 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 
 import gemm_amax
-from benchmarks.contenders import floor, humming_layers, mixtures, oracle, products, routings, triton_experts
+from benchmarks.contenders import (
+    floor,
+    fp8_block,
+    humming_layers,
+    mixtures,
+    oracle,
+    products,
+    routings,
+    triton_experts,
+)
 from benchmarks.contenders.operands import MXFP4, MXFP8, NVFP4, Format, randn, rounded
 from benchmarks.contenders.products import BFLOAT16, Recipe
 from benchmarks.harness import graphs
@@ -131,7 +140,7 @@ def _products(
 SUITE = Suite(
     "experts",
     "GPU time for a layer of experts from the router's logits, and for its two products on sorted rows.",
-    seconds=50,
+    seconds=60,
     kinds=[
         Kind("The layer, 1 to 4 tokens", _layers, MIXTURES, FEW),
         Kind("The layer, 16 to 128 tokens", _layers, MIXTURES, SOME),
@@ -140,5 +149,11 @@ SUITE = Suite(
         Kind("The products, 16 to 128 tokens", partial(_products, routings.uniform), MIXTURES, SOME),
         Kind("The products, 512 to 4096 tokens", partial(_products, routings.uniform), MIXTURES, MANY),
         Kind("The products, 256 tokens, skewed", partial(_products, routings.skewed), MIXTURES, SKEWED),
+        Kind(
+            "The products, 256 and 1024 rows an expert",
+            fp8_block.grouped,
+            fp8_block.WITH_EXPERTS,
+            (256, 1024),
+        ),
     ],
 )

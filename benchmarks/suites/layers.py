@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.contenders import floor, humming_layers, products
+from benchmarks.contenders import floor, fp8_block, humming_layers, products
 from benchmarks.contenders.operands import FORMATS, MXFP4, MXFP8, NVFP4, Format
 from benchmarks.contenders.products import BFLOAT16, Recipe
 from benchmarks.harness.cases import TORCH, Contender, Kind, Suite, Trial, kept
@@ -62,11 +62,13 @@ def _fast(model: Model, m: int, device: torch.device) -> Iterator[Contender]:
 SUITE = Suite(
     "layers",
     "GPU time for a block's four projections.",
-    seconds=75,
+    seconds=100,
     kinds=[
         Kind("1 to 8 rows", _exact, DENSE, FEW),
         Kind("16 to 128 rows", _exact, DENSE, SOME),
         Kind("200 to 2048 rows", _exact, DENSE, MANY),
         Kind("128 to 4096 rows", _fast, DENSE, FAST),
+        Kind("FP8 block, 1 to 64 rows", fp8_block.layers, fp8_block.MODELS, (1, 16, 64)),
+        Kind("FP8 block, 256 to 4096 rows", fp8_block.layers, fp8_block.MODELS, (256, 4096)),
     ],
 )

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.contenders import block_scaled, floor, fp8, mlp, quantizers
+from benchmarks.contenders import block_scaled, floor, fp8, fp8_block, mlp, quantizers
 from benchmarks.contenders.operands import FORMATS, MXFP4, MXFP8, NVFP4, Format
 from benchmarks.contenders.products import BFLOAT16
 from benchmarks.harness.cases import TORCH, Contender, Kind, Suite
@@ -56,12 +56,13 @@ def _mlp(format: Format, model: Model, m: int, device: torch.device) -> Iterator
 SUITE = Suite(
     "operator",
     "GPU time for the two products of an MLP, and for quantizing its input.",
-    seconds=60,
+    seconds=75,
     kinds=[
         *(Kind("`GemmAmax`, 4096 rows", partial(_operator, f), DENSE, (4096,)) for f in FORMATS),
         *(Kind("`gemm`, 16 rows", partial(_gemm, f, False), DENSE, (16,)) for f in FORMATS),
         Kind("`gemm`, 256 rows", partial(_gemm, NVFP4, False), DENSE, (256,)),
         *(Kind("Fast `gemm`, 4096 rows", partial(_gemm, f, True), DENSE, (4096,)) for f in (MXFP4, MXFP8)),
+        Kind("Fast `gemm`, 256 to 4096 rows", fp8_block.dense, fp8_block.MODELS, (256, 1024, 4096)),
         *(Kind("`quantize`, 16384 rows", partial(_quantize, f), DENSE, (16384,)) for f in FORMATS),
         Kind("`matmul_fp8`, 16 rows", _matmul_fp8, DENSE, (16,)),
         Kind("`matmul_fp8`, 1024 rows", _matmul_fp8, DENSE, (1024,)),

@@ -22,6 +22,7 @@ from gemm_amax import float8
 TOKENS = (512, 8192)
 DEQUANTIZING = "dequantizing"
 RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
+OWN_RECIPES = ("mxfp8", "blockwise")  # Their casts are kernels of ours, so they need no compiling.
 # Several roundings to bfloat16, and in float8 fast accumulation. A cast to float8 costs 4e-2.
 BOUND = 3 * 2**-8
 
@@ -99,7 +100,7 @@ def _float8(recipe: str, model: Model, tokens: int, device: torch.device) -> Ite
             library = importlib.import_module(library_name)
             config = library.Float8LinearConfig.from_recipe_name(recipe)
             converted = library.convert_to_float8_training(copy.deepcopy(linear), config=config)
-            layer, weight = compile_module(converted), converted.weight
+            layer, weight = compile_module(converted) if recipe in RECIPES else converted, converted.weight
             emulating = replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=True)
             twin = float8.Float8Linear.from_float(linear, emulating)
         expected = [each.float() for each in _step(twin, [x], grad, [linear.weight])]
@@ -107,16 +108,18 @@ def _float8(recipe: str, model: Model, tokens: int, device: torch.device) -> Ite
 
     yield Contender(f'`"{recipe}"`', partial(trial, float8.__name__), (BFLOAT16, "torchao"))
     yield Contender(BFLOAT16, partial(trial, None), source=TORCH)
-    yield Contender("torchao", partial(trial, "torchao.float8"), source="torchao")
+    if recipe in RECIPES:
+        yield Contender("torchao", partial(trial, "torchao.float8"), source="torchao")
 
 
 SUITE = Suite(
     "training",
     "GPU time for a forward and a backward pass. Memory is the most that they allocate.",
-    seconds=70,
+    seconds=80,
     kinds=[
         Kind("Frozen projections, 512 and 8192 tokens", _linears, DENSE, TOKENS),
         Kind("Frozen experts, 512 and 8192 tokens", _experts, MIXTURES, TOKENS),
+        *(Kind("A Linear with block scales", partial(_float8, r), DENSE, (8192,)) for r in OWN_RECIPES),
         *(
             Kind(
                 "A compiled Linear in float8",

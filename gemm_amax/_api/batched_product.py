@@ -56,7 +56,7 @@ class _Parts(NamedTuple):
                 scales.view(len(self.elements), len(scales) // len(self.elements)), index
             ).flatten()
         rows = (index[:, None] * each + torch.arange(each, device=index.device)).flatten()
-        return layouts.gather_rows(scales, rows, self.k // FORMATS[self.format].blocking.size)
+        return layouts.gather_rows(scales, rows, FORMATS[self.format].blocking.scale_bytes(self.k))
 
 
 def _select(tensor: Tensor, index: Tensor) -> Tensor:

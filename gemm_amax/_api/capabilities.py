@@ -6,7 +6,7 @@ import torch
 
 from api_base import device as devices
 from gemm_amax import _routes
-from gemm_amax_kernels.config.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS, FP8_BLOCK
 
 
 @dataclass(frozen=True)
@@ -33,4 +33,5 @@ def capabilities(device: torch.device | str | int | None = None) -> Capabilities
         return Capabilities(found.name, found.arch, None, dict.fromkeys(FORMATS, "unsupported"))
     backend = _routes.TABLE[found.arch]
     support = dict.fromkeys(FORMATS, "native" if backend.is_native else "decoded")
+    support[FP8_BLOCK.name] = "native" if backend.name == "sm90" else "decoded"
     return Capabilities(found.name, found.arch, backend.name, support)

@@ -29,7 +29,7 @@ def _by_batch(blocked: Tensor | None, operand: Operand, rows: int, sizes: Sizes)
     """The kernels want each matrix of a batch to start a new atom."""
     if blocked is None or operand.blocking is None:
         return None
-    blocks = sizes.k // operand.blocking.size
+    blocks = operand.blocking.scale_bytes(sizes.k)
     return aligned(layouts.regroup(blocked, (1, sizes.l * rows), (sizes.l, rows), blocks))
 
 

@@ -16,7 +16,7 @@ from gemm_amax._api import batched_product, product, quantizers
 from gemm_amax._core.plan import remember
 from gemm_amax._core.problem import Amax, Grouping
 from gemm_amax_kernels.config.arguments import Activation
-from gemm_amax_kernels.config.formats import FORMATS
+from gemm_amax_kernels.config.formats import FORMATS, FP8_BLOCK
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -31,6 +31,9 @@ def empty_results(a: Tensor, b: Tensor, dtype: torch.dtype, format: str | None, 
 def multiply(passed: Passed, a_format: str | None, b_format: str, factor: float, *others: Any) -> Results:
     (tensors, signature, _), (dtype, format, precision, *numbers) = passed, others
     a, b, *_, ends, _ = tensors
+    if format == FP8_BLOCK.name:  # Its blocks are wider than what an epilogue has of a row.
+        c, _, _, amax = multiply(passed, a_format, b_format, factor, torch.float32, None, precision, *numbers)
+        return *quantizers.quantize(gate.admit(("c", "out_amax"), (c, None)), format, "UP"), amax
     whole = (None, False, Activation(*numbers), format, None if ends is None else Grouping())
     options = product.Options(a_format, b_format, dtype, precision, Amax.FRESH, factor != 1, *whole)
     prepared = remember(product.prepare, signature, options)

@@ -22,18 +22,19 @@ from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
 from gemm_amax._routes.reference import mse
 from gemm_amax_kernels.config.arguments import Bytes, Strides
-from gemm_amax_kernels.config.formats import FORMATS, K_GRANULE, Format, Rounding, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_ROWS, FORMATS, K_GRANULE, Format, Rounding, ceil_div
 from gemm_amax_kernels.config.quantize import QuantizeConfig
 
 Parts = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 Shapes = tuple[tuple[int, ...], ...]
+SQUARES = "SQUARES"  # in place of a rounding: the rows of each atom share their float32 scales
 
 
 def part_shapes(shape: Sequence[int], format: Format, per_row: bool = False) -> Shapes:
     """Formats with no global scale leave the last part without elements."""
     *leading, k = shape
     row_bytes = ceil_div(k, K_GRANULE) * (K_GRANULE * format.blocking.bits // 8)
-    scale_bytes = layouts.blocked_bytes(1, math.prod(leading), ceil_div(k, format.blocking.size))
+    scale_bytes = layouts.blocked_bytes(1, math.prod(leading), format.blocking.scale_bytes(k))
     whole = (*leading, 1) if per_row else ()
     return (*leading, row_bytes), (scale_bytes,), whole if format.has_global_scale else (0,)
 
@@ -103,8 +104,9 @@ class Quantizer:
             formats.number_of(values.dtype),
             reading.transposed,
             format,
-            Rounding[rounding],
+            Rounding.UP if rounding == SQUARES else Rounding[rounding],
             self._per_row,
+            ATOM_ROWS if rounding == SQUARES else 1,
         )
         self._plan = _routes.plan(problem, _routes.supported_device(values.device, "quantize"))
         self._needs_amax, self.shapes = format.has_global_scale, part_shapes(values.shape, format, per_row)

@@ -1,19 +1,21 @@
-"""A weight as compressed-tensors keeps it, which is how `save_pretrained` writes it if it can."""
+"""A weight as compressed-tensors or DeepSeek keeps it, which is how `save_pretrained` writes it if it can."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from api_base import checks
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
 from gemm_amax._checkpoint.readers import E8M0_ONE, inverted
-from gemm_amax._tensor.tensor import BlockScaledTensor
-from gemm_amax_kernels.config.formats import FORMATS
+from gemm_amax._tensor.tensor import BlockScaledTensor, scale_bytes
+from gemm_amax_kernels.config.formats import FORMATS, FP8_BLOCK, ceil_div
 
 _NAMES = {
     "nvfp4": ("weight_packed", "weight_scale", INVERSE_GLOBAL),
     "mxfp4": ("weight_packed", "weight_scale"),
     "mxfp8": ("weight", "weight_scale"),
+    "fp8_block": ("weight", "weight_scale_inv"),
 }
 
 
@@ -25,7 +27,9 @@ class Compressed(NamedTuple):
 
 def write(weight: BlockScaledTensor) -> Compressed | None:
     """Of an (N, K) weight on the CPU. None if the convention cannot hold its values."""
-    format, whole, codes = weight.format, weight.global_scale, weight.scales.view(torch.uint8)
+    format, whole, codes = weight.format, weight.global_scale, scale_bytes(weight)
+    if format == FP8_BLOCK.name:
+        return _write_squares(weight)
     if whole is not None and len(whole.unique()) == 1:
         whole = whole.flatten()[:1]
     if format == "mxfp8" and whole is not None and bool((codes == E8M0_ONE).all()):
@@ -44,6 +48,24 @@ def write(weight: BlockScaledTensor) -> Compressed | None:
     return Compressed(format, tensors, whole.item())
 
 
+def _write_squares(weight: BlockScaledTensor) -> Compressed | None:
+    """transformers works out a block's size from the count of scales, where that divides the weight's."""
+    scales = weight.scales
+    grid = scales[:: FP8_BLOCK.size].clone()
+    if weight.global_scale is not None or not torch.equal(_by_row(grid, len(scales)), scales):
+        return None
+    sides = zip(weight.shape, grid.shape, strict=True)
+    if any(count > 1 and size % count == 0 and size % FP8_BLOCK.size for size, count in sides):
+        return None
+    return Compressed(weight.format, dict(zip(_NAMES[weight.format], (weight.data, grid), strict=True)))
+
+
+def _by_row(grid: Tensor, rows: int) -> Tensor:
+    expected = f"a row of scales for every {FP8_BLOCK.size} of the {rows} rows"
+    checks.require(len(grid) == ceil_div(rows, FP8_BLOCK.size), "scales", expected, tuple(grid.shape))
+    return grid.float().repeat_interleave(FP8_BLOCK.size, 0)[:rows]
+
+
 def pop_weight(state: dict[str, Any], prefix: str, format: str) -> BlockScaledTensor | None:
     """Take a weight of `format` out of `state`, if that has just the tensors that `write` gives."""
     names = [prefix + name for name in _NAMES.get(format, ())]
@@ -53,6 +75,8 @@ def pop_weight(state: dict[str, Any], prefix: str, format: str) -> BlockScaledTe
     whole = inverted(names[-1], inverse[0].float(), None) if inverse else None
     try:
         whole = None if whole is None else whole.reshape(())
+        scales = _by_row(scales, len(elements)) if format == FP8_BLOCK.name else scales
         return BlockScaledTensor.from_plain(elements, scales, format, whole)
-    except (ValueError, RuntimeError) as error:
-        raise ValueError(f"{names[0]}: expected {format} as compressed-tensors keeps it ({error})") from error
+    except (ValueError, RuntimeError, TypeError) as error:
+        writer = "an FP8 checkpoint" if format == FP8_BLOCK.name else "compressed-tensors"
+        raise ValueError(f"{names[0]}: expected {format} as {writer} keeps it ({error})") from error

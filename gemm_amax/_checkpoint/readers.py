@@ -12,7 +12,7 @@ from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
 from gemm_amax._checkpoint.scales import check_block_scales, check_scales
 from gemm_amax._core import formats
 from gemm_amax._tensor.tensor import BlockScaledTensor
-from gemm_amax_kernels.config.formats import FORMATS, MXFP4, MXFP8, ceil_div
+from gemm_amax_kernels.config.formats import FORMATS, FP8_BLOCK, MXFP4, MXFP8, ceil_div
 
 # Dtypes, as safetensors spells them.
 WIDE = ("F64", "F32", "F16", "BF16")
@@ -30,6 +30,7 @@ class Reader(NamedTuple):
     format: str | None
     shape: tuple[int, ...]
     read: Callable[[], BlockScaledTensor | torch.Tensor]
+    as_fp8_block: "Reader | None" = None  # for block FP8 that MXFP8 holds too
 
 
 def own(checkpoint: Checkpoint, stem: str) -> Reader:
@@ -181,17 +182,27 @@ def _fp8_by_block(elements: Part, scales: Part, grid: tuple[int, ...], block: tu
         codes = along_rows(_bytes(scales), MXFP8.size)[..., torch.arange(n) // rows, :]
         return BlockScaledTensor.from_plain(elements.read(), codes, format)
 
+    def floats() -> torch.Tensor:
+        return (scales.read() if scales.dtype in WIDE else scales.read().view(torch.float8_e8m0fnu)).float()
+
+    def as_fp8_block() -> BlockScaledTensor:
+        factors = along_rows(floats(), FP8_BLOCK.size)[..., torch.arange(n) // rows, :]
+        return BlockScaledTensor.from_plain(elements.read(), factors, FP8_BLOCK.name)
+
     def expanded() -> torch.Tensor:
         values = formats.widen(elements.read(), FORMATS[format].element, torch.float32)
-        stored = scales.read() if scales.dtype in WIDE else scales.read().view(torch.float8_e8m0fnu)
-        factors = along_rows(stored.float(), 1)
+        factors = along_rows(floats(), 1)
         for band, factor in zip(values.split(rows, -2), factors.split(1, -2), strict=True):
             band.mul_(factor)  # in place, as fused experts may fill much of the memory
         return values
 
     are_powers_of_two = scales.dtype in E8M0 or _codes(scales) is not None
     is_mx = are_powers_of_two and (columns % MXFP8.size == 0 or columns == k)
-    return Reader(format, elements.shape, as_mx) if is_mx else Reader(None, elements.shape, expanded)
+    fits = elements.dtype == "F8_E4M3" and (columns % FP8_BLOCK.size == 0 or columns == k)
+    kept = Reader(FP8_BLOCK.name, elements.shape, as_fp8_block) if fits else None
+    if is_mx:
+        return Reader(format, elements.shape, as_mx, kept)
+    return kept or Reader(None, elements.shape, expanded)
 
 
 def _codes(scales: Part) -> torch.Tensor | None:

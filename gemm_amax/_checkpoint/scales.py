@@ -19,6 +19,8 @@ def check_scales(name: str, scales: torch.Tensor) -> torch.Tensor:
 
 def check_block_scales(name: str, codes: torch.Tensor, format: str) -> None:
     """`codes` are bytes, or of the dtype that `format` has for its scales."""
-    dtype, codes = formats.dtype_of(FORMATS[format].blocking.scale), codes.view(torch.uint8)
-    if codes.numel() and codes.max() >= _FIRST_NAN[dtype]:
+    dtype = formats.dtype_of(FORMATS[format].blocking.scale)
+    if dtype == torch.float32:
+        check_scales(name, formats.viewed(codes, dtype))
+    elif codes.numel() and codes.view(torch.uint8).max() >= _FIRST_NAN[dtype]:
         check_scales(name, codes.cpu().view(dtype).float())

@@ -10,9 +10,10 @@ import torch
 from gemm_amax._checkpoint import configs, conventions, foreign, stored, swizzling
 from gemm_amax._checkpoint.checkpoint import Checkpoint, Part
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL, Names
-from gemm_amax._checkpoint.readers import E8M0, FP4, FP8
+from gemm_amax._checkpoint.readers import E8M0, FP4, FP8, Reader
 from gemm_amax._checkpoint.settings import Settings
 from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax_kernels.config.formats import FP8_BLOCK
 
 _MODELOPT_GLOBAL = "weight_scale_2"
 # What DeepSeek, its followers and Mistral call `weight_scale`. All of them multiply.
@@ -40,10 +41,11 @@ class Source(NamedTuple):
 
     key: str  # the dense tensor's name in this checkpoint; in our own format, the stem
     names: tuple[str, ...]  # all of its tensors that are present, used or harmless, but not the bias
-    format: str | None  # None for FP8 with block scales that MXFP8 cannot hold
+    format: str | None  # None for FP8 with block scales that no format can hold
     shape: tuple[int, ...]  # (N, K) or (E, N, K), however the checkpoint has it turned
     read: Callable[[], BlockScaledTensor | torch.Tensor]  # on the CPU; float32 if there is no format
     layer: str  # what `load_quantized` calls it
+    is_block_fp8: bool = False  # of the usual kind, whichever format holds it
 
 
 def _on_the_cpu(function: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -58,7 +60,7 @@ def _on_the_cpu(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 @_on_the_cpu
-def find_sources(checkpoint: Checkpoint) -> list[Source]:
+def find_sources(checkpoint: Checkpoint, prefers_fp8_block: bool = False) -> list[Source]:
     """Every quantized weight, so none for a dense checkpoint. What would be misread is a ValueError."""
     settings = Settings(checkpoint)
     foreign.check_not_sparse(checkpoint)
@@ -73,13 +75,13 @@ def find_sources(checkpoint: Checkpoint) -> list[Source]:
     used = {name for present in found.values() for name in present}
     fused = {names.key for names in found if names.prefix == names.key + "_"}
     foreign.check_leftovers(checkpoint, {names.layer for names in found}, fused, used)
-    sources: dict[str, Source] = {}
+    readers: dict[Names, Reader] = {}
+    holders: dict[str, str] = {}  # a tensor of each layer
     for names, present in found.items():
-        if other := sources.get(names.layer):
-            raise ValueError(f"{present[0]}: unknown convention; {other.names[0]} holds the same weight")
-        format, shape, read = names.convention(checkpoint, settings, names)
-        _check_companions(checkpoint, names, shape)
-        sources[names.layer] = Source(names.key, present, format, shape, _on_the_cpu(read), names.layer)
+        if other := holders.get(names.layer):
+            raise ValueError(f"{present[0]}: unknown convention; {other} holds the same weight")
+        readers[names], holders[names.layer] = names.convention(checkpoint, settings, names), present[0]
+        _check_companions(checkpoint, names, readers[names].shape)
     from_modelopt = [names for names in found if f"{names.prefix}{_MODELOPT_GLOBAL}" in found[names]]
     swizzling.check_not_swizzled(
         (Part(checkpoint, names.parts[0]), Part(checkpoint, names.parts[1]))
@@ -88,7 +90,15 @@ def find_sources(checkpoint: Checkpoint) -> list[Source]:
     )
     for origin, section in settings.sections:
         configs.check_element_types(origin, section)
-    return list(sources.values())
+    # A weight whose few scales happen to be powers of two, such as an expert of zeros, goes with the others.
+    prefers_fp8_block |= any(each.format == FP8_BLOCK.name for each in readers.values())
+    return [_source(names, found[names], reader, prefers_fp8_block) for names, reader in readers.items()]
+
+
+def _source(names: Names, present: tuple[str, ...], reader: Reader, prefers_fp8_block: bool) -> Source:
+    format, shape, read, _ = reader.as_fp8_block if prefers_fp8_block and reader.as_fp8_block else reader
+    is_block_fp8 = format in (None, FP8_BLOCK.name) or reader.as_fp8_block is not None
+    return Source(names.key, present, format, shape, _on_the_cpu(read), names.layer, is_block_fp8)
 
 
 def _find_weights(checkpoint: Checkpoint) -> Iterator[Names]:

@@ -2,7 +2,7 @@
 
 Its four keys share a stem, such as `layer.weight`. Version 1 has no global scale, but for NVFP4's single one.
 Version 2 has one in any format: one value, or one for each row or each expert. A weight that has a global
-scale is written as version 2.
+scale is written as version 2. Elements and block scales are bytes, of which a float32 takes four.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from api_base import checks
 from gemm_amax._api.arguments import check_tensor
 from gemm_amax._checkpoint.scales import check_block_scales, check_scales
 from gemm_amax._core import formats
-from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax._tensor.tensor import BlockScaledTensor, scale_bytes
 from gemm_amax_kernels.config.formats import FORMATS, ceil_div
 
 VERSIONS = (1, 2)
@@ -53,7 +53,7 @@ def write_part(
     if suffix == GLOBAL_SCALE:
         part = weight.global_scale
     else:
-        part = (weight.data if suffix == ELEMENTS else weight.scales).view(torch.uint8)
+        part = weight.data.view(torch.uint8) if suffix == ELEMENTS else scale_bytes(weight)
     return None if part is None else part.to(part.device if part.is_meta else device, copy=True)
 
 
@@ -67,7 +67,7 @@ def write(
 def line_lengths(format: str, k: int) -> tuple[int, int]:
     """The bytes of a row's elements, and of its scales."""
     described = FORMATS[format]
-    return ceil_div(k, formats.per_item(described.element)), ceil_div(k, described.blocking.size)
+    return ceil_div(k, formats.per_item(described.element)), described.blocking.scale_bytes(k)
 
 
 def read_header(state: Mapping[str, torch.Tensor], stem: str) -> Header:

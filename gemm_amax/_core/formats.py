@@ -33,6 +33,7 @@ PARTNERS = {
     "mxfp8_e5m2": ("mxfp8", "mxfp8_e5m2"),
     "mxfp4": ("mxfp4", "mxfp8", "mxfp8_e5m2"),
     "nvfp4": ("nvfp4",),
+    "fp8_block": ("fp8_block",),
 }
 
 
@@ -62,10 +63,18 @@ def per_item(number: Number) -> int:
     return 2 if number == E2M1 else 1
 
 
+def viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor.view(dtype)`, by a copy if the widths differ, as torch is then strict about strides."""
+    if tensor.dtype.itemsize == dtype.itemsize:
+        return tensor.view(dtype)
+    shape = (*tensor.shape[:-1], tensor.shape[-1] * tensor.dtype.itemsize // dtype.itemsize)
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(dtype).view(shape)
+
+
 def widen(stored: torch.Tensor, number: Number, dtype: torch.dtype) -> torch.Tensor:
     """The values of a tensor. Packed fp4 doubles the last dimension, the low nibble first."""
     if number != E2M1:
-        return stored.view(dtype_of(number)).to(dtype)
+        return viewed(stored, dtype_of(number)).to(dtype)
     values = torch.tensor(
         [*E2M1_MAGNITUDES, *(-m for m in E2M1_MAGNITUDES)], dtype=dtype, device=stored.device
     )

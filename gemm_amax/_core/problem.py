@@ -190,6 +190,7 @@ class QuantizeProblem(NamedTuple):
     format: Format
     rounding: Rounding
     per_row: bool = False
+    rows_per_scale: int = 1  # or an atom's, counted through all matrices
 
 
 class DequantizeProblem(NamedTuple):

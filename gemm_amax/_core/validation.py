@@ -160,7 +160,7 @@ def check_parts(
     rows, k = math.prod(elements.shape[:-1]), elements.shape[-1] * formats.per_item(format.element)
     if elements.dtype != torch.uint8 or k % K_GRANULE:
         raise ValueError(f"{name}: expected elements that `quantize` or `from_plain` made, got {elements}")
-    shape = (layouts.blocked_bytes(1, rows, k // format.blocking.size),)
+    shape = (layouts.blocked_bytes(1, rows, format.blocking.scale_bytes(k)),)
     if (scales.shape, scales.dtype, scales.device) != (shape, torch.uint8, elements.device):
         raise ValueError(f"{name}: expected {shape[0]} bytes of scales on {elements.device}, got {scales}")
     if whole and not (

@@ -19,7 +19,7 @@ from gemm_amax._routes.slots import AT, NULL
 from gemm_amax._routes.static import Shape
 from gemm_amax_kernels.config.arguments import Bytes, Layout, Matrix, Schedule, Sizes, Strides
 from gemm_amax_kernels.config.dense import BF16_BYTES, DenseConfig
-from gemm_amax_kernels.config.formats import BF16, E4M3, ceil_div
+from gemm_amax_kernels.config.formats import BF16, E4M3, FP8_BLOCK, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.passes import NO_TILES, DecodeConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsArguments, RowsConfig, RowsOutput
@@ -38,6 +38,8 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
         yield from (
             Decoded("dense deepspeed", each, DenseConfig(output, each, output), decode) for each in widths
         )
+    elif b.blocking == FP8_BLOCK:
+        return
     elif kind.is_basic and not kind.frugal and (a.blocking == b.blocking or a == operands.IN_PLACE):
         yield from (
             Decoded("dense", each, DenseConfig(output, each), DecodeConfig(kind.blocking)) for each in widths
@@ -49,12 +51,12 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
         yield Folded(name, gemm, operands.rows_pass(a, E4M3), operands.rows_pass(b, E4M3))
 
 
-def _schedule(sizes: Sizes, width: int, cluster: Shape, device: Device) -> Schedule:
+def schedule(sizes: Sizes, width: int, cluster: Shape, device: Device) -> Schedule:
     return static.schedule(sizes, (_TILE_M, width), cluster, resident_clusters(device, cluster))
 
 
 @functools.lru_cache(1024)  # many M have the same count of tiles
-def _options(
+def ranked_clusters(
     row: str, sizes: Sizes, width: int, hint: Shape | None, slabs: float, device: Device
 ) -> list[cost.Option]:
     """Of equals, the cluster with fewer tiles outside C, which TMA is slow to fill with zeros.
@@ -62,7 +64,7 @@ def _options(
     Then the one that shares the wider operand, which saves the most traffic from L2.
     """
     clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))] if hint else [(2, 1), (1, 2), (1, 1)]
-    schedules = [_schedule(sizes, width, cluster, device) for cluster in clusters]
+    schedules = [schedule(sizes, width, cluster, device) for cluster in clusters]
     options = []
     for each in sorted(schedules, key=lambda each: each.cluster_tiles * each.cluster_m * each.cluster_n):
         waves = slabs * ceil_div(each.cluster_tiles, each.clusters)
@@ -70,7 +72,7 @@ def _options(
     return cost.ranked(options, device)
 
 
-def _whole_tiles(sizes: Sizes) -> Sizes:
+def whole_tiles(sizes: Sizes) -> Sizes:
     return Sizes(sizes.m + -sizes.m % _TILE_M, *sizes[1:])
 
 
@@ -93,8 +95,8 @@ class Decoded:
             return None
         m, n, k, l = sizes = problem.sizes
         moved = l * (n + (m if problem.a.blocking else 0)) * k * (problem.b.number.bits + BF16.bits) / 8
-        options = _options(
-            f"dense {self.tile}", _whole_tiles(sizes), self.tile, problem.tiling.cluster, 1, device
+        options = ranked_clusters(
+            f"dense {self.tile}", whole_tiles(sizes), self.tile, problem.tiling.cluster, 1, device
         )
         return cost.total(options, [cost.of_a_pass(moved)], device)
 
@@ -110,7 +112,7 @@ class Decoded:
         decode = (self.decode, *buffers, *shape, run)
         matrices = Matrix(Bytes(a), NULL, Layout(a_strides)), Matrix(Bytes(b), NULL, Layout(b_strides))
         finish = slots.finish(problem, slots.affine(epilogue))
-        gemm = (self.gemm, *matrices, finish, sizes, _schedule(sizes, self.tile, cluster, device))
+        gemm = (self.gemm, *matrices, finish, sizes, schedule(sizes, self.tile, cluster, device))
         return Launches(device, [decode, gemm], l * (decoded_m + n) * line)
 
 
@@ -139,9 +141,9 @@ class Folded:
 
     def _options(self, problem: GemmProblem, rows: int, device: Device) -> list[cost.Option]:
         """For slabs of so many rows."""
-        sizes = _whole_tiles(problem.sizes._replace(n=rows))
+        sizes = whole_tiles(problem.sizes._replace(n=rows))
         row = f"{self.name.removeprefix('fused ')} {self.tile}"
-        return _options(row, sizes, self.tile, None, problem.sizes.n / rows, device)
+        return ranked_clusters(row, sizes, self.tile, None, problem.sizes.n / rows, device)
 
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
         m, n, k, l = problem.sizes
@@ -167,7 +169,7 @@ class Folded:
             of_b = RowsArguments(elements, scales, NULL, Sizes(rows, n, k, l), problem.layouts[1], target)
             b = Matrix(*target[:2], Layout(Strides(line, Bytes(rows * line))))
             finish = slots.from_column(slots.finish(problem, tokens.affine), first)
-            tiles = _schedule(Sizes(m, rows, k, l), self.tile, cluster, device)
+            tiles = schedule(Sizes(m, rows, k, l), self.tile, cluster, device)
             sizes = Sizes(slots.sizes(problem).m, rows, k, l)
             launches.append((self.fold_b, of_b, NULL, 0, self.fold_b.spread(l * rows, k, None), NO_TILES))
             launches.append((self.gemm, tokens.matrix, b, finish, sizes, tiles))

@@ -18,16 +18,31 @@ from gemm_amax._routes.reference import product
 from gemm_amax._routes.slots import AT
 from gemm_amax_kernels.config.arguments import Sizes, Strides
 from gemm_amax_kernels.config.finish import FinishConfig, Span, Window
-from gemm_amax_kernels.config.formats import ATOM_ROWS, BF16, FORMATS, K_GRANULE, OUTPUTS, ceil_div
+from gemm_amax_kernels.config.formats import (
+    ATOM_ROWS,
+    BF16,
+    F32,
+    FORMATS,
+    FP8_BLOCK,
+    K_GRANULE,
+    OUTPUTS,
+    Format,
+    Number,
+    ceil_div,
+)
 
 SLAB_BYTES = 64 * 2**20  # of decoded rows of B
 SUMS_BYTES = 64 * 2**20
-_FORMATS = {(format.element, format.blocking): format for format in FORMATS.values()}
+_FORMATS: dict[tuple, Format] = {(format.element, format.blocking): format for format in FORMATS.values()}
+
+
+def _decoded_type(operand: Operand) -> Number:
+    """An element times a scale of one byte is exact in bfloat16."""
+    return F32 if operand.blocking == FP8_BLOCK else BF16
 
 
 def _decoding(operand: Operand, sizes: Any = ANY) -> DequantizeProblem:
-    assert operand.blocking
-    return DequantizeProblem(sizes, None, _FORMATS[operand.number, operand.blocking], BF16)
+    return DequantizeProblem(sizes, None, _FORMATS[operand.number, operand.blocking], _decoded_type(operand))
 
 
 def _dequantizer(operand: Operand) -> Untimed:
@@ -55,20 +70,20 @@ class _Decoder:
         l, m, stored_k = elements.shape
         if padding := self._k // formats.per_item(operand.number) - stored_k:
             elements = formats.pad(elements, (padding,))
-        blocks = self._k // operand.blocking.size
+        blocks = operand.blocking.scale_bytes(self._k)
         atoms = layouts.flat_bytes(blocked).view(sizes.l, -1, layouts.blocked_bytes(1, ATOM_ROWS, blocks))
         atoms = atoms[batches, rows.start // ATOM_ROWS : ceil_div(rows.stop, ATOM_ROWS)].flatten()
-        values = elements.new_empty((l, m, self._k), dtype=torch.bfloat16)
+        values = elements.new_empty((l, m, self._k), dtype=formats.dtype_of(_decoded_type(operand)))
         self._plan(l * m).run(
             (aligned(elements), layouts.regroup(atoms, (l, m), (1, l * m), blocks), None, values)
         )
         return values[..., : sizes.k]
 
 
-def _slabs(sizes: Sizes) -> Iterator[tuple[slice, slice]]:
+def _slabs(sizes: Sizes, decoded: Number) -> Iterator[tuple[slice, slice]]:
     """Whole matrices if they fit, and otherwise whole atoms of one."""
-    _, n, k, l = sizes
-    rows = max(ATOM_ROWS, SLAB_BYTES // (2 * k) // ATOM_ROWS * ATOM_ROWS)
+    (_, n, k, l), size = sizes, 2 if decoded == BF16 else 8  # with its two parts
+    rows = max(ATOM_ROWS, SLAB_BYTES // (size * k) // ATOM_ROWS * ATOM_ROWS)
     matrices = max(1, rows // n)
     for batch in range(0, l, matrices):
         for row in range(0, n, rows):
@@ -98,13 +113,20 @@ def _finishing(problem: GemmProblem, window: Window, device: Device) -> Launches
     return Launches(device, [launch], cleared=slots.amax_to_clear(epilogue) if is_first else 0)
 
 
-def _sums(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    high = tokens.bfloat16()
-    sums = torch.bmm(high, weights, out_dtype=torch.float32)
-    if tokens.dtype == torch.bfloat16:
-        return sums
-    low = (tokens.float() - high).nan_to_num(0.0).bfloat16()  # a float16 is the sum of two bfloat16
-    return torch.where(sums.isinf(), sums, sums + torch.bmm(low, weights, out_dtype=torch.float32))
+def _parts(values: torch.Tensor) -> list[torch.Tensor]:
+    """In bfloat16. Two add up to a float16, and to the leading 16 bits of a float32."""
+    high = values.bfloat16()
+    if values.dtype == torch.bfloat16:
+        return [high]
+    return [high, values.float().sub_(high).nan_to_num_(0.0).bfloat16()]
+
+
+def _sums(tokens: list[torch.Tensor], weights: list[torch.Tensor]) -> torch.Tensor:
+    """Of their parts. The product of two low ones is too small to matter."""
+    sums = torch.bmm(tokens[0], weights[0].mT, out_dtype=torch.float32)
+    for a, b in [*((low, weights[0]) for low in tokens[1:]), *((tokens[0], low) for low in weights[1:])]:
+        sums = torch.where(sums.isinf(), sums, sums + torch.bmm(a, b.mT, out_dtype=torch.float32))
+    return sums
 
 
 def _plan(problem: GemmProblem, device: Device) -> Plan:
@@ -113,16 +135,16 @@ def _plan(problem: GemmProblem, device: Device) -> Plan:
     decode_b = _Decoder(problem.b, problem.strides.b, n, sizes, device)
     slabs = [
         (slab, [(window.rows, _finishing(problem, window, device)) for window in _windows(*slab, m)])
-        for slab in _slabs(sizes)
+        for slab in _slabs(sizes, _decoded_type(problem.b))
     ]
 
     def multiply(tensors: Sequence[Any], factor: float) -> None:
         given = Buffers(*tensors)
-        tokens = decode_a(given.a, given.sfa, slice(0, l), slice(0, m))
+        tokens = _parts(decode_a(given.a, given.sfa, slice(0, l), slice(0, m)))
         for (batches, columns), windows in slabs:
-            weights = decode_b(given.b, given.sfb, batches, columns).mT
+            weights = _parts(decode_b(given.b, given.sfb, batches, columns))
             for rows, finishing in windows:
-                sums = _sums(tokens[batches].narrow(1, *rows), weights).contiguous()
+                sums = _sums([part[batches].narrow(1, *rows) for part in tokens], weights).contiguous()
                 finishing.run(given._replace(a=sums), factor)
 
     return InPyTorch(multiply)

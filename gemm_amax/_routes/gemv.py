@@ -14,7 +14,7 @@ from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, operands, slots
 from gemm_amax._routes.slots import AT, NULL
-from gemm_amax_kernels.config.formats import ATOM_ROWS, K_GRANULE, WIDE, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_ROWS, FP8_BLOCK, K_GRANULE, WIDE, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.gemv import MAX_WARPS, GemvConfig, tiles_for
 from gemm_amax_kernels.config.passes import ClearConfig, TokensConfig
@@ -33,7 +33,12 @@ def candidates(kind: GemmProblem, quantizes: bool = True) -> Iterator[Candidate[
     a, b, epilogue = kind.a, kind.b, kind.epilogue
     if not (b.blocking and a.k_major and b.k_major) or kind.tiling != Tiling():
         return
-    if epilogue.format or epilogue.output.bits < 8 or (a.rounded_to and not quantizes):
+    if (
+        epilogue.format
+        or epilogue.output.bits < 8
+        or (a.rounded_to and not quantizes)
+        or a.blocking == FP8_BLOCK
+    ):
         return
     weights, operand = operands.weights(kind), operands.exact_type(kind)
     before = None if operands.is_plain(a) else operands.narrow_pass(kind, NATURAL_ORDER)

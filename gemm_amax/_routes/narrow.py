@@ -60,8 +60,9 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
 
 
 def _for_its_type(kind: GemmProblem, tiles: Sequence[int]) -> list[int]:
-    """float16 is rarer, and has fewer kernels to compile."""
-    return [tile for tile in tiles if operands.exact_type(kind) == BF16 or tile in (16, 32, 64, 128)]
+    """float16 is rarer, and has fewer kernels to compile. Promoted sums take twice the registers."""
+    kept = [tile for tile in tiles if operands.exact_type(kind) == BF16 or tile in (16, 32, 64, 128)]
+    return [tile for tile in kept if tile not in (48, 128) or not operands.weights(kind).is_promoted]
 
 
 def _has_the_registers(weights: ScaledWeights, operand: Number, tile: int) -> bool:
@@ -98,6 +99,8 @@ def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
 def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     weights, operand = operands.weights(kind), operands.exact_type(kind)
     tiles = [8] if weights.has_outliers(operand) else _for_its_type(kind, (8, 16, 32))
+    if weights.is_promoted and operand != BF16:  # 32 tokens would lack the registers
+        tiles = [16]
     for tile in () if kind.a.rounded_to else tiles:
         gemm = _grouped_config(weights, tile, operand, portable=True)
         yield grouped.Listed(
@@ -145,7 +148,8 @@ class SplitK:
             return not problem.b.deepspeed or operands.fits_deepspeed(problem)
         # With a tiny K, the padding of the tokens could outgrow the dense route's workspace.
         is_wasteful = m * operands.reordered_line(problem) > 2 * (m + n) * k
-        return (problem.precision == "invariant" or not is_wasteful) and operands.can_reorder(problem, l * m)
+        has_no_rival = problem.precision == "invariant" or self.gemm.weights.is_promoted
+        return (has_no_rival or not is_wasteful) and operands.can_reorder(problem, l * m)
 
     def least(self, problem: GemmProblem, device: Device) -> float:
         if problem.sizes.m > self.most_rows:

@@ -10,11 +10,11 @@ from gemm_amax._core.problem import GemmProblem, Operand
 from gemm_amax._routes import slots
 from gemm_amax._routes.slots import AT, NULL
 from gemm_amax_kernels.config.arguments import Affine, Bytes, Layout, Matrix, Strides
-from gemm_amax_kernels.config.formats import BF16, E4M3, F16, FORMATS, WIDE, Number, ceil_div
+from gemm_amax_kernels.config.formats import BF16, E4M3, F16, FORMATS, FP8_BLOCK, WIDE, Number, ceil_div
 from gemm_amax_kernels.config.narrow import NarrowConfig
 from gemm_amax_kernels.config.passes import NO_TILES, TokensConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsArguments, RowsConfig, RowsOutput
-from gemm_amax_kernels.config.weights import TILE_K, ScaledWeights
+from gemm_amax_kernels.config.weights import TILE_K, Fp8BlockWeights, ScaledWeights
 from gemm_amax_kernels.config.wide import WideConfig
 
 IN_PLACE = Operand(BF16)  # The narrow and the dense kernel can take it where it lies.
@@ -23,7 +23,10 @@ _LARGEST_REORDERING = 2**35  # in bytes: that pass has a thread for each 16, and
 _LINE_BYTES = 128  # of L2
 # By the MMA's type. Folding would cost e5m2 the range it was chosen for, and NVFP4's scales are no powers
 # of two.
-_FORMATS = {BF16: tuple(FORMATS.values()), E4M3: (FORMATS["mxfp8"], FORMATS["mxfp4"])}
+_FORMATS = {
+    BF16: tuple(each for each in FORMATS.values() if each.blocking != FP8_BLOCK),
+    E4M3: (FORMATS["mxfp8"], FORMATS["mxfp4"]),
+}
 
 
 class Tokens(NamedTuple):
@@ -38,10 +41,11 @@ class Tokens(NamedTuple):
     strides: Strides
     affine: Affine
     workspace_bytes: int
+    scales: Bytes = NULL  # of blocks, if the main loop has to apply them
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(Bytes(self.address), NULL, Layout(self.strides))
+        return Matrix(Bytes(self.address), self.scales, Layout(self.strides))
 
     def terms(self, problem: GemmProblem) -> Affine:
         """For a fused epilogue of the narrow or wide loop. It applies the rows' scales even if not active."""
@@ -54,7 +58,9 @@ def is_plain(a: Operand) -> bool:
 
 
 def exact_type(kind: GemmProblem) -> Number:
-    """Of the MMAs. A pass makes bfloat16 of any A that is not plain."""
+    """Of the MMAs. A pass makes bfloat16 of any A that is not plain, or float16 of bare elements."""
+    if kind.a.blocking == FP8_BLOCK:
+        return F16
     return kind.a.number if is_plain(kind.a) else BF16
 
 
@@ -66,11 +72,13 @@ def mma_types(kind: GemmProblem) -> list[Number]:
         is_rounded = kind.a.number in WIDE and kind.a.rounded_to in _FORMATS[mma]
         return kind.b in stored and (kind.a in stored or is_rounded or (is_plain(kind.a) and mma == BF16))
 
+    if kind.b.blocking == FP8_BLOCK:
+        return [exact_type(kind)] * is_plain(kind.a)
     return [exact_type(kind)] * takes(BF16) + [E4M3] * (kind.fast and takes(E4M3))
 
 
 def weights(kind: GemmProblem) -> ScaledWeights:
-    return ScaledWeights(kind.blocking, kind.b.number)
+    return Fp8BlockWeights() if kind.blocking == FP8_BLOCK else ScaledWeights(kind.blocking, kind.b.number)
 
 
 def weight_bytes(problem: GemmProblem) -> int:
@@ -134,7 +142,8 @@ def rewritten(
     buffers = (AT.a, AT.sfa, WORKSPACE, *slots.amax_to_prepare(epilogue))
     launch = (kernel, *buffers, slots.sizes(problem), problem.a.layout(problem.strides.a), NO_TILES)
     strides = Strides(line, Bytes(sizes.m * line))
-    return Tokens([launch], WORKSPACE, strides, slots.affine(epilogue), sizes.l * strides.batch)
+    scales = AT.sfa if problem.a.blocking == FP8_BLOCK else NULL
+    return Tokens([launch], WORKSPACE, strides, slots.affine(epilogue), sizes.l * strides.batch, scales)
 
 
 def order_for(gemm: NarrowConfig | WideConfig) -> int:

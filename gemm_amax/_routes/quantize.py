@@ -26,7 +26,7 @@ def quantizers(kind: QuantizeProblem, native_fp4: bool) -> list[Untimed]:
     def plan(problem: QuantizeProblem, device: Device) -> Plan:
         _check_limits(*problem.sizes[:2])
         rule = ScaleRule.of(problem.rounding, problem.format.element)
-        source = QuantizeInput(*problem.sizes, problem.strides)
+        source = QuantizeInput(*problem.sizes, problem.strides, problem.rows_per_scale)
         return Launches(device, [(kernel, *launches.addresses(5), source, rule)])
 
     return [Untimed("quantize", plan, [kernel])]

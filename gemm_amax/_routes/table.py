@@ -24,7 +24,18 @@ from gemm_amax._core.problem import (
 )
 from gemm_amax._core.route import Candidate, Route
 from gemm_amax._core.validation import TILE_SIDES
-from gemm_amax._routes import dense, dequantizing, gemv, invariant, narrow, quantize, routing, tcgen05, wide
+from gemm_amax._routes import (
+    dense,
+    dequantizing,
+    fp8_block,
+    gemv,
+    invariant,
+    narrow,
+    quantize,
+    routing,
+    tcgen05,
+    wide,
+)
 from gemm_amax._routes.reference import deepspeed, product
 from gemm_amax._routes.reference import quantize as reference_quantize
 from gemm_amax._routes.reference import routing as reference_routing
@@ -38,6 +49,7 @@ from gemm_amax_kernels.config.formats import (
     F16,
     F32,
     FORMATS,
+    FP8_BLOCK,
     OUTPUTS,
     WIDE,
     Rounding,
@@ -54,12 +66,12 @@ class Backend(NamedTuple):
 def _only(
     route: Route[GemmProblem], is_invariant: bool = False, takes_choices: bool = False
 ) -> Route[GemmProblem]:
-    """Without the problems that are for a route of their own."""
+    """Without the problems that are for a route of their own. No pass quantizes to float32 scales."""
 
     def candidates(kind: GemmProblem) -> Iterable[Candidate[GemmProblem]]:
         has_choices = kind.groups and kind.groups.choices
         fits = (kind.precision == "invariant") == is_invariant and (takes_choices or not has_choices)
-        return route(kind) if fits else ()
+        return route(kind) if fits and kind.a.rounded_to != FORMATS[FP8_BLOCK.name] else ()
 
     return candidates
 
@@ -86,7 +98,7 @@ def _beside_tcgen05(route: Route[GemmProblem]) -> Route[GemmProblem]:
     """Without the problems that tcgen05 takes at any size."""
 
     def candidates(kind: GemmProblem) -> Iterable[Candidate[GemmProblem]]:
-        return () if kind.is_basic and kind.a.blocking == kind.b.blocking else route(kind)
+        return () if kind.is_basic and kind.a.blocking == kind.b.blocking in BLOCKINGS else route(kind)
 
     return candidates
 
@@ -125,6 +137,7 @@ TABLE = {
         gemv.candidates,
         invariant.candidates,
         dense.candidates,
+        fp8_block.candidates,
         narrow.candidates,
         wide.candidates,
     ),

@@ -17,7 +17,7 @@ from gemm_amax._routes import grouped, narrow, slots, static
 from gemm_amax._routes.slots import AT
 from gemm_amax._routes.static import Shape
 from gemm_amax_kernels.config.arguments import Bytes, Matrix, Schedule, Sizes
-from gemm_amax_kernels.config.formats import ATOM_BYTES, MXFP4, MXFP8, Blocking, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_BYTES, BLOCKINGS, MXFP4, MXFP8, Blocking, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.passes import PaddingConfig, RealignConfig, TableConfig
 from gemm_amax_kernels.config.schedulers import Groups, Scheduler, SplitKWork, StaticGroupedWork, Work
@@ -40,7 +40,7 @@ _WEIGHTS = Buffers._fields.index("b")
 def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     """Only the grouped kernel has the fused epilogue, so it also takes a product with no groups."""
     blocking, is_mixed = kind.a.blocking, _is_mixed(kind)
-    if not blocking or not (blocking == kind.b.blocking or is_mixed):
+    if blocking not in BLOCKINGS or not (blocking == kind.b.blocking or is_mixed):
         return
     if not kind.is_basic:
         for tile in GROUPED_TILES:

@@ -14,13 +14,15 @@ from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, operands, slots
 from gemm_amax_kernels.config.arguments import Bytes
-from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, ceil_div
+from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, MXFP8, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.passes import TokensConfig
 from gemm_amax_kernels.config.rows import RowsConfig
 from gemm_amax_kernels.config.schedulers import Scheduler, Shares, StreamKWork
+from gemm_amax_kernels.config.weights import ScaledWeights
 from gemm_amax_kernels.config.wide import (
     BF16_TILE_TOKENS,
+    FRACTIONS_TILE_TOKENS,
     GROUPED_TILE_TOKENS,
     PAIR,
     TILE_K,
@@ -41,18 +43,19 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
         return
     for mma in operands.mma_types(kind):
         name, weights = "wide" + " fast" * (mma == E4M3), operands.weights(kind)
-        before = operands.wide_pass(kind, mma)
+        before, has_fractions = operands.wide_pass(kind, mma), weights.is_promoted
+        weights = ScaledWeights(MXFP8, E4M3) if has_fractions else weights
+        config = functools.partial(WideConfig, weights, operand=mma, has_fractions=has_fractions)
         if kind.groups:
-            gemm = WideConfig(
-                weights, GROUPED_TILE_TOKENS, mma, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED
-            )
+            gemm = config(GROUPED_TILE_TOKENS, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
             yield grouped.Listed(f"grouped {name}", gemm, before)
             continue
         stores = _stores(kind)
-        tiles = BF16_TILE_TOKENS if mma == BF16 and not is_fused else TILE_TOKENS
+        usual = BF16_TILE_TOKENS if mma == BF16 and not is_fused else TILE_TOKENS
+        tiles = FRACTIONS_TILE_TOKENS[mma] if has_fractions else usual
         # A fused epilogue and outliers do not both fit beside the most accumulators.
-        for tile in tiles[:-1] if is_fused and weights.has_outliers(mma) else tiles:
-            gemm = WideConfig(weights, tile, mma, epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN)
+        for tile in [each for each in tiles if each < 256 or not (is_fused and weights.has_outliers(mma))]:
+            gemm = config(tile, epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN)
             rows = (f"{name} fp{kind.b.number.bits} {tile}", *stores)
             yield StreamK(
                 "fused " * is_fused + name,

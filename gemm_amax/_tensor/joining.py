@@ -9,7 +9,7 @@ import torch
 from api_base import checks
 from gemm_amax._api import gradients
 from gemm_amax._api.arguments import as_global_scale, check_device
-from gemm_amax._tensor.tensor import BlockScaledTensor, assemble
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble, scale_bytes
 
 Join = Callable[[list[torch.Tensor]], torch.Tensor]
 
@@ -74,7 +74,7 @@ def _row_scales(tensors: Sequence[BlockScaledTensor]) -> list[torch.Tensor]:
 
 def _join(join: Join, tensors: Sequence[BlockScaledTensor], wholes: list[torch.Tensor]) -> BlockScaledTensor:
     elements = join([q._elements for q in tensors])
-    codes = join([q.scales.view(torch.uint8) for q in tensors])
+    codes = join([scale_bytes(q) for q in tensors])
     dtype = functools.reduce(torch.promote_types, [q.dtype for q in tensors])
     joined = assemble(
         elements, codes, join(wholes) if wholes else None, tensors[0].format, tensors[0]._k, dtype

@@ -62,10 +62,7 @@ class BlockScaledTensor(gradients.Derived):
     @property
     def scales(self) -> torch.Tensor:
         """(..., K/block), in the plain layout."""
-        blocking, leading = FORMATS[self.format].blocking, self._elements.shape[:-1]
-        blocks = ceil_div(self._k, blocking.size)
-        plain = layouts.unblock(self._blocked_scales, 1, math.prod(leading), blocks)
-        return plain.reshape(*leading, blocks).contiguous().view(formats.dtype_of(blocking.scale))
+        return formats.viewed(scale_bytes(self), formats.dtype_of(FORMATS[self.format].blocking.scale))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         checks.one_of("dtype", dtype, WIDE_DTYPES)
@@ -98,15 +95,13 @@ class BlockScaledTensor(gradients.Derived):
         """A copy of the part that integers, slices and `...` choose. K may be cut only between blocks."""
         format = FORMATS[self.format]
         rows, start, stop = indexing.resolve(index, self.shape, format)
-
-        def cut(part: torch.Tensor, per_item: int) -> torch.Tensor:
-            return part[(*rows, slice(start // per_item, ceil_div(stop, per_item)))]
-
+        per_item, blocking = formats.per_item(format.element), format.blocking
         # Blocked scales have no views. Were the rest shared, loading into a layer made of the result would
         # overwrite this tensor's elements and not its scales.
-        elements = cut(self._elements, formats.per_item(format.element))
+        elements = self._elements[(*rows, slice(start // per_item, ceil_div(stop, per_item)))]
         elements = elements.clone(memory_format=torch.contiguous_format)
-        codes = cut(self.scales.view(torch.uint8), format.blocking.size)
+        first = start // blocking.size * blocking.scale_bytes(1)
+        codes = scale_bytes(self)[(*rows, slice(first, blocking.scale_bytes(stop)))]
         whole = indexing.select_global_scale(
             as_global_scale(self.global_scale, self.shape, self.device), rows
         )
@@ -135,7 +130,7 @@ class BlockScaledTensor(gradients.Derived):
         return f"BlockScaledTensor({self.format}, shape={tuple(self.shape)}, device={self.device})"
 
     def __getstate__(self) -> dict[str, Any]:
-        parts = {"data": self.data.view(torch.uint8), "scales": self.scales.view(torch.uint8)}
+        parts = {"data": self.data.view(torch.uint8), "scales": scale_bytes(self)}
         others = {"format": self.format, "global_scale": self.global_scale, "k": self._k}
         return saving.write(parts | others, self.dtype)
 
@@ -152,6 +147,13 @@ torch.serialization.add_safe_globals([BlockScaledTensor])
 def plain(q: BlockScaledTensor) -> BlockScaledTensor:
     """Over the same memory, and of no subclass: a layer's weight is a `torch.Tensor` too."""
     return BlockScaledTensor(q._elements, q._blocked_scales, q.global_scale, q.format, q._k, q.dtype)
+
+
+def scale_bytes(q: BlockScaledTensor) -> torch.Tensor:
+    """The bytes of `q.scales`."""
+    leading, count = q._elements.shape[:-1], FORMATS[q.format].blocking.scale_bytes(q._k)
+    plain = layouts.unblock(q._blocked_scales, 1, math.prod(leading), count)
+    return plain.reshape(*leading, count).contiguous()
 
 
 def _context(q: BlockScaledTensor) -> list[Any]:
@@ -191,7 +193,8 @@ def _taken_in(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, str, int]:
     """A tensor's fields, from plain parts that anyone may have made."""
     k = _check_parts(data, scales, check_format(format))
-    elements, codes = _padded(data.detach().view(torch.uint8), format), scales.detach().view(torch.uint8)
+    elements = _padded(data.detach().view(torch.uint8), format)
+    codes = formats.viewed(scales.detach(), torch.uint8)
     if FORMATS[format].blocking.scale == E8M0:
         codes = ops.lower_zero_scales(elements, codes, format)
     return *_stored_parts(elements, codes, global_scale, format), format, k
@@ -219,7 +222,7 @@ def _check_parts(data: torch.Tensor, scales: torch.Tensor, format: Format) -> in
     check_tensor("scales", scales, (formats.dtype_of(format.blocking.scale), torch.uint8))
     check_device("scales", scales, data.device)
     k = data.shape[-1] * formats.per_item(format.element)
-    expected = (*data.shape[:-1], ceil_div(k, format.blocking.size))
+    expected = (*data.shape[:-1], format.blocking.scale_bytes(k) // scales.dtype.itemsize)
     if scales.shape != expected:
         raise ValueError(
             f"scales: expected shape {expected} for {format.name} with K = {k}, got {tuple(scales.shape)}"

@@ -10,6 +10,7 @@ import torch
 from api_base import checks
 
 MX_FORMATS = {torch.float8_e4m3fn: "mxfp8", torch.float8_e5m2: "mxfp8_e5m2"}
+MX_BLOCK = (1, 32)
 _FLOAT8_DTYPES = (*MX_FORMATS, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
 # Each tensor enters two products: its two fields, and the type that it gets by default.
@@ -28,11 +29,24 @@ class ScalingType(enum.Enum):
 
 
 class ScalingGranularity(enum.Enum):
-    """One scale for the tensor, for each vector that a product contracts, or for each 32 elements of one."""
+    """One scale for the tensor, for each vector that a product contracts, or for each block.
+
+    BLOCKWISE is MXFP8, with blocks of 32. The two larger blocks have float32 scales.
+    """
 
     TENSORWISE = "tensorwise"
     AXISWISE = "axiswise"
     BLOCKWISE = "blockwise"
+    BLOCKWISE_1X128 = "blockwise_1x128"
+    BLOCKWISE_128X128 = "blockwise_128x128"
+
+
+_BLOCKS = {
+    ScalingGranularity.BLOCKWISE: MX_BLOCK,
+    ScalingGranularity.BLOCKWISE_1X128: (1, 128),
+    ScalingGranularity.BLOCKWISE_128X128: (128, 128),
+}
+_GRANULARITIES = {"mxfp8": ScalingGranularity.BLOCKWISE, "blockwise": ScalingGranularity.BLOCKWISE_1X128}
 
 
 class Float8LinearRecipeName(enum.Enum):
@@ -42,6 +56,7 @@ class Float8LinearRecipeName(enum.Enum):
     ROWWISE = "rowwise"
     ROWWISE_WITH_GW_HP = "rowwise_with_gw_hp"
     MXFP8 = "mxfp8"
+    BLOCKWISE = "blockwise"
 
 
 def check_type(name: str, value: Any, kind: type) -> None:
@@ -81,9 +96,12 @@ class CastConfig:
         check_type("scaling_granularity", granularity, ScalingGranularity)
         if self.scaling_type is ScalingType.DISABLED and granularity is not ScalingGranularity.TENSORWISE:
             raise ValueError(f"scaling_type: expected DYNAMIC with {granularity.name} scales, got DISABLED")
-        if self.target_dtype is not None:
-            is_mx = granularity is ScalingGranularity.BLOCKWISE
-            checks.one_of("target_dtype", self.target_dtype, MX_FORMATS if is_mx else _FLOAT8_DTYPES)
+        if _BLOCKS.get(granularity, MX_BLOCK) != MX_BLOCK:
+            checks.one_of("target_dtype", self.target_dtype, (torch.float8_e4m3fn,), "for blocks of 128 ")
+        elif self.target_dtype is not None:
+            checks.one_of(
+                "target_dtype", self.target_dtype, MX_FORMATS if granularity in _BLOCKS else _FLOAT8_DTYPES
+            )
 
 
 @dataclass(frozen=True)
@@ -147,31 +165,41 @@ class Float8LinearConfig:
 
     @staticmethod
     def from_recipe_name(recipe_name: Float8LinearRecipeName | str) -> "Float8LinearConfig":
-        """The config for "tensorwise", "rowwise", "rowwise_with_gw_hp" or "mxfp8"."""
+        """The config for "tensorwise", "rowwise", "rowwise_with_gw_hp", "mxfp8" or "blockwise"."""
         name = recipe_name.value if isinstance(recipe_name, Float8LinearRecipeName) else recipe_name
         checks.one_of("recipe_name", name, [recipe.value for recipe in Float8LinearRecipeName])
         if name == "tensorwise":
             return Float8LinearConfig()
-        granularity = ScalingGranularity.BLOCKWISE if name == "mxfp8" else ScalingGranularity.AXISWISE
+        granularity = _GRANULARITIES.get(name, ScalingGranularity.AXISWISE)
         e4m3 = Float8TypeConfig().e4m3_dtype
         cast = CastConfig(ScalingType.DYNAMIC, granularity, e4m3)
         fields: dict[str, Any] = {first: cast for first, _, _ in _USES}
-        if name == "mxfp8":
+        if name == "blockwise":
+            fields["cast_config_weight"] = replace(
+                cast, scaling_granularity=ScalingGranularity.BLOCKWISE_128X128
+            )
+        if granularity in _BLOCKS:
             fields["gemm_config_grad_input"] = fields["gemm_config_grad_weight"] = Float8GemmConfig(True)
         if name == "rowwise_with_gw_hp":
             uncast = CastConfig(ScalingType.DISABLED, target_dtype=e4m3)
             fields["cast_config_weight_for_grad_input"] = CastConfig()
             fields["cast_config_input_for_grad_weight"] = uncast
             fields["cast_config_grad_output_for_grad_weight"] = uncast
-        return Float8LinearConfig(**fields, round_scales_to_power_of_2=True)
+        return Float8LinearConfig(**fields, round_scales_to_power_of_2=name != "blockwise")
 
 
 class Cast(NamedTuple):
     """A completed CastConfig."""
 
-    kind: str  # "disabled", or a ScalingGranularity's value
+    kind: str  # "disabled", "tensorwise", "axiswise" or "blockwise"
     dtype: torch.dtype
     power_of_2: bool
+    block: tuple[int, int] = MX_BLOCK
+
+    @property
+    def format(self) -> str:
+        """Of a blockwise one."""
+        return MX_FORMATS[self.dtype] if self.block == MX_BLOCK else "fp8_block"
 
 
 class Product(NamedTuple):
@@ -191,6 +219,13 @@ def products(config: Float8LinearConfig) -> tuple[Product, Product, Product]:
     def cast(suffix: str) -> Cast:
         given = getattr(config, "cast_config_" + suffix)
         kind = "disabled" if given.scaling_type is ScalingType.DISABLED else given.scaling_granularity.value
+        if given.scaling_granularity in _BLOCKS:
+            return Cast(
+                "blockwise",
+                given.target_dtype,
+                config.round_scales_to_power_of_2,
+                _BLOCKS[given.scaling_granularity],
+            )
         return Cast(kind, given.target_dtype, config.round_scales_to_power_of_2)
 
     def product(name: str, a: str, b: str) -> Product:
@@ -211,3 +246,12 @@ def _check_operands_agree(product: Product) -> None:
         checks.require(
             (a == kind) == (b == kind), f"the product for {product.name}", expected, f"{a} and {b}"
         )
+    a_block, b_block = product.a.block[1], product.b.block[1]
+    checks.require(
+        a_block == b_block,
+        f"the product for {product.name}",
+        "blocks of one length",
+        f"{a_block} and {b_block}",
+    )
+    is_refused = product.a.block != MX_BLOCK and product.a.power_of_2
+    checks.require(not is_refused, "round_scales_to_power_of_2", "False for blocks of 128", True)

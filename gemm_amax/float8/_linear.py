@@ -10,7 +10,7 @@ from api_base import torch_compat
 from gemm_amax._api import parallel
 from gemm_amax._api.arguments import WIDE_DTYPES, check_device, check_tensor
 from gemm_amax.float8 import _fsdp, _parallel
-from gemm_amax.float8._config import Cast, Float8LinearConfig, check_type, products
+from gemm_amax.float8._config import MX_BLOCK, Cast, Float8LinearConfig, check_type, products
 from gemm_amax.float8._products import LinearFunction
 
 
@@ -114,4 +114,5 @@ class Float8Linear(nn.Linear):
 
 
 def _describe(cast: Cast) -> str:
-    return "uncast" if cast.kind == "disabled" else f"{cast.kind} {str(cast.dtype).rpartition('_')[2]}"
+    kind = cast.kind if cast.block == MX_BLOCK else "{}×{}".format(*cast.block)
+    return "uncast" if cast.kind == "disabled" else f"{kind} {str(cast.dtype).rpartition('_')[2]}"

@@ -9,7 +9,6 @@ from typing import Any
 from api_base import checks
 from gemm_amax._api.parallel import Sharding, sharding_of
 from gemm_amax.float8._config import Float8LinearConfig, products
-from gemm_amax_kernels.config.formats import MXFP8
 
 
 def checked_sharding(weight: Any, config: Float8LinearConfig) -> Sharding:
@@ -19,5 +18,5 @@ def checked_sharding(weight: Any, config: Float8LinearConfig) -> Sharding:
             expected = 'block scales, as in the "mxfp8" recipe, under tensor parallelism'
             checks.require(kind in ("blockwise", "disabled"), "config", expected, f"{kind} scales")
     # The output contracts one dimension of the weight, and the input's gradient the other.
-    sharding.check_blocks(weight.shape[sharding.dim], MXFP8.size)
+    sharding.check_blocks(weight.shape[sharding.dim], max(product.a.block[1] for product in products(config)))
     return sharding

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from api_base import torch_compat
-from gemm_amax import mxfp
 from gemm_amax._api.gemm import gemm
 from gemm_amax._api.quantize import quantize
+from gemm_amax._routes.reference import quantize as reference
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.float8 import _scaled
-from gemm_amax.float8._config import MX_FORMATS, Float8LinearConfig, Product, products
+from gemm_amax.float8._config import Cast, Float8LinearConfig, Product, products
 from gemm_amax.float8._scaled import Scaled
+from gemm_amax_kernels.config.formats import FORMATS, Rounding
 
 
 def _has_tensor_cores(tensor: Tensor) -> bool:
@@ -26,9 +28,15 @@ def _float32_mm(a: Tensor, b: Tensor) -> Tensor:
         return a.mm(b.t())
 
 
-def _round_to_mx(values: Tensor, dtype: torch.dtype) -> Tensor:
-    elements, scales = mxfp.downcast_to_mxfp_torch(values, dtype, 1)
-    return mxfp.upcast_from_mxfp_torch(elements, scales, torch.float32, 1)
+def _rounded(values: Tensor, cast: Cast) -> Tensor:
+    """In plain torch, which runs on any device."""
+    format = FORMATS[cast.format]
+    elements, scales = reference.quantize(values, format, Rounding.UP, rows_per_scale=cast.block[0])
+    return reference.dequantize(elements, scales, None, format, torch.float32)[:, : values.shape[1]]
+
+
+def _quantized(values: Tensor, cast: Cast) -> BlockScaledTensor:
+    return quantize(values, cast.format, rows_per_scale=cast.block[0])
 
 
 def multiply(
@@ -49,10 +57,10 @@ def multiply(
         else:
             c = _float32_mm(_scaled.decode(operands[0]), _scaled.decode(operands[1])).to(a.dtype)
     elif product.emulate:
-        c = _float32_mm(_round_to_mx(left, product.a.dtype), _round_to_mx(right, product.b.dtype))
+        c = _float32_mm(_rounded(left, product.a), _rounded(right, product.b))
         return (c if bias is None else c + bias).to(a.dtype)
     else:
-        blocks = quantize(left, MX_FORMATS[product.a.dtype]), quantize(right, MX_FORMATS[product.b.dtype])
+        blocks = _quantized(left, product.a), _quantized(right, product.b)
         return gemm(*blocks, bias=bias, out_dtype=a.dtype, precision="fast" if product.fast else "exact")[0]
     return c if bias is None else c + bias
 

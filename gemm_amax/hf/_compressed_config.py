@@ -40,7 +40,7 @@ Names = Callable[[str], list[str]]
 def describe(model: Any, schemes: Mapping[str, str], names: Names) -> dict[str, Any]:
     """It leaves out the layers' `activations`: in NVFP4 those would need calibrated scales."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    names = _under_any_head(model, modules, names)
+    names = under_any_head(model, modules, names)
     by_class = len(set(schemes.values())) == 1 and not _may_join_fp8_and_dense(model, schemes)
     head = model.get_output_embeddings()
     targets: dict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
@@ -58,18 +58,16 @@ def describe(model: Any, schemes: Mapping[str, str], names: Names) -> dict[str, 
     if any(scheme == "nvfp4" and layer not in modules for layer, scheme in schemes.items()):
         groups.insert(0, _group("nvfp4", [_STOP_TRANSFORMERS]) | {"format": "pack-quantized"})
     ignored = [each for name, module in modules.items() for each in _ignored(name, module, names)]
-    if not isinstance(head, FrozenWeights):
-        ignored += [name for name in _USUAL_HEADS if name not in modules]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": ignored,
+        "ignore": ignored + absent_heads(model, modules),
     }
 
 
-def _under_any_head(model: Any, modules: Mapping[str, nn.Module], names: Names) -> Names:
+def under_any_head(model: Any, modules: Mapping[str, nn.Module], names: Names) -> Names:
     """A reader may add a head or leave it out, and so the base model's prefix. It matches its own names."""
     prefix = model.base_model_prefix + "."
 
@@ -79,6 +77,11 @@ def _under_any_head(model: Any, modules: Mapping[str, nn.Module], names: Names) 
         return list(dict.fromkeys([*names(name), *([other] if is_free else [])]))
 
     return with_other
+
+
+def absent_heads(model: Any, modules: Mapping[str, nn.Module]) -> list[str]:
+    is_quantized = isinstance(model.get_output_embeddings(), FrozenWeights)
+    return [] if is_quantized else [name for name in _USUAL_HEADS if name not in modules]
 
 
 def _may_join_fp8_and_dense(model: nn.Module, schemes: Mapping[str, str]) -> bool:
@@ -102,10 +105,14 @@ def _any_expert(name: str) -> str:
 
 
 def _ignored(name: str, module: nn.Module, names: Names) -> list[str]:
-    """Whatever a reader may build as a Linear, such as a router, and that is dense here."""
-    if isinstance(module, FrozenWeights | nn.Embedding):
+    if isinstance(module, FrozenWeights):
         return []
     if _dense.is_experts(module):
         return [rf"re:{re.escape(each)}\." for each in names(name)]
-    weight = getattr(module, "weight", None)
-    return names(name) if isinstance(module, nn.Linear) or getattr(weight, "ndim", 0) == 2 else []
+    return names(name) if may_be_a_linear(module) else []
+
+
+def may_be_a_linear(module: nn.Module) -> bool:
+    """To a reader, as a router may."""
+    is_a_matrix = getattr(getattr(module, "weight", None), "ndim", 0) == 2
+    return isinstance(module, nn.Linear) or (is_a_matrix and not isinstance(module, nn.Embedding))

@@ -17,6 +17,7 @@ from gemm_amax.hf._mapping import Bundle
 from gemm_amax.nn import _dense
 from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._model_experts import halved
+from gemm_amax_kernels.config.formats import FP8_BLOCK
 
 
 class _AsBuilt:
@@ -32,14 +33,14 @@ class _AsBuilt:
 class Contents:
     """Making one reads only headers and scales. The files stay open until `close`."""
 
-    def __init__(self, model: Any, files: list[str], rules: list[Any]) -> None:
+    def __init__(self, model: Any, files: list[str], rules: list[Any], asked_for: set[str | None]) -> None:
         self.folder, self.parameters = Path(files[0]).parent, model.state_dict()
         self._model, self._rules, self._stack = (
             _AsBuilt(model, self.parameters),
             rules,
             contextlib.ExitStack(),
         )
-        self._open(files)
+        self._open(files, asked_for)
         used = {name for source in self.sources.values() for name in source.names}
         keys = [*self.sources, *(name for name in self._tensors if name not in used)]
         aliases = dict(_aliases(model))
@@ -53,7 +54,7 @@ class Contents:
         placed = {key for each in self.bundles.values() for key in each.keys}
         self.homeless = [each for each in homeless if placed.isdisjoint(each.keys)]
 
-    def _open(self, files: list[str]) -> None:
+    def _open(self, files: list[str], asked_for: set[str | None]) -> None:
         if files[0].endswith(".safetensors"):
             self._tensors = Checkpoint.from_files([Path(file) for file in files], self._stack)
         else:
@@ -61,8 +62,9 @@ class Contents:
             tensors = {name: each for name, each in ChainMap(*states).items() if isinstance(each, Tensor)}
             self._tensors = Checkpoint(tensors)
             self._tensors.configs = read_configs(self.folder)
-        self.sources = {source.key: source for source in find_sources(self._tensors)}
         self.options = _options.read(self._tensors.metadata)
+        formats = [*asked_for, *(each["activations"] for each in self.options.values())]
+        self.sources = {each.key: each for each in find_sources(self._tensors, FP8_BLOCK.name in formats)}
 
     def close(self) -> None:
         self._stack.close()
@@ -77,6 +79,11 @@ class Contents:
 
     def is_quantized(self, name: str) -> bool:
         return bool(self.sources_of(self.bundles.get(name)))
+
+    def is_converted_to(self, name: str, format: str | None) -> bool:
+        """Many models are published only in block FP8, so that stands for their dense weights."""
+        sources = self.sources_of(self.bundles.get(name))
+        return bool(format) and any(each.is_block_fp8 and each.format != format for each in sources)
 
     def needs_us(self, name: str) -> bool:
         """Whether transformers would not find this parameter's values."""

@@ -22,13 +22,13 @@ from tqdm.auto import tqdm
 
 from api_base import torch_compat
 from gemm_amax._tensor.tensor import BlockScaledTensor
-from gemm_amax.hf import _manifest, _offload, _rows, _shards
+from gemm_amax.hf import _manifest, _offload, _options, _rows, _shards
 from gemm_amax.hf._config import AsStored
 from gemm_amax.hf._contents import Contents
 from gemm_amax.hf._manifest import Layer, Weight
 from gemm_amax.nn import _dense
 from gemm_amax.nn._joined import shared_amax
-from gemm_amax.nn._model_experts import interleaved
+from gemm_amax.nn._model_experts import halved, interleaved
 from gemm_amax_kernels.config.formats import FORMATS
 
 # An empty buffer. It goes to the module's device, and makes accelerate give the module its hook.
@@ -45,7 +45,7 @@ def _forward_of_its_class(module: nn.Module, *arguments: Any, **keywords: Any) -
 class Loader:
     def __init__(self, model: Any, files: list[str], rules: list[Any], request: AsStored) -> None:
         self._model, self._request = model, request
-        self._contents = Contents(model, files, rules)
+        self._contents = Contents(model, files, rules, _options.formats_in(request))
         self._manifest = _manifest.make(model, self._contents, request)
         self.formats = {
             weight.name: weight.format for layer in self._manifest.layers for weight in layer.weights
@@ -150,14 +150,13 @@ class Loader:
             rounding = self._request.dense.rounding if self._request.dense else "rceil"
             dense = self._contents.read_dense(weight.name).to(device)
             amax = self._shared_amax.get(weight.name.rpartition(".")[0])
-            if not torch_compat.is_dtensor(like):
-                return mount.quantize(weight.name, dense, weight.format, rounding, amax)
             # Whole, so that the bits do not depend on the number of ranks.
-            whole = mount._replace(has_halves=False).quantize(
-                weight.name, dense, weight.format, rounding, amax
-            )
+            whole = mount.quantize(weight.name, dense, weight.format, rounding, amax)
+            if not torch_compat.is_dtensor(like):
+                return whole
             supplies = [_rows.Supply(tuple(whole.shape), whole.cpu)]
-            rows = _rows.numbered(supplies)[0]
+            (rows,) = _rows.numbered(supplies)
+            rows = halved(rows, -1) if mount.has_halves else rows
         block = FORMATS[weight.format].blocking.size
         rows, columns = _shards.own_rows_and_columns(weight.name, rows, like, mount, block)
         gathered = _rows.gather(supplies, interleaved(rows, -1) if mount.has_halves else rows)

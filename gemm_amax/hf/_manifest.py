@@ -14,7 +14,7 @@ from gemm_amax.nn._choose import Choice, reason_to_keep
 from gemm_amax.nn._dense import Mount
 from gemm_amax.nn._origin import Origin
 
-_BLOCKS = "FP8 with block scales that are no powers of two is not MXFP8"
+_BLOCKS = "FP8 whose scales are no powers of two stays quantized only as e4m3, in blocks 128 wide"
 _NO_LAYER = "no block-scaled layer can take their place"
 
 
@@ -22,7 +22,7 @@ class Weight(NamedTuple):
     name: str  # of the dense parameter
     mount: Mount
     format: str
-    rows: Tensor | None  # as from `Contents.rows`; None if it is stored dense
+    rows: Tensor | None  # as from `Contents.rows`; None if we quantize it
     bias: str | None  # if it is ours to load. A Linear's keeps its name, so transformers loads that.
 
 
@@ -75,13 +75,13 @@ def _parameters(layers: list[Layer]) -> list[str]:
 
 
 def _weights(model: Any, contents: Contents, layer: str, format: str | None) -> list[Weight]:
-    """Empty unless the module can become a layer. `format` is for weights that are stored dense."""
+    """Empty unless the module can become a layer. `format` is for weights that we quantize."""
     module, parent = model.get_submodule(layer), model.get_submodule(layer.rpartition(".")[0])
     weights = []
     for mount in _dense.mounts(module):
         name, bias = f"{layer}.{mount.attribute}", f"{layer}.{mount.bias}"
         own_bias = bias if mount.stem != "weight" and bias in contents.parameters else None
-        if contents.is_quantized(name):
+        if contents.is_quantized(name) and not contents.is_converted_to(name, format):
             if reason_to_keep(module, [parent]) or (rows := contents.rows(name, mount)) is None:
                 return []
             stored: Any = contents.sources_of(contents.bundle(name))[0].format

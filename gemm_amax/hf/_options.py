@@ -45,6 +45,17 @@ def read(metadata: Mapping[str, Mapping[str, str]]) -> ByLayer:
     return {}
 
 
+def formats_in(request: AsStored) -> set[str | None]:
+    """All that it names, for weights or for activations."""
+    dense, named = request.dense, {request.overrides.get("activations")}
+    if dense is None:
+        return named
+    return named | {
+        dense.activations,
+        *([dense.format] if isinstance(dense.format, str) else dense.format.values()),
+    }
+
+
 def for_layers(model: Any, formats: Mapping[str, set[str]], saved: ByLayer, request: AsStored) -> ByLayer:
     """`formats` are those of each layer's weights. What the user asks for comes before what was saved."""
     asked = {option: getattr(request.dense, option) for option in _DEFAULTS} if request.dense else _DEFAULTS

@@ -37,7 +37,7 @@ def from_pretrained(
     It reads ModelOpt, compressed-tensors, gpt-oss, FP8, and whatever we saved. `activations` and `precision`
     default to what a model of ours was saved with, and otherwise to None and "exact". `auto_class` defaults
     to the class that the config names, and other keywords go to its `from_pretrained`. With a
-    `BlockScaledConfig` among them, dense layers are quantized too.
+    `BlockScaledConfig` among them, dense layers are quantized too, and those in block FP8 are converted.
     """
     given = {"activations": activations, "precision": precision}
     overrides = {name: value for name, value in given.items() if value is not _AS_SAVED}

@@ -44,8 +44,8 @@ class Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if self._loader is None or param_name not in self._loader.formats:
             return param.element_size()
-        format = FORMATS[self._loader.formats[param_name]]
-        return format.element.bits / 8 + 1 / format.blocking.size
+        blocking = FORMATS[self._loader.formats[param_name]].blocking
+        return (blocking.bits + blocking.scale.bits / blocking.size) / 8
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         loader, self._loader = self._loader, None

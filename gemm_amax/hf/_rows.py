@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_amax._tensor.tensor import BlockScaledTensor, assemble
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble, scale_bytes
 
 
 class Supply(NamedTuple):
@@ -51,7 +51,7 @@ def by_row(weight: BlockScaledTensor) -> list[Tensor]:
     """Elements, scales and global scales, each as a matrix."""
     whole = weight.global_scale
     whole = torch.ones((), dtype=torch.float32, device=weight.device) if whole is None else whole
-    parts = weight._elements, weight.scales.view(torch.uint8), whole.expand(*weight.shape[:-1], 1)
+    parts = weight._elements, scale_bytes(weight), whole.expand(*weight.shape[:-1], 1)
     return [part.flatten(0, -2) for part in parts]
 
 

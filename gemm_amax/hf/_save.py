@@ -1,4 +1,4 @@
-"""What `save_pretrained` writes: compressed-tensors if every layer has that form, and otherwise our own."""
+"""What `save_pretrained` writes: a usual convention if every layer has that form, and otherwise our own."""
 
 import copy
 import json
@@ -15,10 +15,11 @@ from gemm_amax._checkpoint.compressed import Compressed
 from gemm_amax._checkpoint.conventions import INVERSE_GLOBAL
 from gemm_amax._checkpoint.settings import GLOBAL_SCALES
 from gemm_amax._tensor.tensor import BlockScaledTensor
-from gemm_amax.hf import _compressed_config, _mapping, _options, _rows, _saved_names
+from gemm_amax.hf import _compressed_config, _fp8_config, _mapping, _options, _rows, _saved_names
 from gemm_amax.nn import _dense
 from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._joined import joined_sets
+from gemm_amax_kernels.config.formats import FP8_BLOCK
 
 # transformers skips a `quant_method` that it does not know, and then draws the missing weights at random.
 # With none at all, it raises.
@@ -42,7 +43,13 @@ def prepare(model: Any, given: Mapping[str, Tensor] | None) -> tuple[dict[str, T
     own_keys = [[stem + suffix for suffix in stored.SUFFIXES] for stem in stems]
     with torch.device("cpu"):
         written = _as_compressed_tensors(model, layers, state)
-    if not written or not _agree_where_joined(model, written) or _is_rebuilt_by_transformers(model, written):
+    is_fp8 = any(each.scheme == FP8_BLOCK.name for each in written.values())
+    if (
+        not written
+        or (is_fp8 and not _fp8_config.can_hold(model, layers, written))
+        or not _agree_where_joined(model, written)
+        or _is_rebuilt_by_transformers(model, written, "fp8" if is_fp8 else "compressed-tensors")
+    ):
         _saved_names.keep_rules_for(model, own_keys)
         model.config.quantization_config = dict(OWN_FORMAT)
         return state, metadata
@@ -54,7 +61,9 @@ def prepare(model: Any, given: Mapping[str, Tensor] | None) -> tuple[dict[str, T
     weights = [[f"{name}.{key}" for key in ("weight", *each.tensors)] for name, each in written.items()]
     _saved_names.keep_rules_for(model, weights)
     names, schemes = _saved_names.Names(model), {name: each.scheme for name, each in written.items()}
-    model.config.quantization_config = _compressed_config.describe(model, schemes, names)
+    model.config.quantization_config = (
+        _fp8_config.describe(model, names) if is_fp8 else _compressed_config.describe(model, schemes, names)
+    )
     exact = {
         f"{saved}.{INVERSE_GLOBAL}": each.global_scale
         for name, each in written.items()
@@ -168,10 +177,10 @@ def _agree_where_joined(model: nn.Module, written: Mapping[str, Compressed]) -> 
     return all(len({(each.scheme, each.global_scale) for each in joined}) <= 1 for joined in sets)
 
 
-def _is_rebuilt_by_transformers(model: Any, written: Mapping[str, Compressed]) -> bool:
+def _is_rebuilt_by_transformers(model: Any, written: Mapping[str, Compressed], method: str) -> bool:
     """It ties what the config declares tied. And it swaps some modules, whose weights it draws at random."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     if any(key.removesuffix(".weight") in written for key in (*ties, *ties.values())):
         return True
     swaps = (MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__) for module in model.modules())
-    return any(swap and "compressed-tensors" in swap["quantization_methods"] for swap in swaps)
+    return any(swap and method in swap["quantization_methods"] for swap in swaps)

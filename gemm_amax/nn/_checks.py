@@ -8,6 +8,7 @@ from torch import Tensor
 from api_base import checks
 from gemm_amax._api.quantize import quantize
 from gemm_amax._tensor.tensor import BlockScaledTensor
+from gemm_amax_kernels.config.formats import FP8_BLOCK
 
 
 def largest(name: str, dense: Tensor) -> float:
@@ -24,4 +25,5 @@ def quantize_weight(
     name: str, dense: Tensor, format: str, rounding: str = "rceil", amax: float | None = None
 ) -> BlockScaledTensor:
     """`amax` is that of the weights with which it shares its global scale."""
-    return quantize(dense.detach(), format, rounding=rounding, amax=max(largest(name, dense), amax or 0))
+    amax, rows = max(largest(name, dense), amax or 0), FP8_BLOCK.size if format == FP8_BLOCK.name else 1
+    return quantize(dense.detach(), format, rounding=rounding, amax=amax, rows_per_scale=rows)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gemm_amax._tensor.joining import stack
+from gemm_amax._tensor.joining import interleave, stack
 from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.float8 import Float8Linear
 from gemm_amax.nn._checks import quantize_weight
@@ -14,6 +14,7 @@ from gemm_amax.nn._frozen import FrozenWeights
 from gemm_amax.nn._linear import BlockScaledLinear
 from gemm_amax.nn._model_experts import INTERFACE, ModelExperts, halved, interleaved
 from gemm_amax.nn._origin import Origin
+from gemm_amax_kernels.config.formats import FP8_BLOCK
 
 
 class Mount(NamedTuple):
@@ -38,9 +39,12 @@ class Mount(NamedTuple):
         self, name: str, dense: Tensor, format: str, rounding: str, amax: float | None = None
     ) -> BlockScaledTensor:
         """One expert at a time, which bounds the copies and gives each its own global scale."""
-        if dense.dim() == 2 or dense.is_meta:
-            return quantize_weight(name, self.arrange(dense), format, rounding, amax)
-        return stack([self.quantize(name, expert, format, rounding) for expert in dense.detach()])
+        if dense.dim() > 2 and not dense.is_meta:
+            return stack([self.quantize(name, expert, format, rounding) for expert in dense.detach()])
+        rows = self.arrange(dense)
+        if self.has_halves and format == FP8_BLOCK.name:  # files keep the gate's squares apart from up's
+            return interleave(*(quantize_weight(name, rows[..., half::2, :], format) for half in (0, 1)))
+        return quantize_weight(name, rows, format, rounding, amax)
 
 
 def is_experts(module: nn.Module) -> bool:

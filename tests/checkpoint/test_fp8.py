@@ -95,12 +95,33 @@ def test_modelopts_block_size_from_its_own_file(tmp_path):
     ("block", "scales"),
     [
         ((128, 128), positive(2, 3)),
+        ((128, 128), positive(2, 3).bfloat16()),
         ((128, 128), torch.tensor([[1, 2, 4], [8, 1 + 2**-23, 2]])),
         ((128, 128), torch.tensor([[1, 2, 4], [8, 2.0**-128, 2]])),
+        ((1, 256), positive(N, 2)),
+    ],
+    ids=["any", "bfloat16", "one bit off", "below E8M0", "longer blocks"],
+)
+def test_other_scales_for_128_elements_become_fp8_block(block, scales, tmp_path):
+    """So does a weight beside them that MXFP8 could hold."""
+    configure(tmp_path, {"weight_block_size": block})
+    stored = {"up": scales, "down": torch.ones_like(scales)}
+    tensors = {f"{name}.weight_scale_inv": each for name, each in stored.items()}
+    weights = load_quantized(save(tensors | {f"{name}.weight": FP8.clone() for name in stored}, tmp_path))
+    for name, weight in weights.items():
+        assert weight.format == "fp8_block"
+        quantized.assert_same_bits(weight.data, FP8)
+        assert torch.equal(weight.dequantize(), by_block(FP8, stored[name], block))
+
+
+@pytest.mark.parametrize(
+    ("block", "scales"),
+    [
+        ((128, 64), positive(2, 5)),
         ((128, 112), powers_of_two(2, 3)),
         ((128, 112), powers_of_two(2, 3).to(E8M0)),
     ],
-    ids=["any", "one bit off", "below E8M0", "cut inside 32", "E8M0 cut inside 32"],
+    ids=["cut inside 128", "cut inside 32", "E8M0 cut inside 32"],
 )
 def test_other_block_scales_can_only_be_expanded(block, scales, tmp_path):
     configure(tmp_path, {"weight_block_size": block})
@@ -109,7 +130,7 @@ def test_other_block_scales_can_only_be_expanded(block, scales, tmp_path):
         [source] = find_sources(Checkpoint.from_path(file, stack))
         assert (source.format, source.shape) == (None, (N, K))
         quantized.assert_same_bits(source.read(), by_block(FP8, scales, block))
-    with pytest.raises(ValueError, match=r"up\.weight: MXFP8 cannot hold .*gemm_amax\.hf\.from_pretrained"):
+    with pytest.raises(ValueError, match=r"up\.weight: no format holds .*gemm_amax\.hf\.from_pretrained"):
         load_quantized(file)
 
 

@@ -74,9 +74,7 @@ def test_modelopt_mixed_in_shards_with_a_calibrated_cache(kv_cache, tmp_path):
 def test_modelopts_blocks_that_overhang_the_weight(tmp_path):
     model = tiny("llama", hidden_size=160, head_dim=80, intermediate_size=288)
     expected = foreign.write_modelopt(model, tmp_path, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG")
-    check(tmp_path, model, expected, (None, None))
-    with pytest.raises(ValueError, match=r"proj\.weight: .*7 of 7 .*gemm_amax\.hf\.from_pretrained"):
-        load_quantized(tmp_path)
+    check(tmp_path, model, expected, ("fp8_block", "fp8_block"))
 
 
 @pytest.mark.parametrize(
@@ -116,7 +114,7 @@ def test_modelopts_swizzled_scales_are_refused_though_they_have_the_plain_shape(
         ("llama", None, "MXFP8", ("mxfp8", "mxfp8"), 0),
         ("llama", None, "FP8", ("mxfp8", "mxfp8"), BFLOAT16),
         ("qwen3_moe", "FP8_DYNAMIC", "NVFP4", ("mxfp8", "nvfp4"), BFLOAT16),
-        ("mixtral", "MXFP8", "FP8_BLOCK", ("mxfp8", None), BFLOAT16),
+        ("mixtral", "MXFP8", "FP8_BLOCK", ("mxfp8", "fp8_block"), BFLOAT16),
     ],
 )
 def test_compressed_tensors(model_type, attention, scheme, formats, bound, tmp_path):

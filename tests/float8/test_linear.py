@@ -15,10 +15,11 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
 from gemm_amax import float8
 from gemm_amax.float8 import Float8GemmConfig, Float8Linear, _products
+from tests.support import fp8_block
 from tests.support.calls import ROOT, python
 
 TORCHAO_RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
-RECIPES = (*TORCHAO_RECIPES, "mxfp8")
+RECIPES = (*TORCHAO_RECIPES, "mxfp8", "blockwise")
 BFLOAT16_ROUNDING = 2**-8
 EXACT, FAST = 5e-5, 1e-3  # gemm's two precisions
 
@@ -146,6 +147,35 @@ def test_mxfp8_quantizes_along_each_contracted_dimension(mode, device):
     assert_near(got, expected, FAST if mode == "fast" else EXACT)
 
 
+@pytest.mark.parametrize("emulate", [False, True])
+def test_blockwise_has_squares_for_the_weight_and_rows_for_the_others(emulate, device):
+    def rounded(x, rows=1):
+        elements, scales = fp8_block.quantize(x.detach(), rows)
+        return (elements * scales.repeat_interleave(128, 1)[:, : x.shape[1]]).to(device)
+
+    linear, x, grad = problem(device, leading=(300,), k=392, n=160, bias=False)
+    weight = rounded(linear.weight, 128)
+    expected = [rounded(x) @ weight.T, rounded(grad) @ weight, rounded(grad.T) @ rounded(x.T).T]
+    assert_near(
+        step(convert(linear, "blockwise", emulate=emulate), x, grad), expected, EXACT if emulate else FAST
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"cast_config_input": configured("mxfp8").cast_config_input},
+            "blocks of one length, got 32 and 128",
+        ),
+        ({"round_scales_to_power_of_2": True}, "False for blocks of 128"),
+    ],
+)
+def test_what_blockwise_cannot_do_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        configured("blockwise", **changes)
+
+
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "mxfp8"])
 @pytest.mark.parametrize("fast", ["output", "grad_input", "grad_weight"])
 def test_use_fast_accum_reaches_its_own_product(recipe, fast):
@@ -227,6 +257,8 @@ def test_compiles_as_one_graph(recipe, device):
         ("tensorwise", {"enable_fsdp_float8_all_gather": True}),
         ("rowwise", {"pad_inner_dim": True}),
         ("mxfp8", {}),
+        pytest.param("blockwise", {}, marks=pytest.mark.slow),
+        pytest.param("blockwise", {"emulate": True}, marks=pytest.mark.slow),
         pytest.param("mxfp8", {"emulate": True}, marks=pytest.mark.slow),
     ],
 )
@@ -311,7 +343,7 @@ def test_a_gradient_that_nobody_needs_is_not_computed(recipe, frozen):
     layer.zero_grad()
     layer.weight.requires_grad_(frozen != "weight")
     y = layer(x.requires_grad_(frozen != "input"))
-    with Calls(torch.ops.gemm_amax.gemm if recipe == "mxfp8" else torch.ops.aten.mm) as seen:
+    with Calls(torch.ops.gemm_amax.gemm if recipe not in TORCHAO_RECIPES else torch.ops.aten.mm) as seen:
         y.backward(grad)
     assert len(seen.calls) == 1
     expected[frozen == "weight"] = None

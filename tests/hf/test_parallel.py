@@ -28,19 +28,21 @@ CASES = {
     "llama-dense": TENSORS,
     "llama-expanded": TENSORS,
     "mixtral-stored": EXPERTS,
+    "mixtral-fp8": TENSORS | {"tp_plan": INSIDE_EXPERTS},
+    "llama-fp8": TENSORS,
     "mixtral-dense": TENSORS | {"tp_plan": INSIDE_EXPERTS},
     "gpt_oss-stored": EXPERTS,
     "gpt_oss-dense": EXPERTS | {"ep_implementation": "all_to_all"},
 }
 
-CHECKPOINTED = ("llama-stored", "mixtral-stored", "mixtral-dense", "gpt_oss-stored")
+CHECKPOINTED = ("llama-stored", "llama-fp8", "mixtral-stored", "mixtral-dense", "gpt_oss-stored")
 
 
 def write(case, folder):
     architecture, how = case.split("-")
     dense = tiny(architecture, attention_bias=True, **SIZES)
-    if how == "expanded":
-        write_block_fp8(dense, folder / case)
+    if how in ("expanded", "fp8"):
+        write_block_fp8(dense, folder / case, block=(128, 128) if how == "fp8" else (64, 64))
     else:
         (dense if how == "dense" else quantize_model(dense, "nvfp4")).save_pretrained(folder / case)
 

@@ -18,7 +18,7 @@ from tests.api import test_grouped
 from tests.api.test_activation import BOUND as ACTIVATION_BOUND
 from tests.kernels import test_fused
 from tests.nn import test_experts as test_nn_experts
-from tests.support import few_rows, quantized
+from tests.support import few_rows, fp8_block, quantized
 from tests.support.activations import GPT_OSS, activated
 from tests.support.calls import (
     choosing_experts,
@@ -116,6 +116,18 @@ GROUPED_CASES = [
 ]
 # Tokens, how many experts each chooses, and the formats of the weights and of the activations.
 EXPERTS_CASES = [(1, 3, "nvfp4", None), (37, 2, "mxfp4", "mxfp8"), (70, 2, "mxfp8", None)]
+# The route, its tile, the kind of a, M, and how many rows of b share a scale.
+FP8_BLOCK_CASES = [
+    ("dense fp8_block", 256, "fp8_block", 133, 128),
+    ("dense fp8_block", 64, "fp8_block", 133, 1),
+    ("fused dense fp8_block", 128, "fp8_block", 133, 128),
+    ("grouped dense fp8_block", 256, "fp8_block", 163, 128),
+    ("gemv", (8, 16), torch.bfloat16, 3, 128),
+    ("narrow", 64, "fp8_block", 69, 128),
+    ("narrow in place", 16, torch.bfloat16, 9, 128),
+    ("grouped narrow", 32, "fp8_block", 69, 128),
+    ("wide", 208, torch.bfloat16, 211, 128),
+]
 # M, N, K, the group size, and the types of the input and the weight.
 FP8_CASES = [
     (1, 144, 4130, 16, torch.bfloat16, torch.uint8),  # K is split
@@ -274,6 +286,22 @@ def run_fp8_products():
         check_exact(matmul_fp8(*(tensor.cuda() for tensor in tensors), group).cpu(), *tensors, group)
 
 
+def run_fp8_block():
+    x = quantized.varied(132, 168)
+    for rows, given in ((1, x), (128, x.mT.contiguous().mT)):
+        q = quantize(copy_to(given, "cuda"), "fp8_block", rows_per_scale=rows)
+        assert_identical(q.scales.cpu().double(), fp8_block.quantize(x, rows)[1])
+        assert_identical(q.dequantize().cpu(), q.cpu().dequantize())
+    for route, tile, kind, m, rows_per_scale in FP8_BLOCK_CASES:
+        print(route, tile, kind, flush=True)
+        ends = [3, 3, m - 2] if route.startswith("grouped") else None
+        a = fp8_block.tokens((m, 1190), kind, "cuda")
+        b = fp8_block.operand((3, 136, 1190) if ends else (264, 1190), "cuda", rows_per_scale)
+        options = {"activation": GPT_OSS} if route.startswith("fused") else {"out_dtype": torch.bfloat16}
+        with only_route(route, tile):
+            fp8_block.check_product(a, b, ends, precision="fast", **options)
+
+
 def main():
     check_fast = functools.partial(quantized.check_within, quantized.FAST_BOUND)
     run_operators()
@@ -301,6 +329,7 @@ def main():
         run_grouped_kernels()
         run_fused_kernels()
         run_outliers()
+        run_fp8_block()
         with only_route("wide in chunks"):
             run_gemms([WIDE_CASES[0][0]], "invariant", quantized.check_result)
     run_few_rows()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gemm_amax._api.activation import Activation
 from gemm_amax._tensor.tensor import BlockScaledTensor
-from gemm_amax_kernels.config.formats import FORMATS, K_GRANULE
+from gemm_amax_kernels.config.formats import E8M0, FORMATS, K_GRANULE
 
 Value = TypeVar("Value")  # a tensor, or what stands for one in a plan
 Weights = TypeVar("Weights", contravariant=True)
@@ -50,9 +50,9 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def inner_form(settings: Settings, columns: int, dtype: torch.dtype) -> dict[str, Any]:
-    """The first product quantizes for the second, unless that takes a row's amax or a last block is short."""
+    """The first product quantizes for the second, if the scales are MX's and no last block is short."""
     format = FORMATS.get(settings.activations or "")
-    if format and not format.has_global_scale and columns % K_GRANULE == 0:
+    if format and format.blocking.scale == E8M0 and columns % K_GRANULE == 0:
         return {"out_format": format.name}
     return {"out_dtype": torch.float32 if format else dtype}
 

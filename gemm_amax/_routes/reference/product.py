@@ -11,7 +11,6 @@ from gemm_amax._core.plan import InPyTorch, Plan
 from gemm_amax._core.problem import Amax, Buffers, Epilogue, Extent, GemmProblem, Operand
 from gemm_amax._core.route import REFERENCE, Untimed
 from gemm_amax_kernels.config.arguments import Sizes, Strides
-from gemm_amax_kernels.config.formats import ceil_div
 
 
 def _lines(tensor: torch.Tensor, shape: tuple[int, int, int], strides: Strides) -> torch.Tensor:
@@ -36,7 +35,7 @@ def _values(
     values = formats.widen(elements(operand, strides, rows, sizes, stored), operand.number, torch.float64)
     if blocking is None:
         return values
-    codes = layouts.unblock(blocked, l, rows, ceil_div(k, blocking.size))
+    codes = layouts.unblock(blocked, l, rows, blocking.scale_bytes(k))
     factors = formats.widen(codes, blocking.scale, torch.float64).repeat_interleave(blocking.size, dim=2)
     return values * factors[..., :k]
 

@@ -16,8 +16,10 @@ from gemm_amax_kernels.config.formats import (
     E4M3,
     E5M2,
     E8M0,
+    F32,
     K_GRANULE,
     SMALLEST_E4M3_SCALE,
+    SMALLEST_FLOAT32_SCALE,
     SMALLEST_GLOBAL_SCALE,
     Format,
     Number,
@@ -26,6 +28,7 @@ from gemm_amax_kernels.config.formats import (
 )
 
 _MANTISSA_BITS = 23
+_GPU_NAN = 0x7FFFFFFF
 # torch 2.11 cannot trace the methods of an enum.
 _RULES = {
     (rounding.name, each.name): ScaleRule.of(rounding, each)
@@ -69,6 +72,17 @@ def two_level(
     return codes, (1 / whole) / formats.widen(codes, E4M3, torch.float32)
 
 
+def float32_scales(largest: torch.Tensor, rows_per_scale: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same for scales that put it at e4m3's largest. Rows are counted through all matrices."""
+    if rows_per_scale > 1 and largest.numel():
+        rows = largest.flatten(0, -2)
+        bands = formats.pad(rows, (-len(rows) % rows_per_scale, 0)).unflatten(0, (-1, rows_per_scale))
+        largest = bands.amax(1).repeat_interleave(rows_per_scale, 0)[: len(rows)].view(largest.shape)
+    scales = _divide(largest, E4M3.largest).clamp(min=SMALLEST_FLOAT32_SCALE)
+    bits = scales.view(torch.int32).masked_fill(scales.isnan(), _GPU_NAN)
+    return formats.viewed(bits, torch.uint8), 1 / scales
+
+
 def as_blocks(values: torch.Tensor, size: int) -> torch.Tensor:
     """A float32 copy of shape (..., blocks, size), with zeros to fill the last block."""
     k = values.shape[-1]
@@ -82,12 +96,18 @@ def element_bytes(blocks: torch.Tensor, factors: torch.Tensor, k: int, element: 
 
 
 def quantize(
-    values: torch.Tensor, format: Format, rounding: Rounding, whole: torch.Tensor | None = None
+    values: torch.Tensor,
+    format: Format,
+    rounding: Rounding,
+    whole: torch.Tensor | None = None,
+    rows_per_scale: int = 1,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Element bytes, padded with zeros to a multiple of `K_GRANULE` elements, and scale bytes."""
     blocks = as_blocks(values, format.blocking.size)
     largest = blocks.abs().amax(-1)
-    if whole is None:
+    if format.blocking.scale == F32:
+        codes, factors = float32_scales(largest, rows_per_scale)
+    elif whole is None:
         codes, factors = power_of_two(largest, format.element, rounding)
     else:
         codes, factors = two_level(largest, whole)
@@ -113,7 +133,9 @@ def _plan_quantize(problem: QuantizeProblem, device: Device) -> Plan:
     def run(tensors: Sequence[Any], _: float) -> None:
         values, amax, elements, blocked, whole = tensors
         whole = whole.copy_(global_scale(amax).view_as(whole)) if problem.format.has_global_scale else None
-        stored, codes = quantize(values[..., :k], problem.format, problem.rounding, whole)
+        stored, codes = quantize(
+            values[..., :k], problem.format, problem.rounding, whole, problem.rows_per_scale
+        )
         elements.copy_(stored)
         blocked.copy_(layouts.block(codes.reshape(1, rows, codes.shape[-1])))
 
@@ -122,7 +144,7 @@ def _plan_quantize(problem: QuantizeProblem, device: Device) -> Plan:
 
 def _plan_dequantize(problem: DequantizeProblem, device: Device) -> Plan:
     rows, k = problem.sizes
-    blocks = k // problem.format.blocking.size
+    blocks = problem.format.blocking.scale_bytes(k)
 
     def run(tensors: Sequence[Any], _: float) -> None:
         elements, blocked, whole, values = tensors

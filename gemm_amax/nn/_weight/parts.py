@@ -11,7 +11,7 @@ from api_base import gate
 from api_base.tensors import ALIGNMENT
 from gemm_amax._api.arguments import as_global_scale
 from gemm_amax._core import formats
-from gemm_amax._tensor.tensor import BlockScaledTensor, assemble, plain
+from gemm_amax._tensor.tensor import BlockScaledTensor, assemble, plain, scale_bytes
 from gemm_amax_kernels.config.formats import FORMATS, ceil_div
 
 Parts = tuple[Tensor, Tensor, Tensor | None]
@@ -68,7 +68,7 @@ def resized(q: BlockScaledTensor, shape: Sequence[int]) -> BlockScaledTensor:
     elements = to(q._elements, *rows, ceil_div(k, per_item))
     if k % per_item:
         elements[..., -1] &= 0x0F  # the high half of the last byte lies beyond K
-    codes, whole = to(q.scales.view(torch.uint8), *rows, ceil_div(k, format.blocking.size)), q.global_scale
+    codes, whole = to(scale_bytes(q), *rows, format.blocking.scale_bytes(k)), q.global_scale
     if whole is not None:
         sizes = (new if own == old else 1 for own, old, new in zip(whole.shape, q.shape, rows, strict=False))
         whole = to(whole, *sizes, 1) if whole.dim() else whole.clone()
@@ -102,7 +102,7 @@ def overwrite(own: BlockScaledTensor, new: BlockScaledTensor) -> None:
 
 def rows_as_bytes(q: BlockScaledTensor) -> Tensor:
     """Each row's elements and plain scales, and its global scale if the rows have their own."""
-    pieces, whole = [q._elements, q.scales.view(torch.uint8)], q.global_scale
+    pieces, whole = [q._elements, scale_bytes(q)], q.global_scale
     if whole is not None and whole.dim():
         pieces.append(whole.expand(*q.shape[:-1], 1).contiguous().view(torch.uint8))
     return torch.cat(pieces, -1)
@@ -111,7 +111,7 @@ def rows_as_bytes(q: BlockScaledTensor) -> Tensor:
 def from_bytes(rows: Tensor, like: BlockScaledTensor) -> BlockScaledTensor:
     """The reverse, for any number of rows. Bytes that follow a row's are ignored."""
     start, whole = like._elements.shape[-1], like.global_scale
-    end = start + ceil_div(like._k, FORMATS[like.format].blocking.size)
+    end = start + FORMATS[like.format].blocking.scale_bytes(like._k)
     if whole is not None:
         whole = rows[..., end : end + 4].contiguous().view(torch.float32) if whole.dim() else whole.clone()
     elements = rows[..., :start].clone(memory_format=torch.contiguous_format)

@@ -94,11 +94,11 @@ class Pipeline(NamedTuple):
         return self.full(state) + self.stages * BARRIER_BYTES
 
     def wait_full(self, state: Any) -> None:
-        wait(self.full(state), self._phase(state))
+        wait(self.full(state), self.phase(state))
 
     def wait_empty(self, state: Any) -> None:
         # This waits for the previous phase. A new barrier counts "phase -1" as over, so the first is free.
-        wait(self.empty(state), self._phase(state) ^ 1)
+        wait(self.empty(state), self.phase(state) ^ 1)
 
     def release(self, state: Any, ctas: int = 1, when: Any = True) -> None:
         """Once for the warp."""
@@ -112,5 +112,5 @@ class Pipeline(NamedTuple):
         lane = cute.arch.lane_idx()
         arrive_in_cta(self.empty(state), lane & (ctas - 1), when=(lane < ctas) & when)
 
-    def _phase(self, state: Any) -> Uint32:
+    def phase(self, state: Any) -> Uint32:
         return (Uint32(state) // self.stages) & 1

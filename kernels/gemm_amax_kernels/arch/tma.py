@@ -19,7 +19,7 @@ from cutlass.experimental.cuda.tensor_map import (
 from gemm_amax_kernels.arch import ptx
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.config.arguments import Sizes, Strides
-from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, Blocking, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, Blocking, ceil_div
 
 # A box has at most 256 elements to a side, so long runs of bytes need the widest element.
 RUN_UNIT = 8
@@ -65,20 +65,20 @@ def describe_padded_fp4(address: Int64, extents: tuple, strides: Strides, box_li
 
 
 def describe_scales(
-    address: Int64, blocking: Blocking, rows: Int32, sizes: Sizes, box_bytes: Any
+    address: Int64, blocking: Blocking, rows: Int32, sizes: Sizes, box_bytes: Any, box_lines: int = 1
 ) -> TensorMap:
     """The atoms of 128 rows follow each other along K, and make one long line. A box is a run of it.
 
     Coordinates are (`RUN_UNIT` bytes, line, batch).
     """
-    line = Int64(ceil_div(sizes.k, blocking.size * ATOM_BLOCKS)) * ATOM_BYTES
+    line = Int64(ceil_div(sizes.k, blocking.atom_k)) * ATOM_BYTES
     lines = Int64(ceil_div(rows, ATOM_ROWS))
     return create_tensor_map_tiled(
         address,
         Uint64,
         global_dims=[line // RUN_UNIT, lines, Int64(sizes.l)],
         global_strides=[line // CHUNK_BYTES, line * lines // CHUNK_BYTES],
-        box_dims=[box_bytes // RUN_UNIT, 1, 1],
+        box_dims=[box_bytes // RUN_UNIT, box_lines, 1],
         l2_promotion=TensorMapL2Promotion.l2_128b,
     )
 

@@ -61,8 +61,12 @@ def add(number: Number, acc: cute.Tensor, eight: int, rows: list[list[Uint32]], 
         acc[index] = total
 
 
-def multiply_registers(number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32) -> None:
+def multiply_registers(
+    number: Number, acc: cute.Tensor, rows: list[list[Uint32]], b: Int32, accumulate: bool = True
+) -> None:
     """`wgmma.multiply_registers`, but done on return."""
+    if not accumulate:
+        acc.fill(0.0)
     for eight in range(cute.size(acc) // SUMS):
         add(number, acc, eight, rows, _read_line(b, eight))
 

@@ -62,12 +62,19 @@ def _moved(descriptors: cute.Tensor, chunks: Int32) -> cute.Tensor:
     return cute.make_tensor(descriptors.iterator, anywhere)[None, None, None, chunks]
 
 
-def multiply_shared(number: Number, acc: cute.Tensor, a: Int32, b: Int32, accumulate: Any) -> None:
-    """Start acc (+)= a·bᵀ over one line of K, as one group."""
+def multiply_shared(
+    number: Number, acc: cute.Tensor, a: Int32, b: Int32, accumulate: Any, chunks_on: tuple | None = None
+) -> None:
+    """Start acc (+)= a·bᵀ over one line of K, as one group.
+
+    Tiles that lie `chunks_on` from fixed addresses take fewer instructions to describe than new ones.
+    """
     n = 2 * cute.size(acc)
     mma = _mma(number, n)
     a_descriptors = mma.make_fragment_A(mma.get_slice(0).partition_A(_tile(number, a, ROWS)))
     b_descriptors = _b_descriptors(mma, number, b, n)
+    if chunks_on is not None:
+        a_descriptors, b_descriptors = map(_moved, (a_descriptors, b_descriptors), chunks_on)
     warpgroup.fence()
     for k_block in range(K_BLOCKS_PER_LINE):
         mma.set(warpgroup.Field.ACCUMULATE, accumulate if k_block == 0 else True)
@@ -87,7 +94,6 @@ def multiply_registers(
     """The same with `a` in registers: the thread's upper and lower row, as words.
 
     Word j of lane i is the row's word 4j + i % 4. An MMA takes up to `at_once` columns.
-    A tile that lies `chunks_on` from a fixed `b` takes fewer instructions to describe than a new address.
     """
     n, parts = 2 * cute.size(acc), []
     for first in range(0, n, at_once):

@@ -3,52 +3,88 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gemm_amax_kernels.config.formats import BF16, TERM_BYTES, Number
+from gemm_amax_kernels.config.formats import (
+    ATOM_BYTES,
+    ATOM_ROWS,
+    BF16,
+    FP8_BLOCK,
+    TERM_BYTES,
+    Number,
+    ceil_div,
+)
 from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
 from gemm_amax_kernels.config.schedulers import Scheduler
 
 SHARED_MEMORY_BYTES = 227 * 1024
 BF16_BYTES = 2
+_SWIZZLE_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class DenseConfig(GemmConfig):
-    """Shared memory holds, in order: the operand stages, C's staging, the columns' terms, the barriers.
+    """Shared memory holds, in order: the operand stages, C's staging, their scales, the terms, the barriers.
 
     A fused epilogue learns C's type at run time. With it, four stages fit only if a warp's last line of sums
-    has no padding, and the barriers no room to spare.
+    has no padding, and the barriers no room to spare. Operands that `have_scales` are stored "fp8_block".
     """
 
     output: Number | None
     tile_n: int
     operand: Number = BF16
+    have_scales: bool = False
     scheduler: Scheduler = field(default=Scheduler.STATIC, kw_only=True)
 
     mainloop: ClassVar[str] = "dense"
     tile_m: ClassVar[int] = 128
     cta_rows: ClassVar[int] = tile_m
+    ctas_per_mma: ClassVar[int] = 1
     k_bytes: ClassVar[int] = 128  # of a row in one stage: a swizzled line
     consumer_warps: ClassVar[int] = 8
+    note_readers: ClassVar[int] = consumer_warps
     warp_rows: ClassVar[int] = 16
     warp_lines: ClassVar[int] = 8  # of sums at a time, in a fused epilogue
 
     @property
     def options(self) -> str:
-        return f"{self.operand.name}_{self.tile_m}x{self.tile_n}" + (
-            f"_{self.output.name}" if self.output else ""
-        )
+        operands = FP8_BLOCK.name if self.have_scales else self.operand.name
+        return f"{operands}_{self.tile_m}x{self.tile_n}" + (f"_{self.output.name}" if self.output else "")
+
+    @property
+    def box_buffers(self) -> int:
+        """Of a warp. One makes room for a fourth stage, which gains 5% on an H200.
+
+        A grouped kernel's lines of sums leave none, so it holds a whole tile for TMA to store at leisure.
+        """
+        if not self.have_scales or self.tile_n < 256:
+            return 2
+        return 4 if self.is_grouped else 1
 
     @property
     def staging_bytes_per_warp(self) -> int:
-        """Lines of sums, or two boxes of C."""
-        if self.is_fused:
-            return (self.warp_lines - 1) * SUMS_PITCH + 4 * TILE_WEIGHTS
-        return 2 * self.warp_rows * 128
+        """Lines of sums, or boxes of C. A grouped kernel has either."""
+        lines = (self.warp_lines - 1) * SUMS_PITCH + 4 * TILE_WEIGHTS
+        boxes = self.box_buffers * self.warp_rows * 128
+        if self.is_grouped:
+            return max(lines + -lines % _SWIZZLE_BYTES, boxes)
+        return lines if self.is_fused else boxes
+
+    @property
+    def a_atoms(self) -> int:
+        """Of scales, in a stage. A group's tile starts at any row."""
+        return self.have_scales * (1 + self.is_grouped)
+
+    @property
+    def b_atoms(self) -> int:
+        return self.have_scales * ceil_div(self.tile_n, ATOM_ROWS)
+
+    @property
+    def scale_bytes(self) -> int:
+        return (self.a_atoms + self.b_atoms) * ATOM_BYTES
 
     @property
     def barrier_bytes(self) -> int:
-        return 64 if self.is_fused else 256
+        return 512 if self.have_scales else 64 if self.is_fused else 256
 
     @property
     def tile_k(self) -> int:
@@ -67,15 +103,19 @@ class DenseConfig(GemmConfig):
         reserved = (
             self.consumer_warps * self.staging_bytes_per_warp + self.tile_n * TERM_BYTES + self.barrier_bytes
         )
-        return (SHARED_MEMORY_BYTES - reserved) // self.stage_bytes
+        return (SHARED_MEMORY_BYTES - reserved) // (self.stage_bytes + self.scale_bytes)
 
     @property
     def staging_offset(self) -> int:
         return self.stages * self.stage_bytes
 
     @property
-    def terms_offset(self) -> int:
+    def scale_offset(self) -> int:
         return self.staging_offset + self.consumer_warps * self.staging_bytes_per_warp
+
+    @property
+    def terms_offset(self) -> int:
+        return self.scale_offset + self.stages * self.scale_bytes
 
     @property
     def barrier_offset(self) -> int:

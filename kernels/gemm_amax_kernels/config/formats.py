@@ -44,13 +44,23 @@ class Blocking(NamedTuple):
     scale: Number
     size: int
 
+    def scale_bytes(self, k: int) -> int:
+        """Of a row. The layouts of scales move bytes, so to them a float32 is four blocks' worth."""
+        return ceil_div(k, self.size) * (self.scale.bits // 8)
+
+    @property
+    def atom_k(self) -> int:
+        """The elements of a row whose scales are in one atom."""
+        return self.size * ATOM_BLOCKS * 8 // self.scale.bits
+
 
 MXFP8 = Blocking("mxfp8", 8, E8M0, 32)
 MXFP4 = Blocking("mxfp4", 4, E8M0, 32)
 MXFP4_16 = Blocking("mxfp4_16", 4, E8M0, 16)
 NVFP4 = Blocking("nvfp4", 4, E4M3, 16)
+FP8_BLOCK = Blocking("fp8_block", 8, F32, 128)
 
-BLOCKINGS = (MXFP8, MXFP4, MXFP4_16, NVFP4)
+BLOCKINGS = (MXFP8, MXFP4, MXFP4_16, NVFP4)  # the operator's, which Blackwell's tensor cores know
 
 
 class Format(NamedTuple):
@@ -69,6 +79,7 @@ FORMATS = {
         Format("mxfp8_e5m2", E5M2, MXFP8),
         Format("mxfp4", E2M1, MXFP4),
         Format("nvfp4", E2M1, NVFP4, has_global_scale=True),
+        Format("fp8_block", E4M3, FP8_BLOCK),
     )
 }
 
@@ -108,6 +119,7 @@ class Rounding(enum.Enum):
 # NVFP4's scales are kept at least this large, so that the inverse of their product is finite.
 SMALLEST_E4M3_SCALE = 2.0**-6
 SMALLEST_GLOBAL_SCALE = 2.0**-120
+SMALLEST_FLOAT32_SCALE = 2.0**-126  # likewise
 
 # Folded into e4m3, fp4 elements start this many powers of two up: 6 × 2^6 is still below 448.
 FP4_HEADROOM = 6
@@ -119,6 +131,7 @@ K_GRANULE = 32
 TERM_BYTES = 8
 
 # Scales are stored in atoms of 128 rows × 4 blocks, as bytes [row % 32][row // 32][block].
+# A float32 scale takes the place of all four.
 ATOM_ROWS = 128
 ATOM_BLOCKS = 4
 ATOM_BYTES = ATOM_ROWS * ATOM_BLOCKS

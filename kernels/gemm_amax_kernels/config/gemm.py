@@ -24,6 +24,7 @@ COMBINATIONS = {
     ("wide", Scheduler.GROUPED, Epilogue.FUSED): "grouped_wide",
     ("dense", Scheduler.STATIC, Epilogue.PLAIN): "dense",
     ("dense", Scheduler.STATIC, Epilogue.FUSED): "fused_dense",
+    ("dense", Scheduler.STATIC_GROUPED, Epilogue.FUSED): "grouped_dense",
     ("tcgen05", Scheduler.STATIC, Epilogue.PLAIN): "tcgen05",
     ("tcgen05", Scheduler.SPLIT_K, Epilogue.PLAIN): "swapped_tcgen05",
     ("tcgen05", Scheduler.STATIC_GROUPED, Epilogue.FUSED): "grouped_tcgen05",

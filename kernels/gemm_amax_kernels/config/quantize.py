@@ -14,6 +14,7 @@ class QuantizeInput(NamedTuple):
     k: int
     rows_per_batch: int
     strides: Strides
+    rows_per_scale: int = 1  # or an atom's, if the scales are float32
 
 
 @dataclass(frozen=True)

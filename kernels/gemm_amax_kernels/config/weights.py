@@ -12,6 +12,7 @@ from gemm_amax_kernels.config.formats import (
     E5M2,
     F16,
     FP4_HEADROOM,
+    FP8_BLOCK,
     Blocking,
     Number,
     WeightByte,
@@ -27,6 +28,7 @@ class Weights(Protocol):
     """What the host needs of a format to plan shared memory. `formats.table` has its device code."""
 
     gathers_scales: ClassVar[bool]  # with a warp, because TMA cannot copy them
+    is_promoted: ClassVar[bool] = False  # Its scales multiply each k-tile's sums, and not its elements.
 
     @property
     def name(self) -> str: ...
@@ -119,6 +121,20 @@ class ScaledWeights(Weights):
     @property
     def scale_bytes(self) -> int:
         return TILE_K // self.blocking.size // ATOM_BLOCKS * ATOM_BYTES
+
+
+@dataclass(frozen=True)
+class Fp8BlockWeights(ScaledWeights):
+    """An element times a float32 scale fits no 16-bit type."""
+
+    blocking: Blocking = FP8_BLOCK
+    element: Number = E4M3
+
+    is_promoted: ClassVar[bool] = True
+    scale_bytes: ClassVar[int] = ATOM_BYTES
+
+    def has_outliers(self, operand: Number) -> bool:
+        return False
 
 
 @dataclass(frozen=True)

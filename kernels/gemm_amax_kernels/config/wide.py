@@ -3,15 +3,16 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from gemm_amax_kernels.config.formats import ATOM_BYTES, BF16, E4M3, TERM_BYTES, Number, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_BYTES, BF16, E4M3, F16, TERM_BYTES, Number, ceil_div
 from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
 from gemm_amax_kernels.config.schedulers import Scheduler
-from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, TILE_K, ScaledWeights
+from gemm_amax_kernels.config.weights import FOLD_TABLE_BYTES, TILE_K, Fp8BlockWeights, ScaledWeights
 
 TILE_TOKENS = (128, 160, 208, 256)  # each about a quarter more than the last
 # One more for the commonest product. On an H200 it gains 6% where it is chosen.
 BF16_TILE_TOKENS = (128, 160, 192, 208, 256)
+FRACTIONS_TILE_TOKENS = {BF16: (128, 208, 256), F16: (208,)}
 CHUNKED_TILE_TOKENS = 160  # the most with two sets of accumulators
 GROUPED_TILE_TOKENS = 288  # a little over 256, so that groups of about a power of two end in no sliver
 PAIR = 2  # the CTAs of a cluster. They have the same tokens, and neighbouring weights.
@@ -35,6 +36,7 @@ class WideConfig(GemmConfig):
     tile_tokens: int
     operand: Number = BF16
     chunked: bool = False  # whether it adds up chunks of K as the narrow kernel adds its splits
+    has_fractions: bool = False  # whether each four scale bytes are really a float32: see `formats.fp8_block`
     scheduler: Scheduler = field(default=Scheduler.STREAM_K, kw_only=True)
 
     mainloop: ClassVar[str] = "wide"
@@ -44,7 +46,8 @@ class WideConfig(GemmConfig):
 
     @property
     def options(self) -> str:
-        return f"{self.weights.name}_{self.operand.name}_{self.tile_tokens}" + "_chunked" * self.chunked
+        weights = Fp8BlockWeights() if self.has_fractions else self.weights
+        return f"{weights.name}_{self.operand.name}_{self.tile_tokens}" + "_chunked" * self.chunked
 
     @property
     def cluster(self) -> int:
@@ -69,6 +72,8 @@ class WideConfig(GemmConfig):
         """Of a grouped tile's MMAs. With as many as the fast loop has, the exact one would spill."""
         if self.weights.has_outliers(self.operand):  # which make each loop long
             return 96, 192, 288
+        if self.has_fractions:
+            return 96, 144, 192, 256, 288
         between = (208, 240, 272) if self.is_fast else ()
         return tuple(sorted((96, 144, 192, 224, 256, 288, *between)))
 
@@ -82,7 +87,7 @@ class WideConfig(GemmConfig):
 
         On an H200 that gains 8% with 160 tokens, and nothing from 208 on, where the MMAs hide the decoding.
         """
-        return not self.is_fast and self.tile_tokens < 208
+        return not (self.is_fast or self.has_fractions) and self.tile_tokens < 208
 
     @property
     def gain(self) -> int:

@@ -44,7 +44,7 @@ def of_halves(words: Sequence[Uint32], number: Number) -> list[Float32]:
     return convert.widen([level[0] & 0x7FFF7FFF], number)
 
 
-def _of_warp(largest: Float32) -> Int32:
+def of_warp(largest: Float32) -> Int32:
     return ptx.fetch([Int32], "redux.sync.max.s32 $0, $1, 0xffffffff;", largest.bitcast(Int32) & _MAGNITUDE)[
         0
     ]
@@ -53,13 +53,13 @@ def _of_warp(largest: Float32) -> Int32:
 def publish_prepared(largest: Float32, amax: Int64) -> None:
     """Merge a whole warp's values into an amax that `prepare` has seen."""
     wanted = (cute.arch.lane_idx() == 0) & (amax != 0)
-    ptx.emit("red.global.max.s32 [$0], $1;", amax, _of_warp(largest), when=wanted)
+    ptx.emit("red.global.max.s32 [$0], $1;", amax, of_warp(largest), when=wanted)
 
 
 @cute.jit
 def publish(largest: Float32, amax: Int64) -> None:
     """Merge a whole warp's values into any amax."""
-    bits = _of_warp(largest)
+    bits = of_warp(largest)
     if (cute.arch.lane_idx() == 0) & (amax != 0):
         (old,) = ptx.fetch([Int32], "atom.global.max.s32 $0, [$1], $2;", amax, bits)
         # A NaN with its sign set reads as a negative integer, and has just lost. Put one back.

@@ -6,20 +6,24 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Affine, Sizes, Target
+from gemm_amax_kernels.config.arguments import Affine, Bytes, Sizes, Strides, Target
 from gemm_amax_kernels.config.dense import DenseConfig
+from gemm_amax_kernels.config.formats import BF16, ceil_div
 from gemm_amax_kernels.epilogue import affine, amax
 from gemm_amax_kernels.epilogue.staging import Boxes
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
 def boxes(config: DenseConfig) -> Boxes:
-    assert config.output
-    return Boxes(config.output, config.warp_rows, config.tile_n)
+    """Of the fused epilogues, only the grouped one has boxes, for a bfloat16 C."""
+    return Boxes(config.output or BF16, config.warp_rows, config.tile_n, buffers=config.box_buffers)
 
 
 def describe(config: DenseConfig, target: Target, sizes: Sizes) -> TensorMap | None:
-    """A fused epilogue's threads store C themselves."""
+    """A fused epilogue's threads store C themselves, also in groups if its lines are not whole chunks."""
+    if config.is_grouped:
+        line = Bytes(ceil_div(target.strides.line, memory.CHUNK_BYTES) * memory.CHUNK_BYTES)
+        return boxes(config).describe(target.c, sizes._replace(l=1), Strides(line, line))
     return None if config.is_fused else boxes(config).describe(target.c, sizes, target.strides)
 
 
@@ -30,10 +34,11 @@ def fetch_factors(
 
     Only a folded B has scales for its rows.
     """
-    column = tile.n + cute.arch.thread_idx()[0]
+    column = tile.column + cute.arch.thread_idx()[0]
+    column = cutlass.max(column, 0) if config.is_grouped else column
     scale, bias = affine.fetch_terms(terms, column, sizes.n, tile.batch)
     row = tile.m + warp * config.warp_rows + wgmma.first_of_thread()[0]
-    if config.operand.bits == 8:
+    if config.operand.bits == 8 and not config.have_scales:
         scale *= affine.fetch_row_scale(b_row_scales, column, sizes.n, tile.batch)
     rows = [affine.fetch_row_scale(terms.a_rows, each, sizes.m, tile.batch) for each in (row, row + 8)]
     return [scale, bias, *rows]
@@ -60,8 +65,8 @@ def store_tile(
     largest: Float32,
 ) -> Float32:
     """Store this warp's rows, and return `largest` with them included."""
-    part = tile._replace(m=tile.m + warp * config.warp_rows)
-    rows_left, columns_left = sizes.m - part.m, sizes.n - part.n
+    part = tile._replace(m=tile.m + warp * config.warp_rows, n=tile.column)
+    rows_left, columns_left = part.m_end - part.m, sizes.n - part.n
     if (rows_left < config.warp_rows) | (columns_left < config.tile_n):
         _clear_outside(acc, rows_left, columns_left)
     buffers = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp

@@ -5,22 +5,23 @@ It computes C and not Cᵀ, so a warp has whole lines, and finishes them without
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, wgmma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
+from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Finish, Sizes
 from gemm_amax_kernels.config.dense import DenseConfig
-from gemm_amax_kernels.config.formats import F32
+from gemm_amax_kernels.config.formats import BF16, F32
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
 from gemm_amax_kernels.epilogue import activation as activations
-from gemm_amax_kernels.epilogue import amax, cases, lines, output, runs
+from gemm_amax_kernels.epilogue import amax, cases, dense, lines, output, runs, staging
 from gemm_amax_kernels.epilogue.lines import Lines
 from gemm_amax_kernels.epilogue.output import Spot
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _CHUNKS = LINE_BYTES // CHUNK_BYTES
-_QUARTERS = 4  # of a warp's part of the tile: its upper and lower rows, in the left and the right half
+_PLAIN = cases.COMMON.index(cases.Case("", False, BF16))
 
 
 @cute.jit
@@ -28,19 +29,39 @@ def store_tile(
     config: Constexpr[DenseConfig],
     acc: cute.Tensor,
     finish: Finish,
+    c_map: TensorMap | None,
     sizes: Sizes,
     tile: WorkTile,
     warp: Int32,
     largest: Float32,
 ) -> Float32:
     """Store this warp's rows, and return `largest` with them included."""
-    for index in cutlass.range_constexpr(len(cases.OF_ONE_MATRIX) + 1):
-        case = (*cases.OF_ONE_MATRIX, cases.ANY)[index]
-        if cases.find(finish, cases.OF_ONE_MATRIX) == case:
+    among = cutlass.const_expr(_cases(config))
+    found = cases.find(finish, among)
+    if cutlass.const_expr(config.is_grouped):
+        if _fits_boxes(config, finish, tile, warp):
+            largest, found = dense.store_tile(config, acc, c_map, sizes, tile, warp, largest), Int32(-1)
+        else:
+            staging.drain()
+    for index in cutlass.range_constexpr(len(among) + 1):
+        case = (*among, cases.ANY)[index]
+        if found == case:
             finishing = finish_blocks if cases.has_scales(case) else finish_rows
             top = finishing(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
             largest = amax.of([largest, top])
     return largest
+
+
+def _cases(config: DenseConfig) -> tuple[int, ...]:
+    """An MXFP8 C is common only from MX operands."""
+    return tuple(each for each in cases.OF_ONE_MATRIX if not (config.have_scales and cases.has_scales(each)))
+
+
+def _fits_boxes(config: DenseConfig, finish: Finish, tile: WorkTile, warp: Int32) -> Boolean:
+    """Whether the warp's part is a plain bfloat16 C, of which TMA would store no row of the next group."""
+    is_whole = (tile.m + (warp + 1) * config.warp_rows <= tile.m_end) & (tile.column >= 0)
+    is_aligned = finish.target.strides.line & (CHUNK_BYTES - 1) == 0
+    return (cases.find(finish, (_PLAIN,)) == _PLAIN) & is_whole & is_aligned
 
 
 def finish_blocks(
@@ -102,14 +123,17 @@ def finish_rows(
     """Returns the largest magnitude that the thread stored."""
     buffer = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
     whole, largest = output.global_scale(finish.target), Float32(0)
-    for quarter in cutlass.range(_QUARTERS, unroll=1 if case == cases.ANY else _QUARTERS):
+    quarters = cutlass.const_expr(2 * config.tile_n // TILE_WEIGHTS)  # upper and lower rows, left and right
+    for quarter in cutlass.range(quarters, unroll=1 if case == cases.ANY else quarters):
         cute.arch.sync_warp()  # with the readers of the lines before
-        for candidate in cutlass.range_constexpr(_QUARTERS):
+        for candidate in cutlass.range_constexpr(quarters):
             if quarter == candidate:
                 leave_lines(acc, buffer, candidate)
         cute.arch.sync_warp()
         row = tile.m + warp * config.warp_rows + (quarter & 1) * config.warp_lines
-        batch = Lines(buffer, tile.n + (quarter >> 1) * TILE_WEIGHTS, row, sizes.m, Int32(1), Int32(4))
+        batch = Lines(
+            buffer, tile.column + (quarter >> 1) * TILE_WEIGHTS, row, tile.m_end, Int32(1), Int32(4)
+        )
         largest = amax.of([largest, lines.store(config.warp_lines, batch, Int32(0), finish, whole, sizes)])
     return largest
 

@@ -1,6 +1,6 @@
 """The way of C from registers to global memory: through shared memory, a box at a time.
 
-Each warp stores its own rows from its own two buffers, so the warps of an epilogue never wait for
+Each warp stores its own rows from its own buffers, so the warps of an epilogue never wait for
 each other. Lane 0 talks to TMA, because a bulk group belongs to the thread that committed it.
 """
 
@@ -21,6 +21,7 @@ class Boxes(NamedTuple):
     rows: int
     tile_n: int
     longest_line: int = memory.LINE_BYTES
+    buffers: int = 2  # a power of two
 
     @property
     def line_bytes(self) -> int:
@@ -40,9 +41,9 @@ class Boxes(NamedTuple):
 
     def claim(self, buffers: Int32, box: Any) -> Int32:
         """The buffer for a tile's `box`-th store, once TMA has read what it last held."""
-        cute.arch.cp_async_bulk_wait_group(min(self.per_tile, 2) - 1, read=True)
+        cute.arch.cp_async_bulk_wait_group(min(self.per_tile, self.buffers) - 1, read=True)
         cute.arch.sync_warp()
-        return buffers + (box & 1) * self.rows * self.line_bytes
+        return buffers + (box & self.buffers - 1) * self.rows * self.line_bytes
 
     def write(self, buffer: Int32, row: Int32, byte: Any, words: list[Uint32], size: int) -> None:
         memory.store("shared", buffer + memory.swizzled(row, byte, self.line_bytes), words, size)

@@ -39,20 +39,20 @@ _HALF_PAIRS = LANE_K // 4
 _Offsets = list[tuple[Int32, ...]]  # in the upper row, and in the lower unless that is eight on
 
 
-class _LaneRow(NamedTuple):
+class LaneRow(NamedTuple):
     """A lane's 32 elements as they are stored, and the bytes of their one or two scales."""
 
     words: list[Uint32]
     codes: Uint32
 
 
-def _words(rows: list[_LaneRow], halves: tuple[int, ...]) -> list[list[Uint32]]:
+def words_of(rows: list[LaneRow], halves: tuple[int, ...]) -> list[list[Uint32]]:
     count = len(rows[0].words) // 2
     return [row.words[halves[0] * count : (halves[-1] + 1) * count] for row in rows]
 
 
 @dataclass(frozen=True)
-class BlockScaled(WeightFormat[_Offsets, list[_LaneRow]]):
+class BlockScaled(WeightFormat[_Offsets, list[LaneRow]]):
     weights: ScaledWeights
 
     decoding_ctas_per_sm: ClassVar[int] = 4
@@ -61,6 +61,10 @@ class BlockScaled(WeightFormat[_Offsets, list[_LaneRow]]):
     @property
     def _lane_blocks(self) -> int:
         return LANE_K // self.weights.blocking.size
+
+    @property
+    def _lane_scale_bytes(self) -> int:
+        return self.weights.blocking.scale_bytes(LANE_K)
 
     def tensor_maps(self, b: Matrix, sizes: Sizes, is_streamed: bool) -> tuple[TensorMap, TensorMap]:
         weights = self.weights
@@ -96,7 +100,7 @@ class BlockScaled(WeightFormat[_Offsets, list[_LaneRow]]):
         of_scales = memory.scale_offset(row, (lane & 3) * self._lane_blocks)
         return tuple(cute.arch.shuffle_sync(offset, lane) for offset in (of_elements, of_scales))
 
-    def read(self, elements: Int32, scales: Int32, k_left: Int32, offsets: _Offsets) -> list[_LaneRow]:
+    def read(self, elements: Int32, scales: Int32, k_left: Int32, offsets: _Offsets) -> list[LaneRow]:
         # Past K the elements are zeros, but their scales are padding and may be NaN.
         is_inside, rows = (cute.arch.lane_idx() & 3) * LANE_K < k_left, []
         for (of_elements, of_scales), later in zip(offsets * 2, (0, 8 * (len(offsets) == 1)), strict=False):
@@ -105,17 +109,19 @@ class BlockScaled(WeightFormat[_Offsets, list[_LaneRow]]):
                 address = elements + (of_elements ^ byte) + later * self.weights.line_bytes
                 words += memory.load("shared", address, CHUNK_BYTES)
             address = scales + of_scales + memory.scale_offset(later, 0)
-            rows.append(_LaneRow(words, *memory.load("shared", address, self._lane_blocks, when=is_inside)))
+            rows.append(
+                LaneRow(words, *memory.load("shared", address, self._lane_scale_bytes, when=is_inside))
+            )
         return rows
 
     def locate(self, b: Matrix, sizes: Sizes, row: Int32, batch: Int32) -> tuple[Int64, Int64]:
         k, size = (cute.arch.lane_idx() & 3) * LANE_K, self.weights.blocking.size
         elements = memory.line_address(b.elements, b.layout.strides, row, batch)
-        blocks = Int32(Uint32(sizes.k + size - 1) // size)
+        blocks = Int32(Uint32(sizes.k + size - 1) // size) * self.weights.blocking.scale_bytes(size)
         scales = memory.scale_address(b.scales, sizes.n, blocks, row, k >> size.bit_length() - 1, batch)
         return elements + Int64(k * self.weights.bits >> 3), scales
 
-    def fetch(self, row: tuple[Int64, Int64], k_tile: Int32, exists: Boolean) -> _LaneRow:
+    def fetch(self, row: tuple[Int64, Int64], k_tile: Int32, exists: Boolean) -> LaneRow:
         """The elements are read once, so they must not push the tokens out of L1."""
         steps, words = (self.weights.line_bytes, self.weights.scale_bytes), []
         elements, scales = (
@@ -123,23 +129,23 @@ class BlockScaled(WeightFormat[_Offsets, list[_LaneRow]]):
         )
         for byte in range(0, self.weights.line_bytes // 4, CHUNK_BYTES):
             words += memory.load("global.L1::evict_first.L2::128B", elements + byte, CHUNK_BYTES, exists)
-        return _LaneRow(words, *memory.load("global", scales, self._lane_blocks, exists))
+        return LaneRow(words, *memory.load("global", scales, self._lane_scale_bytes, exists))
 
-    def has_small_scales(self, rows: list[_LaneRow]) -> Boolean:
+    def has_small_scales(self, rows: list[LaneRow]) -> Boolean:
         return decoding.has_small_scales([row.codes for row in rows], self._lane_blocks)
 
-    def decode(self, loaded: list[_LaneRow], operand: Number, how: Decoding) -> Iterator[Fragment]:
+    def decode(self, loaded: list[LaneRow], operand: Number, how: Decoding) -> Iterator[Fragment]:
         together = self.weights.blocking == MXFP4 and how is Decoding.TOGETHER
         in_bfloat16 = functools.partial(decoding.scale, are_small=how is Decoding.SMALL_SCALES)
         scale = float16.scale if operand == F16 else in_bfloat16
         for halves in [(0, 1)] if together else [(0,), (1,)]:
             decoded = scale(
-                self.weights, self._pairs(_words(loaded, halves), operand), self._codes(loaded, halves[0])
+                self.weights, self._pairs(words_of(loaded, halves), operand), self._codes(loaded, halves[0])
             )
             for first in range(0, len(decoded[0]), _HALF_PAIRS):
                 yield [pairs[first : first + _HALF_PAIRS] for pairs in decoded]
 
-    def _codes(self, rows: list[_LaneRow], half: int) -> list[decoding.Code]:
+    def _codes(self, rows: list[LaneRow], half: int) -> list[decoding.Code]:
         return [decoding.Code(row.codes, half % self._lane_blocks, self._lane_blocks) for row in rows]
 
     def _pairs(self, words: list[list[Uint32]], operand: Number) -> decoding.Blocks:
@@ -150,11 +156,11 @@ class BlockScaled(WeightFormat[_Offsets, list[_LaneRow]]):
             [pair for word in each for pair in decoding.fp8_pairs(word, element, operand)] for each in words
         ]
 
-    def add_outliers(self, loaded: list[_LaneRow], operand: Number, acc: cute.Tensor, tokens: Tokens) -> None:
+    def add_outliers(self, loaded: list[LaneRow], operand: Number, acc: cute.Tensor, tokens: Tokens) -> None:
         def lines() -> Iterator[float16.Line]:
             for half in (0, 1):
                 codes = [ptx.afresh(each.alone()) for each in self._codes(loaded, half)]
-                words = [list(map(ptx.afresh, each)) for each in _words(loaded, (half,))]
+                words = [list(map(ptx.afresh, each)) for each in words_of(loaded, (half,))]
                 yield float16.Line(self._pairs(words, F16), codes, tokens(half))
 
         if self.weights.has_outliers(operand):

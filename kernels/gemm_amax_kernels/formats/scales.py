@@ -7,7 +7,14 @@ from cutlass import Float32, Int32, Uint32
 
 from gemm_amax_kernels.arch import convert, ptx
 from gemm_amax_kernels.config.arguments import ScaleRule
-from gemm_amax_kernels.config.formats import E2M1, E4M3, SMALLEST_E4M3_SCALE, SMALLEST_GLOBAL_SCALE, Number
+from gemm_amax_kernels.config.formats import (
+    E2M1,
+    E4M3,
+    SMALLEST_E4M3_SCALE,
+    SMALLEST_FLOAT32_SCALE,
+    SMALLEST_GLOBAL_SCALE,
+    Number,
+)
 
 _MANTISSA_BITS = 23
 _LARGEST_BYTE, _NAN_BYTE = 254, 255
@@ -37,6 +44,12 @@ def two_level(largest: Float32, whole: Float32) -> tuple[Uint32, Float32]:
     wanted = convert.at_least(_divide(_divide(largest, E2M1.largest), whole), SMALLEST_E4M3_SCALE)
     (pair,) = convert.narrow([wanted, wanted], E4M3)
     return pair & 0xFF, _divide(_divide(Float32(1), whole), convert.widen([pair], E4M3)[0])
+
+
+def float32(largest: Float32) -> tuple[Uint32, Float32]:
+    """The bits of a scale that puts `largest` at e4m3's largest."""
+    scale = convert.at_least(_divide(largest, E4M3.largest), SMALLEST_FLOAT32_SCALE)
+    return scale.bitcast(Uint32), _divide(Float32(1), scale)
 
 
 def apply(pairs: list[Uint32], byte: Uint32, number: Number) -> list[Uint32]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from gemm_amax_kernels.config.weights import DeepSpeedWeights, ScaledWeights, Weights
+from gemm_amax_kernels.config.weights import DeepSpeedWeights, Fp8BlockWeights, ScaledWeights, Weights
 from gemm_amax_kernels.formats.block_scaled import BlockScaled
 from gemm_amax_kernels.formats.deepspeed import DeepSpeed
+from gemm_amax_kernels.formats.fp8_block import Fp8Block
 from gemm_amax_kernels.formats.interface import WeightFormat
 
 _FORMATS: dict[type[Weights], Callable[..., WeightFormat]] = {
     ScaledWeights: BlockScaled,
+    Fp8BlockWeights: Fp8Block,
     DeepSpeedWeights: DeepSpeed,
 }
 

@@ -1,4 +1,4 @@
-"""C = A·Bᵀ and its amax, for K-major operands of 16 bits, or of e4m3 with a scale for each row.
+"""C = A·Bᵀ and its amax, for K-major operands of 16 bits, or of e4m3 with scales for rows or blocks.
 
     producer ──full──▶ pipeline of A and B tiles ──▶ 2 consumer warpgroups ──▶ epilogue ──▶ C, amax
     1 thread ◀─empty──                               64 rows each
@@ -8,6 +8,8 @@ wait until all of a stage's bytes have landed. While they store one tile, the pr
 the next.
 """
 
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
 from cuda.bindings.driver import CUstream
@@ -15,14 +17,22 @@ from cutlass import Constexpr, Float32, GridConstant, Int32
 
 from gemm_amax_kernels.arch import barriers, tma, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Finish, Matrix, Schedule, Sizes
+from gemm_amax_kernels.config.arguments import Affine, Finish, Matrix, Schedule, Sizes
 from gemm_amax_kernels.config.dense import DenseConfig
-from gemm_amax_kernels.epilogue import amax, dense_fused, staging
+from gemm_amax_kernels.config.schedulers import StaticGroupedWork
+from gemm_amax_kernels.epilogue import amax, dense_fused, output, staging
 from gemm_amax_kernels.epilogue import dense as epilogue
 from gemm_amax_kernels.gemm import roles
-from gemm_amax_kernels.mainloop.dense import load, multiply
+from gemm_amax_kernels.mainloop.dense import load, multiply, scaled
+from gemm_amax_kernels.mainloop.dense.load import Maps
 from gemm_amax_kernels.scheduler import static
+from gemm_amax_kernels.scheduler.grouped import notes, table
+from gemm_amax_kernels.scheduler.grouped.static import GroupedScheduler
 from gemm_amax_kernels.scheduler.static import StaticScheduler
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
+
+Work = Schedule | StaticGroupedWork
+Scheduler = StaticScheduler | GroupedScheduler
 
 # The producer's warpgroup gives its registers to the two that hold accumulators.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
@@ -35,12 +45,12 @@ def launch(
     b: Matrix,
     finish: Finish,
     sizes: Sizes,
-    work: Schedule,
+    work: Work,
     stream: CUstream,
 ) -> None:
-    maps = *load.describe(config, a, b, sizes, work), epilogue.describe(config, finish.target, sizes)
-    kernel(config, *maps, b, finish, sizes, work).launch(
-        **static.launch_shape(work),
+    maps = load.describe(config, a, b, sizes, _schedule(work))
+    kernel(config, *maps, epilogue.describe(config, finish.target, sizes), b, finish, sizes, work).launch(
+        **static.launch_shape(_schedule(work)),
         block=(32 * config.consumer_warps + 128, 1, 1),
         smem=config.shared_bytes,
         min_blocks_per_mp=1,
@@ -49,80 +59,145 @@ def launch(
     )
 
 
+def _schedule(work: Work) -> Schedule:
+    return work.schedule if isinstance(work, StaticGroupedWork) else work
+
+
+def _ctas(schedule: Schedule) -> Int32:
+    return schedule.cluster_m * schedule.cluster_n
+
+
+def _scheduler(work: Work, sizes: Sizes) -> Scheduler:
+    if isinstance(work, StaticGroupedWork):
+        return GroupedScheduler(work, sizes, table.count(work.table))
+    return StaticScheduler(work, sizes)
+
+
 @cute.kernel
 def kernel(
     config: Constexpr[DenseConfig],
     a_map: GridConstant[TensorMap],
     b_map: GridConstant[TensorMap],
+    a_scale_map: GridConstant[TensorMap],
+    b_scale_map: GridConstant[TensorMap],
     c_map: GridConstant[TensorMap],
     b: Matrix,
     finish: Finish,
     sizes: Sizes,
-    work: Schedule,
+    work: Work,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+    maps = Maps(a_map, b_map, a_scale_map, b_scale_map)
     if cute.arch.thread_idx()[0] == 0:
-        tma.prefetch(a_map, b_map)
-        multiply.operand_pipeline(config).init(1, config.consumer_warps * work.cluster_m * work.cluster_n)
+        tma.prefetch(*maps, c_map)
+        multiply.operand_pipeline(config).init(1, config.consumer_warps * _ctas(_schedule(work)))
+        if cutlass.const_expr(config.have_scales):
+            notes.init(config)
         cute.arch.mbarrier_init_fence()
     barriers.sync_cluster()
     cute.arch.griddepcontrol_wait()  # All that has overlapped the end of the pass that prepares the operands.
+    if cutlass.const_expr(config.have_scales):
+        cute.arch.griddepcontrol_launch_dependents()
 
-    scheduler = StaticScheduler(work, sizes)
-    roles.run(
-        config, config.consumer_warps, consume, produce, warp, (scheduler, (a_map, b_map, c_map), b, finish)
-    )
+    arguments = (_scheduler(work, sizes), maps, c_map, b, finish)
+    roles.run(config, config.consumer_warps, consume, produce, warp, arguments)
     # A CTA's barriers must exist for as long as its neighbours may arrive on them.
-    barriers.sync_cluster()
+    barriers.meet_cluster()
 
 
 @cute.jit
 def produce(
     config: Constexpr[DenseConfig],
     warp: Int32,
-    scheduler: StaticScheduler,
-    maps: tuple,
+    scheduler: Scheduler,
+    maps: Maps,
+    c_map: TensorMap | None,
     b: Matrix,
     finish: Finish,
 ) -> None:
     cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
     if warp == config.consumer_warps:
         with cute.arch.elect_one():
-            load.load_tiles(config, maps[0], maps[1], scheduler)
+            load.load_tiles(config, maps, scheduler)
 
 
-@cute.jit
 def consume(
-    config: Constexpr[DenseConfig],
+    config: DenseConfig,
     warp: Int32,
-    scheduler: StaticScheduler,
-    maps: tuple,
+    scheduler: Scheduler,
+    maps: Maps,
+    c_map: TensorMap | None,
     b: Matrix,
     finish: Finish,
 ) -> None:
     cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
-    cluster_coord, sizes = scheduler.cluster_coord(), scheduler.sizes
-    k_tiles, ctas = (
-        load.count_k_tiles(config, sizes),
-        scheduler.schedule.cluster_m * scheduler.schedule.cluster_n,
-    )
+    largest = (compute_scaled if config.have_scales else compute)(config, warp, scheduler, c_map, b, finish)
+    amax.publish_prepared(largest, finish.target.amax)
+    staging.drain()
+
+
+@cute.jit
+def compute(
+    config: Constexpr[DenseConfig],
+    warp: Int32,
+    scheduler: Scheduler,
+    c_map: TensorMap | None,
+    b: Matrix,
+    finish: Finish,
+) -> Float32:
+    """Returns the largest magnitude that the thread stored."""
+    cluster_coord, sizes, ctas = scheduler.cluster_coord(), scheduler.sizes, _ctas(scheduler.schedule)
     acc, largest, state = wgmma.accumulators(config.tile_n), Float32(0), Int32(0)
     first, end, stride = scheduler.cluster_tiles()
     for cluster_tile in range(first, end, stride):
         tile = scheduler.tile(config, cluster_coord, cluster_tile)
         fetched = epilogue.fetch_factors(config, finish.terms, b.scales, sizes, tile, warp)
         if cutlass.const_expr(config.operand.bits == 8):
-            multiply.promote(config, acc, state, k_tiles, warp, ctas)
+            multiply.promote(config, acc, state, tile.k_tiles, warp, ctas)
             epilogue.apply_factors(config, acc, fetched)
         else:
-            multiply.accumulate(config, acc, state, k_tiles, warp, ctas)
+            multiply.accumulate(config, acc, state, tile.k_tiles, warp, ctas)
             if finish.terms.active:
                 epilogue.apply_factors(config, acc, fetched)
-        if cutlass.const_expr(config.is_fused):
-            largest = dense_fused.store_tile(config, acc, finish, sizes, tile, warp, largest)
-        else:
-            largest = epilogue.store_tile(config, acc, maps[2], sizes, tile, warp, largest)
-        state += k_tiles
-    amax.publish_prepared(largest, finish.target.amax)
-    if cutlass.const_expr(not config.is_fused):
-        staging.drain()
+        largest, state = _store(config, acc, finish, c_map, sizes, tile, warp, largest), state + tile.k_tiles
+    return largest
+
+
+@cute.jit
+def compute_scaled(
+    config: Constexpr[DenseConfig],
+    warp: Int32,
+    scheduler: Scheduler,
+    c_map: TensorMap | None,
+    b: Matrix,
+    finish: Finish,
+) -> Float32:
+    """The same for "fp8_block", whose main loop has no registers to keep a tile or its factors in."""
+    sizes, acc = scheduler.sizes, wgmma.accumulators(config.tile_n)
+    largest, state, index = Float32(0), Int32(0), Int32(0)
+    while notes.has_tile(config, index):
+        scaled.promote(config, acc, state, notes.read(config, index), warp, _ctas(scheduler.schedule))
+        tile, terms = _from_note(scheduler, finish.terms, notes.take(config, index))
+        if (finish.terms.active != 0) & (tile.k_tiles > 0):
+            fetched = epilogue.fetch_factors(config, terms, b.scales, sizes, tile, warp)
+            epilogue.apply_factors(config, acc, fetched)
+        largest = _store(config, acc, finish, c_map, sizes, tile, warp, largest)
+        state, index = state + tile.k_tiles, index + 1
+    return largest
+
+
+def _from_note(scheduler: Scheduler, terms: Affine, note: WorkTile) -> tuple[WorkTile, Affine]:
+    """The tile, and its terms. With no groups, a note has the batch in their place."""
+    tile = WorkTile(*map(cute.arch.make_warp_uniform, note))
+    if isinstance(scheduler, GroupedScheduler):
+        own = output.of_expert(terms, tile.group, scheduler.sizes.l, scheduler.work.pitches)
+        return tile._replace(batch=note.batch), own
+    return tile._replace(batch=tile.group), terms
+
+
+def _store(
+    config: DenseConfig, acc: cute.Tensor, finish: Finish, c_map: TensorMap | None, *others: Any
+) -> Float32:
+    if config.is_fused:
+        return dense_fused.store_tile(config, acc, finish, c_map, *others)
+    return epilogue.store_tile(config, acc, c_map, *others)

@@ -23,7 +23,7 @@ from gemm_amax_kernels.epilogue import amax, transposed
 from gemm_amax_kernels.epilogue import narrow as split_sums
 from gemm_amax_kernels.formats import folding
 from gemm_amax_kernels.gemm import roles
-from gemm_amax_kernels.mainloop.narrow import consumer_groups, exact, fast, load
+from gemm_amax_kernels.mainloop.narrow import consumer_groups, exact, fast, load, promoted
 from gemm_amax_kernels.mainloop.narrow.load import Sources
 from gemm_amax_kernels.scheduler import split_k
 from gemm_amax_kernels.scheduler.grouped import dynamic, notes
@@ -119,9 +119,13 @@ def compute_split(
     acc.fill(0.0)
     consumer_group, member = divide(warp, CONSUMER_GROUP_WARPS)
     offsets = exact.find_offsets(config, member)
-    for state in cutlass.range(consumer_group, tile.k_tiles, config.consumer_groups, unroll=1):
-        exact.multiply_k_tile(config, acc, state, sizes.k - (tile.k_begin + state) * TILE_K, offsets)
-    exact.drain(config)
+    if cutlass.const_expr(config.weights.is_promoted):
+        places = promoted.locate(config, sources.a, sizes, tile, Int32(0))
+        promoted.multiply(config, acc, (consumer_group, tile.k_tiles), offsets, places)
+    else:
+        for state in cutlass.range(consumer_group, tile.k_tiles, config.consumer_groups, unroll=1):
+            exact.multiply_k_tile(config, acc, state, sizes.k - (tile.k_begin + state) * TILE_K, offsets)
+        exact.drain(config)
 
     split_sums.leave_sums(config, acc, consumer_group, exact.thread_rows(config, member))
     barriers.sync_shared_memory()
@@ -144,12 +148,15 @@ def compute_groups(
 ) -> None:
     if config.has_own_table:
         dynamic.wait_and_let_start()
-    (fast.compute_tiles if config.is_fast else compute_tiles)(config, finish, sizes, work, warp)
+    if config.is_fast:
+        fast.compute_tiles(config, finish, sizes, work, warp)
+    else:
+        compute_tiles(config, sources.a, finish, sizes, work, warp)
 
 
 @cute.jit
 def compute_tiles(
-    config: Constexpr[NarrowConfig], finish: Finish, sizes: Sizes, work: GroupedWork, warp: Int32
+    config: Constexpr[NarrowConfig], a: Matrix, finish: Finish, sizes: Sizes, work: GroupedWork, warp: Int32
 ) -> None:
     first_state, index = Int32(0), Int32(0)
     consumer_group, member, largest = consumer_groups.of_warp(config, warp), warp & 7, Float32(0)
@@ -160,9 +167,13 @@ def compute_tiles(
         k_tiles = cute.arch.make_warp_uniform(tile.k_tiles)
         fetched = transposed.fetch(acc, finish.terms, tile, rows, sizes, work.pitches)
         acc.fill(0.0)
-        exact.multiply(
-            config, acc, consumer_groups.states(config, consumer_group, first_state, k_tiles), offsets
-        )
+        states = consumer_groups.states(config, consumer_group, first_state, k_tiles)
+        if cutlass.const_expr(config.weights.is_promoted):
+            promoted.multiply(
+                config, acc, states, offsets, promoted.locate(config, a, sizes, tile, first_state)
+            )
+        else:
+            exact.multiply(config, acc, states, offsets)
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
         first_state, index = first_state + k_tiles, index + 1
         consumer_groups.join(config, acc, consumer_group, tile.m_end - tile.m)

@@ -16,7 +16,7 @@ from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.gemv import GemvConfig
 from gemm_amax_kernels.config.weights import TILE_K
-from gemm_amax_kernels.formats import order
+from gemm_amax_kernels.formats import fp8_block, order
 from gemm_amax_kernels.formats.interface import Decoding
 from gemm_amax_kernels.formats.order import LANE_K
 from gemm_amax_kernels.formats.table import format_of
@@ -109,7 +109,13 @@ def _multiply_k_tile(
         return lambda eight: pairs[eight][8 * half : 8 * half + 8]
 
     for sums, *rows in zip(acc, weights[0::2], weights[1::2], strict=True):
+        partial = _zeros(config)[0] if config.weights.is_promoted else sums
         for half, fragment in enumerate(format.decode(rows, config.operand, how)):
             for eight in range(len(pairs)):
-                warp_mma.add(config.operand, sums, eight, fragment, tokens(half)(eight))
+                warp_mma.add(config.operand, partial, eight, fragment, tokens(half)(eight))
+        if config.weights.is_promoted:  # Past K, only the first lane of a quad has the scales.
+            scales = [
+                cute.arch.shuffle_sync(each, cute.arch.lane_idx() & ~3) for each in fp8_block.row_scales(rows)
+            ]
+            fp8_block.promote(sums, partial, scales)
         format.add_outliers(rows, config.operand, sums, tokens)

@@ -9,7 +9,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory
-from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, F32, ceil_div
 from gemm_amax_kernels.config.quantize import DequantizeConfig
 from gemm_amax_kernels.scheduler import static as scheduler
 
@@ -54,25 +54,27 @@ def kernel(
     tile_row, tile_k = scheduler.divide(cute.arch.block_idx()[0], ceil_div(k, TILE_K))
     first_row = tile_row * TILE_ROWS + cute.arch.warp_idx() * THREAD_ROWS
     first_k = tile_k * TILE_K + cute.arch.lane_idx() * THREAD_K
-    atom, block = scheduler.divide(first_k // blocking.size, ATOM_BLOCKS)
+    size = blocking.scale_bytes(1)
+    atom, block = scheduler.divide(first_k // blocking.size * size, ATOM_BLOCKS)
     atoms = scales + Int64(atom) * ATOM_BYTES  # those of one long row may span more than 32 bits
     for index in cutlass.range_constexpr(THREAD_ROWS):
         row = first_row + index
         inside = (row < rows) & (first_k < k)
         group = (Int64(row) * Int64(k) + Int64(first_k)) >> 3  # of 8 values, which take `bits` bytes
-        scale = memory.scale_address(atoms, rows, ceil_div(k, blocking.size), row, block, Int32(0))
+        scale = memory.scale_address(atoms, rows, blocking.scale_bytes(k), row, block, Int32(0))
         whole = memory.load_factor(global_scale, cutlass.min(row, rows - 1) * global_step)
         words = memory.load("global.nc", elements + group * blocking.bits, blocking.bits, when=inside)
-        words = scale_values(config, words, memory.load("global.nc", scale, 1, when=inside)[0], whole)
+        words = scale_values(config, words, memory.load("global.nc", scale, size, when=inside)[0], whole)
         for start in cutlass.range_constexpr(0, len(words), 4):
             address = values + group * config.output.bits + 4 * start
             memory.store("global", address, words[start : start + 4], memory.CHUNK_BYTES, when=inside)
 
 
-def scale_values(
-    config: DequantizeConfig, words: list[Uint32], scale_byte: Uint32, whole: Float32
-) -> list[Uint32]:
-    scale = convert.widen([convert.scale_to_bf16x2(scale_byte, config.format.blocking.scale)], BF16)[0]
+def scale_values(config: DequantizeConfig, words: list[Uint32], code: Uint32, whole: Float32) -> list[Uint32]:
+    number = config.format.blocking.scale
+    scale = convert.widen(
+        *([code], F32) if number == F32 else ([convert.scale_to_bf16x2(code, number)], BF16)
+    )[0]
     values = convert.widen(words, config.format.element)
     return convert.narrow(
         [convert.multiply(convert.multiply(v, scale), whole) for v in values], config.output

@@ -16,7 +16,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import convert, memory, ptx
 from gemm_amax_kernels.config.arguments import ScaleRule
-from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E8M0, K_GRANULE, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, E8M0, F32, K_GRANULE, ceil_div
 from gemm_amax_kernels.config.quantize import QuantizeConfig, QuantizeInput
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.formats import scales
@@ -25,6 +25,7 @@ from gemm_amax_kernels.scheduler import static as scheduler
 TILE_K = 128
 LANES_ALONG_K = TILE_K // QuantizeConfig.thread_k
 THREADS = LANES_ALONG_K * ATOM_ROWS // QuantizeConfig.thread_rows
+WARPS = THREADS // 32
 
 Lines = list[list[Uint32]]  # a thread's words, as they lie in the source
 
@@ -38,7 +39,7 @@ class QuantizeOutput(NamedTuple):
 
 
 def atoms_per_tile(config: QuantizeConfig) -> int:
-    return TILE_K // config.format.blocking.size // ATOM_BLOCKS
+    return TILE_K // config.format.blocking.atom_k
 
 
 @cute.jit
@@ -61,7 +62,7 @@ def launch(
         block=(THREADS, 1, 1),
         min_blocks_per_mp=config.ctas_per_sm,
         preferred_smem_carveout=10,
-        smem=ATOM_BYTES * atoms_per_tile(config),
+        smem=ATOM_BYTES * atoms_per_tile(config) + 4 * WARPS,
         stream=stream,
     )
 
@@ -82,7 +83,10 @@ def kernel(
     k = tile_k * TILE_K + across * config.thread_k
     lines = (load_transposed if config.transposed else load_rows)(config, values, source, row, k)
     wholes = global_scales(config, amax_word, output, source, row, k)
-    factors = choose_scales(config, lines, wholes, rule, source, row, k)
+    if cutlass.const_expr(config.format.blocking.scale == F32):
+        factors = choose_float32_scales(config, lines, source, row)
+    else:
+        factors = choose_scales(config, lines, wholes, rule, source, row, k)
     store_scales(config, output, source, tile_row, tile_k)
     store_elements(config, lines, factors, output, source, row, k)
 
@@ -186,6 +190,36 @@ def choose_scales(
     return factors
 
 
+def choose_float32_scales(
+    config: QuantizeConfig, lines: Lines, source: QuantizeInput, row: Int32
+) -> list[Float32]:
+    """The same for blocks of a whole tile's K. Lane i of a row's eight works out the scale of row i % 4."""
+    lane, maxima = cute.arch.lane_idx(), row_maxima(config, lines)
+    for distance in (1, 2, 4):
+        maxima = [amax.of([each, cute.arch.shuffle_sync_bfly(each, distance)]) for each in maxima]
+    index, largest = lane & (config.thread_rows - 1), maxima[0]
+    for later, other in enumerate(maxima[1:], 1):
+        largest = ptx.select(index == later, other, largest)
+    bits, factor = scales.float32(shared_by_rows(largest, source.rows_per_scale))
+    place = memory.shared_base() + memory.scale_offset(row + index, Int32(0))
+    bits = ptx.select(row + index < source.rows, bits, Uint32(0))
+    memory.store("shared", place, [bits], 4, when=(lane & config.thread_rows) == 0)
+    return [cute.arch.shuffle_sync(factor, lane - index + each) for each in range(config.thread_rows)]
+
+
+@cute.jit
+def shared_by_rows(largest: Float32, rows_per_scale: Int32) -> Float32:
+    """That of the whole CTA, if its rows share a scale."""
+    if rows_per_scale > 1:
+        words, lane = memory.shared_base() + ATOM_BYTES, cute.arch.lane_idx()
+        own = [Uint32(amax.of_warp(largest))]
+        memory.store("shared", words + 4 * cute.arch.warp_idx(), own, 4, when=lane == 0)
+        cute.arch.barrier(barrier_id=1, number_of_threads=THREADS)
+        (word,) = memory.load("shared", words + 4 * (lane & (WARPS - 1)), 4)
+        largest = amax.of_warp(word.bitcast(Float32)).bitcast(Float32)
+    return largest
+
+
 @cute.jit
 def store_scales(
     config: Constexpr[QuantizeConfig],
@@ -195,7 +229,7 @@ def store_scales(
     tile_k: Int32,
 ) -> None:
     """Only the first warp waits for the others."""
-    atoms = ceil_div(source.k, config.format.blocking.size * ATOM_BLOCKS)
+    atoms = ceil_div(source.k, config.format.blocking.atom_k)
     first = tile_k * atoms_per_tile(config)
     if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
         cute.arch.barrier(barrier_id=0, number_of_threads=THREADS)

@@ -1,6 +1,7 @@
 """Rewrite A as the 16-bit token matrix, in the `order` that the narrow main loop decodes B in, or in its own.
 
-Rows are padded with zeros to whole k-tiles. A block-scaled A becomes bfloat16.
+Rows are padded with zeros to whole k-tiles. A block-scaled A becomes bfloat16. But float32 scales are left to
+the main loop, and the elements then become float16, to which the weights decode in fewer instructions.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 from gemm_amax_kernels.arch import convert, memory
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.arguments import Layout, Sizes
-from gemm_amax_kernels.config.formats import Blocking, Number, ceil_div
+from gemm_amax_kernels.config.formats import E4M3, FP8_BLOCK, Blocking, Number, ceil_div
 from gemm_amax_kernels.config.passes import TileList, TokensConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER
 from gemm_amax_kernels.config.weights import TILE_K
@@ -108,6 +109,8 @@ def load_vector(
     words = memory.load("global", address, source.bits, when)
     if not isinstance(source, Blocking):
         return words
+    if source == FP8_BLOCK:
+        return [pair for word in words for pair in convert.fp8_to_f16x2(word, E4M3)]
     blocks = ceil_div(sizes.k, source.size)
     address = memory.scale_address(buffers.sfa, sizes.m, blocks, row, k // source.size, batch)
     scale = convert.scale_to_bf16x2(memory.load("global", address, 1, when)[0], source.scale)

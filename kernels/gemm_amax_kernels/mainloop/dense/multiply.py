@@ -24,7 +24,7 @@ def stage(config: DenseConfig, state: Int32) -> tuple[Int32, Int32]:
     return a, a + config.a_bytes
 
 
-def _start(
+def start(
     config: DenseConfig, acc: cute.Tensor, state: Int32, warp: Int32, column: int, accumulate: Boolean | bool
 ) -> None:
     a, b = stage(config, state)
@@ -44,7 +44,7 @@ def accumulate(
     """The 16-bit tensor cores sum in float32 themselves."""
     for state in cutlass.range(first_state, first_state + k_tiles, unroll=1):
         operand_pipeline(config).wait_full(state)
-        _start(config, acc, state, warp, 0, accumulate=state > first_state)
+        start(config, acc, state, warp, 0, accumulate=state > first_state)
         # One stage stays in flight, so the tensor cores never idle. The one before it is done.
         wgmma.wait(1)
         operand_pipeline(config).release_in_cluster(state - 1, ctas, when=state > first_state)
@@ -70,7 +70,7 @@ def promote(
     operand_pipeline(config).wait_full(first_state)
     for state in cutlass.range(first_state, first_state + k_tiles, unroll=1):
         for column in cutlass.range_constexpr(0, config.tile_n, PROMOTED_COLUMNS):
-            _start(config, partial, state, warp, column, accumulate=False)
+            start(config, partial, state, warp, column, accumulate=False)
             if cutlass.const_expr(column + PROMOTED_COLUMNS == config.tile_n):
                 operand_pipeline(config).wait_full(state + Int32(state + 1 != first_state + k_tiles))
             wgmma.wait(0)

@@ -15,12 +15,12 @@ from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.mainloop.narrow import layout
 
 
-def _multiplier(config: NarrowConfig) -> ModuleType:
+def multiplier(config: NarrowConfig) -> ModuleType:
     return wgmma if config.uses_wgmma else warp_mma
 
 
 def accumulators(config: NarrowConfig) -> cute.Tensor:
-    return _multiplier(config).accumulators(config.tile_tokens)
+    return multiplier(config).accumulators(config.tile_tokens)
 
 
 def thread_rows(config: NarrowConfig, warp: Int32) -> tuple[Int32, Int32]:
@@ -52,8 +52,8 @@ def multiply_k_tile(
     how = Decoding.TOGETHER if config.tile_tokens == 8 else Decoding.IN_HALVES
     for line, rows in enumerate(format.decode(loaded, config.operand, how)):
         tokens = layout.token_line(config, state, line) + offsets[1]
-        _multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
-        _multiplier(config).wait(1)
+        multiplier(config).multiply_registers(config.operand, acc, rows, tokens)
+        multiplier(config).wait(1)
         if (
             config.uses_wgmma and line == 0
         ):  # so the last MMAs of the consumer group's previous stage are done
@@ -72,4 +72,4 @@ def _tokens(config: NarrowConfig, state: Int32, line: int) -> Callable[[int], li
 
 
 def drain(config: NarrowConfig) -> None:
-    _multiplier(config).wait(0)
+    multiplier(config).wait(0)

@@ -88,9 +88,9 @@ def _k_tile_at(config: NarrowConfig, b: Matrix, tile: WorkTile, nth: Int32) -> I
 
     With two CTAs to an SM, a fetch that two rows share would be evicted between a tile's first k-tile and its
     last. So the exact loop then takes them from both ends in turn, which gains 4 to 6% for MXFP4 on an H100.
-    The fast loop runs paired instead.
+    The fast loop runs paired instead, and the promoted one has to know the order.
     """
-    if config.ctas_per_sm == 1 or config.is_fast:
+    if config.ctas_per_sm == 1 or config.is_fast or config.weights.is_promoted:
         return tile.k_begin + nth
     from_both_ends = ptx.select(nth & 1 == 0, nth >> 1, tile.k_tiles - 1 - (nth >> 1))
     return ptx.select(_has_whole_fetches(config, b), nth, from_both_ends)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Uint32
+from cutlass import Constexpr, Float32, Int32, Uint32
 
-from gemm_amax_kernels.arch import memory, ptx, warp_mma, wgmma
+from gemm_amax_kernels.arch import convert, memory, ptx, warp_mma, wgmma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, E2M1, F16, ceil_div
 from gemm_amax_kernels.config.wide import TILE_K, WideConfig
-from gemm_amax_kernels.formats import decoding, float16
+from gemm_amax_kernels.formats import decoding, float16, fp8_block
 from gemm_amax_kernels.mainloop.wide import layout
 from gemm_amax_kernels.mainloop.wide.layout import Stage
 
@@ -31,14 +31,15 @@ class _Stored(NamedTuple):
 
 def multiply(config: WideConfig, acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32) -> None:
     """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns."""
-    (_ahead if config.is_grouped else _in_step)(config, acc, first_state, k_tiles, k_left)
+    loop = _ahead if config.is_grouped or config.has_fractions else _in_step
+    loop(config, acc, first_state, k_tiles, k_left)
 
 
 @cute.jit
 def _ahead(
     config: Constexpr[WideConfig], acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32
 ) -> None:
-    """For a kernel with several loops. It decodes the last stage twice, and is a little slower.
+    """For several loops in a kernel, or fractions. It decodes the last stage twice, and is a little slower.
 
     In `_in_step` an MMA runs on into the next k-tile, and ptxas keeps its 16 registers from all other code.
     """
@@ -55,8 +56,34 @@ def _ahead(
         wgmma.wait(1)
         pipeline.release(state, config.cluster)
         rows = _decode(config, _await(config, cutlass.min(state + 2, last_state), 0, k_here - TILE_K))
+        ratios = _ratios(config, state + 1, last_state)
         wgmma.wait(0)
         pipeline.release(state + 1, config.cluster)
+        _rescale(acc, ratios)
+
+
+def _read_floats(stage: Stage) -> list[Uint32]:
+    return [
+        memory.load("shared", stage.scales + memory.scale_offset(row, 0), 4)[0]
+        for row in layout.thread_rows()
+    ]
+
+
+def _ratios(config: WideConfig, state: Int32, last_state: Int32) -> list[Float32]:
+    """From this stage's units to the next one's, or at the end to ones."""
+    if not config.has_fractions:
+        return []
+    own, following = (
+        map(fp8_block.fraction, _read_floats(layout.stage(config, each)))
+        for each in (state, cutlass.min(state + 1, last_state))
+    )
+    units = (ptx.select(state < last_state, each, Float32(1)) for each in following)
+    return list(map(fp8_block.ratio, own, units))
+
+
+def _rescale(acc: cute.Tensor, ratios: list[Float32]) -> None:
+    for index in range(cute.size(acc)) if ratios else ():
+        acc[index] = convert.multiply(acc[index], ratios[wgmma.offset(index)[0] // 8])
 
 
 @cute.jit
@@ -92,6 +119,8 @@ def _await(config: WideConfig, state: Int32, half: int, k_left: Int32) -> _Store
 
 def _read_codes(config: WideConfig, stage: Stage, half: int, k_left: Int32) -> list[Uint32]:
     """Past K the elements are zeros, but their scales are padding and may be NaN."""
+    if config.has_fractions:
+        return [fp8_block.exponent(each) * 0x0101 for each in _read_floats(stage)]
     size = config.weights.blocking.size
     blocks = config.stage_k // size
     inside = cutlass.max((k_left + (size - 1)) >> (size.bit_length() - 1), 0)

@@ -6,11 +6,12 @@ from cutlass import Boolean, Int32, Uint32
 from gemm_amax_kernels.arch import barriers, memory
 from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
+from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.config.narrow import NarrowConfig
 from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-Config = NarrowConfig | WideConfig
+Config = NarrowConfig | WideConfig | DenseConfig
 _NOTES, _NOTE_BYTES = 4, 2 * CHUNK_BYTES
 _NO_TILE = -1  # in place of its k-tiles
 

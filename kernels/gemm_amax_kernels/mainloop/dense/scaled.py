@@ -1,0 +1,207 @@
+"""The main loop for "fp8_block": each k-tile's sums are added in float32, times their two rows' scales.
+
+A thread has two rows of A, and a pair of neighbouring rows of B in every eight. In a model's weight 128 rows
+share a scale, or every other row does if two weights are interleaved. Then four products of scales serve all
+of a thread's sums, and each sum takes one FMA. Nothing has to say so beforehand: each warp looks at the next
+k-tile's scales while its MMAs run. From the first that differ, a second loop takes over, in which each sum
+takes a multiplication more. Both give the same bits.
+"""
+
+from typing import NamedTuple
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
+
+from gemm_amax_kernels.arch import barriers, convert, memory, ptx, wgmma
+from gemm_amax_kernels.arch.barriers import BARRIER_BYTES
+from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
+from gemm_amax_kernels.config.dense import DenseConfig
+from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, F32
+from gemm_amax_kernels.mainloop.dense import totals
+from gemm_amax_kernels.mainloop.dense.multiply import operand_pipeline
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
+
+_ATOM_LINES = ATOM_BYTES // CHUNK_BYTES  # Line i has the scales of rows i, i + 32, i + 64 and i + 96.
+_EARLY_LINES = 4  # of scales, which are read while the MMAs run. On an H200 that gains 5%.
+_DESCRIBED_CHUNKS = 2**14  # An MMA's descriptor has no bits for the CTA's rank, which an address has.
+
+
+class _Places(NamedTuple):
+    """All go through a shuffle, or the compiler would work them out again in each k-tile."""
+
+    base: Int32  # of shared memory. The others are those of the first stage.
+    tokens: Int32  # the warpgroup's, in chunks from the stage's start
+    token_scales: list[Int32]  # of the thread's upper and lower row
+    weight_scales: Int32  # of the tile's first row of B
+    empty: Int32  # the barrier of the CTA that this lane tells, or 0
+
+
+class _Turn(NamedTuple):
+    """A pipeline's state, in the forms that the loop needs. So little lies between FMAs and MMAs."""
+
+    left: Int32  # k-tiles, with this one
+    stage: Int32
+    phase: Uint32
+    chunks: Int32  # the stage's address
+
+    @classmethod
+    def at(cls, config: DenseConfig, places: _Places, left: Int32, stage: Int32, phase: Uint32) -> "_Turn":
+        first = (places.base >> 4) & (_DESCRIBED_CHUNKS - 1)
+        return cls(left, stage, phase, first + stage * (config.stage_bytes // CHUNK_BYTES))
+
+    def next(self, config: DenseConfig, places: _Places) -> "_Turn":
+        """The last is followed by its own stage, so that there is always a full one to look at."""
+        stage = self.stage + Int32(self.left > 1)
+        wraps = stage == config.stages
+        return _Turn.at(
+            config, places, self.left - 1, ptx.select(wraps, Int32(0), stage), self.phase ^ Uint32(wraps)
+        )
+
+
+def stage_scales(config: DenseConfig, state: Int32) -> tuple[Int32, Int32]:
+    """Where its atoms of A and of B are."""
+    stage = operand_pipeline(config).stage(state)
+    a = memory.shared_base() + config.scale_offset + stage * config.scale_bytes
+    return a, a + config.a_atoms * ATOM_BYTES
+
+
+def _find_places(config: DenseConfig, tile: WorkTile, warp: Int32, ctas: Int32) -> _Places:
+    lane, (of_a, of_b) = cute.arch.lane_idx(), stage_scales(config, Int32(0))
+    row = (tile.m & (ATOM_ROWS - 1)) + warp * config.warp_rows + wgmma.first_of_thread()[0]
+    scales = [
+        of_a + memory.scale_offset(each, Int32(0)) + (each >> 7) * ATOM_BYTES for each in (row, row + 8)
+    ]
+    empty = barriers.in_cta(operand_pipeline(config).empty(0), lane & (ctas - 1))
+    return _Places(
+        cute.arch.make_warp_uniform(memory.shared_base()),
+        cute.arch.make_warp_uniform((warp >> 2) * (wgmma.ROWS * LINE_BYTES // CHUNK_BYTES)),
+        [cute.arch.shuffle_sync(each, lane) for each in scales],
+        cute.arch.make_warp_uniform(of_b + memory.scale_offset(tile.n, Int32(0))),
+        cute.arch.shuffle_sync(ptx.select(lane < ctas, empty, Int32(0)), lane),
+    )
+
+
+@cute.jit
+def promote(
+    config: Constexpr[DenseConfig],
+    acc: cute.Tensor,
+    first_state: Int32,
+    tile: WorkTile,
+    warp: Int32,
+    ctas: Int32,
+) -> None:
+    """A warpgroup with no rows lets the stages pass, and leaves the tensor cores to the other."""
+    pipeline = operand_pipeline(config)
+    first, k_tiles = cute.arch.make_warp_uniform(first_state), cute.arch.make_warp_uniform(tile.k_tiles)
+    totals.clear(acc, never=k_tiles < 0)
+    has_rows = tile.m_end - tile.m > (warp >> 2) * wgmma.ROWS
+    if cute.arch.make_warp_uniform(Int32(has_rows & (k_tiles > 0))) == 0:
+        for state in cutlass.range(first, first + k_tiles, unroll=1):
+            pipeline.wait_full(state)
+            pipeline.release_in_cluster(state, ctas)
+    else:
+        places = _find_places(config, tile, warp, ctas)
+        turn = _Turn.at(config, places, k_tiles, pipeline.stage(first), pipeline.phase(first))
+        are_shared, products = _look_at(config, places, turn)
+        while are_shared:
+            turn, are_shared, products = _shared_k_tile(config, acc, places, turn, products)
+        while turn.left > 0:
+            turn = _any_k_tile(config, acc, places, turn)
+
+
+def _shared_k_tile(
+    config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn, products: list[Float32]
+) -> tuple[_Turn, Boolean, list[Float32]]:
+    partial, following = wgmma.accumulators(min(config.tile_n, ATOM_ROWS)), turn.next(config, places)
+    for atom in range(config.b_atoms):
+        is_last = atom == config.b_atoms - 1
+        _start(config, partial, places, turn, atom)
+        if is_last:
+            seen = _look_at(config, places, following)
+        wgmma.wait(0)
+        if is_last:
+            _release(places, turn)
+        for index in range(cute.size(partial)):
+            _add(acc, atom, partial, index, products[4 * atom + index % 4])
+    return following, *seen
+
+
+def _any_k_tile(config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn) -> _Turn:
+    """Each line of an atom that the thread reads serves two sums in every 32 columns."""
+    partial, following = wgmma.accumulators(min(config.tile_n, ATOM_ROWS)), turn.next(config, places)
+    tokens, size = _token_scales(config, places, turn), _line_bytes(config)
+    lines = [eight + odd for eight in range(0, _ATOM_LINES, 8) for odd in (0, 1)]
+    for atom in range(config.b_atoms):
+        first = _atom(config, places, turn, atom) + wgmma.first_of_thread()[1] * CHUNK_BYTES
+        _start(config, partial, places, turn, atom)
+        early = {line: _read(first + line * CHUNK_BYTES, size) for line in lines[:_EARLY_LINES]}
+        if atom == config.b_atoms - 1:
+            _await(config, places, following)
+        wgmma.wait(0)
+        for line in lines:
+            weights = early.get(line) or _read(first + line * CHUNK_BYTES, size)
+            for index in range(cute.size(partial)):
+                lower, column = wgmma.offset(index)
+                if column % _ATOM_LINES == line:
+                    factor = convert.multiply(tokens[lower // 8], weights[column // _ATOM_LINES])
+                    _add(acc, atom, partial, index, factor)
+    cute.arch.sync_warp()
+    _release(places, turn)
+    return following
+
+
+def _start(config: DenseConfig, partial: cute.Tensor, places: _Places, turn: _Turn, atom: int) -> None:
+    """The MMAs for the rows of B that have their scales in one of the stage's atoms."""
+    weights = (config.a_bytes + atom * ATOM_ROWS * LINE_BYTES) // CHUNK_BYTES
+    chunks = turn.chunks + places.tokens, turn.chunks + weights
+    wgmma.multiply_shared(config.operand, partial, Int32(0), Int32(0), False, chunks)
+
+
+def _add(acc: cute.Tensor, atom: int, partial: cute.Tensor, index: int, factor: Float32) -> None:
+    """It stays before the MMAs that reuse `partial`."""
+    at = atom * cute.size(partial) + index
+    (acc[at],) = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", partial[index], factor, acc[at])
+
+
+def _await(config: DenseConfig, places: _Places, turn: _Turn) -> None:
+    barriers.wait(places.base + config.barrier_offset + turn.stage * BARRIER_BYTES, turn.phase)
+
+
+def _release(places: _Places, turn: _Turn) -> None:
+    barrier = places.empty + turn.stage * BARRIER_BYTES
+    ptx.emit("mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when=places.empty != 0)
+
+
+def _read(address: Int32, size: int) -> list[Float32]:
+    return convert.widen(memory.load("shared", address, size), F32)
+
+
+def _token_scales(config: DenseConfig, places: _Places, turn: _Turn) -> list[Float32]:
+    return [_read(place + turn.stage * config.scale_bytes, 4)[0] for place in places.token_scales]
+
+
+def _atom(config: DenseConfig, places: _Places, turn: _Turn, atom: int) -> Int32:
+    return places.weight_scales + turn.stage * config.scale_bytes + atom * ATOM_BYTES
+
+
+def _line_bytes(config: DenseConfig) -> int:
+    """Those that are the tile's, in each line of an atom."""
+    return 4 * min(config.tile_n, ATOM_ROWS) // _ATOM_LINES
+
+
+def _look_at(config: DenseConfig, places: _Places, turn: _Turn) -> tuple[Boolean, list[Float32]]:
+    """Whether there is such a k-tile, and each row of B has the scale of its atom's first or second row.
+
+    With that come the products: for each atom, of the upper and the lower row with an even and an odd column.
+    """
+    _await(config, places, turn)
+    lane, tokens = cute.arch.lane_idx(), _token_scales(config, places, turn)
+    differences, products = Uint32(0), []
+    for atom in (_atom(config, places, turn, each) for each in range(config.b_atoms)):
+        pair = [_read(atom + line * CHUNK_BYTES, 4)[0] for line in (0, 1)]
+        wanted = ptx.select(lane & 1 == 0, *pair).bitcast(Uint32)
+        for bits in memory.load("shared", atom + lane * CHUNK_BYTES, _line_bytes(config)):
+            differences |= bits ^ wanted
+        products += [convert.multiply(token, weight) for token in tokens for weight in pair]
+    return cute.arch.vote_all_sync((differences == 0) & (turn.left > 0)), products

@@ -1,0 +1,59 @@
+"""The kernels that decode "fp8_block", as they are compiled for Blackwell and for Hopper."""
+
+import pytest
+import torch
+
+from gemm_amax import Gated, quantize
+from gemm_amax_kernels.config.gemm import GemmConfig
+from tests.support import fp8_block
+from tests.support.calls import only_route
+from tests.support.cases import assert_identical
+from tests.support.fp8_block import FORMAT, check_product, check_the_range_of_scales, operand, tokens, values
+from tests.support.quantized import label, normal, varied
+
+pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
+BF16, F16, SLOW = torch.bfloat16, torch.float16, pytest.mark.slow
+
+
+def main_loops(gpu):
+    return {config.mainloop for config in gpu.configs if isinstance(config, GemmConfig)}
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+@pytest.mark.parametrize(
+    ("m", "kind", "loops"),
+    [(2, BF16, {"gemv"}), (40, FORMAT, {"narrow"}), pytest.param(40, F16, {"narrow"}, marks=SLOW)],
+    ids=label,
+)
+def test_on_blackwell(blackwell, m, kind, loops, precision):
+    a, b = tokens((m, 300), kind, "cpu"), operand((136, 300), "cpu")
+    check_product(a, b, precision=precision, bias=normal(136))
+    assert main_loops(blackwell) == loops
+
+
+@pytest.mark.parametrize("kind", [BF16, FORMAT], ids=label)
+def test_many_rows_on_blackwell(blackwell, cublas, kind):
+    check_product(tokens((130, 160), kind, "cpu"), operand((24, 160), "cpu"))
+    assert "dequantize_fp8_block_to_f32" in {config.name for config in blackwell.configs}
+
+
+@pytest.mark.parametrize("kind", [FORMAT, pytest.param(BF16, marks=SLOW)], ids=label)
+def test_experts_on_blackwell(blackwell, kind):
+    blackwell.sm_count = 1
+    a, b = tokens((70, 260), kind, "cpu"), operand((3, 72, 260), "cpu")
+    check_product(a, b, [3, 3, 68], precision="fast", bias=normal(3, 72), activation=Gated())
+    assert main_loops(blackwell) == {"narrow"}
+
+
+@pytest.mark.parametrize("rows_per_scale", [1, 128])
+def test_quantize_and_dequantize_on_blackwell(blackwell, rows_per_scale):
+    q = quantize(x := varied(132, 168), FORMAT, rows_per_scale=rows_per_scale)
+    assert_identical(q.scales.double(), fp8_block.quantize(x, rows_per_scale)[1])
+    assert_identical(q.dequantize(), values(q).float())
+    assert len(blackwell.configs) == 2
+
+
+@SLOW
+def test_the_range_of_scales_on_hopper(hopper):
+    with only_route("narrow", 32):
+        check_the_range_of_scales(35, FORMAT, "cpu")
