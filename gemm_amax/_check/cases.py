@@ -9,6 +9,8 @@ from torch import Tensor
 
 from gemm_amax._api import ops
 from gemm_amax._api.activation import Gated, activate
+from gemm_amax._api.experts import Experts
+from gemm_amax._api.experts.layer import Matrix, Settings
 from gemm_amax._api.gemm import gemm, grouped_gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._core.problem import (
@@ -98,6 +100,16 @@ def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.
     )
 
 
+def _layer(device: torch.device, size: int) -> Trial:
+    """One token, with two of three experts. Three of its steps may round to bfloat16."""
+    operands: Any = (_normal(1, size), *_operand("nvfp4", 3, size, size), torch.tensor([[2, 0]]))
+    x, q, w, index = (each.to(device) for each in operands)
+    weights, chosen = _normal(1, 32)[:, :2].abs().to(device), w[index[0]].double()
+    expected = weights.double() @ ((x.double() @ chosen.mT).relu() @ chosen.mT)[:, 0]
+    arguments = (x, index, weights, Matrix(q), Matrix(q), Settings("relu"))
+    return Trial(lambda: Experts().run(*arguments), expected, 2 * IN_BFLOAT16)
+
+
 def _routing(device: torch.device, size: int) -> Trial:
     """There and back, so each token is only weighted. One choice in eight is of an absent expert."""
     tokens, experts = size // 4 + 1, 7
@@ -151,6 +163,7 @@ CASES = [
         ("mxfp8", "mxfp4", 20, "exact"),
         ("nvfp4", "nvfp4", 100, "exact"),
         ("bfloat16", "fp8_block", 20, "exact"),
+        ("bfloat16", "nvfp4", 200, "invariant"),
         ("mxfp8", "mxfp8", 520, "fast"),
         ("fp8_block", "fp8_block", 520, "fast"),
     ),
@@ -167,6 +180,7 @@ CASES = [
         ("mxfp8", "mxfp4", 520, "fast"),
         ("fp8_block", "fp8_block", 520, "fast"),
     ),
+    Case("a layer of experts, 1 token", GemmProblem, _layer),
     *(Case("5 of 7 experts", problem_type, _routing) for problem_type in (ScatterProblem, CombineProblem)),
     Case("matmul_fp8, 5 rows", GemmProblem, _deepspeed),
     *(Case(format, QuantizeProblem, functools.partial(_quantizing, format)) for format in ("mxfp8", "nvfp4")),

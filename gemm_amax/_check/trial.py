@@ -8,6 +8,7 @@ import torch
 
 from api_base.device import Device
 from gemm_amax import _routes
+from gemm_amax._api.experts.planning import UnplannableError
 from gemm_amax._check.cases import Case, Trial
 from gemm_amax._core.cost import Cost
 from gemm_amax._core.plan import Plan
@@ -22,8 +23,8 @@ class Outcome(NamedTuple):
     detail: str = ""
 
 
-class _NotTaken(Exception):
-    pass
+class _NotTaken(UnplannableError):
+    """A layer of experts then tries its other way."""
 
 
 class _Alone(NamedTuple):
@@ -32,8 +33,8 @@ class _Alone(NamedTuple):
     candidate: Candidate[Any]
     planned: list[Any]
     name: str
+    takes_a_bound: bool
     kernels: tuple[()] = ()
-    takes_a_bound: bool = False
 
     def cost(self, problem: Any, device: Device) -> Cost | None:
         return self.candidate.cost(problem, device)
@@ -50,7 +51,7 @@ def run(device: torch.device, name: str, case: Case) -> Outcome:
     def alone(kind: Any, usual: _routes.Offer) -> _routes.Offer:
         if not any(each.name == name for each in usual):
             raise _NotTaken
-        return [_Alone(each, planned, name) for each in usual if each.name == name]
+        return [_Alone(each, planned, name, each.takes_a_bound) for each in usual if each.name == name]
 
     with _routes.replaced(arch, case.problem_type, alone):
         try:

@@ -36,9 +36,7 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
     offered = [*wide.candidates(kind)] if kind.is_basic and not mma_sync else []
     for each in offered:
         is_chunkable = isinstance(each, wide.StreamK) and each.tile == CHUNKED_TILE_TOKENS
-        if is_chunkable and not each.gemm.weights.has_outliers(
-            each.gemm.operand
-        ):  # for which it lacks registers
+        if is_chunkable and not each.gemm.weights.has_outliers(each.gemm.operand):  # It lacks the registers.
             gemm = dataclasses.replace(each.gemm, chunked=True)
             yield InOrder(dataclasses.replace(each, name="wide in chunks", gemm=gemm))
 

@@ -187,7 +187,9 @@ def test_use_fast_accum_reaches_its_own_product(recipe, fast):
     op, place = (torch.ops.gemm_amax.gemm, 3) if recipe == "mxfp8" else (torch.ops.aten._scaled_mm, 7)
     with Calls(op) as seen:
         step(layer, x, grad)
-    assert [args[place : place + 1] == (True,) for args in seen.calls] == [name == fast for name in names]
+    assert [args[place : place + 1] in ((True,), ("fast",)) for args in seen.calls] == [
+        name == fast for name in names
+    ]
 
 
 ODD_SIZES = [((5,), 24, 40), ((1,), 16, 32), ((16,), 32, 1), ((3, 7), 1, 19), ((), 20, 16)]

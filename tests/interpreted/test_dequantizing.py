@@ -69,7 +69,7 @@ def test_the_operator_keeps_an_old_nan_in_amax(sm120):
 
 
 @pytest.mark.parametrize(
-    ("m", "kernels"), [(5, ["tokens", "narrow"]), (130, ["dequantize", "dequantize", "finish"])]
+    ("m", "kernels"), [(5, ["tokens", "gemv"]), (130, ["dequantize", "dequantize", "finish"])]
 )
 def test_sm120_takes_operands_of_one_width(sm120, m, kernels):
     a, b = exact_operands(m, 21, 160, ("mxfp8", "mxfp4"), "cpu")

@@ -53,7 +53,7 @@ def check_terms(gpu, sizes, pair, tile, dtype, route="grouped narrow", n=72, k=1
     ("pair", "tile", "dtype"),
     [
         ((BF16, "nvfp4"), 8, BF16),
-        ((F16, "mxfp8"), 16, F16),
+        ((F16, "mxfp8"), 8, F16),
         pytest.param(("mxfp8", "mxfp4"), 32, F32, marks=SLOW),
         pytest.param(("nvfp4", "nvfp4"), 64, torch.float8_e4m3fn, marks=SLOW),
         pytest.param(("mxfp8_e5m2", "mxfp8_e5m2"), 48, torch.float8_e5m2, marks=SLOW),
@@ -287,7 +287,7 @@ def test_a_warm_layer_keeps_its_plans(hopper):
 def test_a_product_that_lets_the_next_start_before_it_has_waited_is_caught(hopper):
     """The second one would read the groups' ends while they are being written."""
     too_early = replace(r"griddepcontrol\.wait;", r"griddepcontrol.launch_dependents; \g<0>")
-    hopper.edit = editing(too_early, "in_place")
+    hopper.edit = editing(too_early, "mma")
     with pytest.raises(Fault, match=r"before griddepcontrol\.wait"):
         layers.check_the_chain("cpu", "nvfp4", BF16, 1, experts=2, hidden=32, inner=32)
 
@@ -300,7 +300,7 @@ def test_a_layer_on_hopper(hopper):
     ("arch", "pair", "tile", "dtype"),
     [
         ("sm_120a", (BF16, "mxfp4"), 16, BF16),
-        pytest.param("sm_103a", (F16, "mxfp8"), 16, F32, marks=SLOW),
+        pytest.param("sm_103a", (F16, "mxfp8"), 8, F32, marks=SLOW),
         pytest.param("sm_121a", ("nvfp4", "nvfp4"), 8, F16, marks=SLOW),
         pytest.param("sm_100a", ("mxfp8", "mxfp8_e5m2"), 16, torch.float8_e4m3fn, marks=SLOW),
     ],
@@ -338,5 +338,5 @@ def test_planted_faults_are_caught(hopper, fault):
         lambda ptx: re.sub(pattern, replacement, ptx) if "mbarrier" in ptx else ptx,
     )
     with only_route("grouped narrow", 16), pytest.raises(Fault) as caught:
-        run(*operands([1, 2], "cpu", (F16, "mxfp8"), n=192, k=544))
+        run(*operands([1, 2], "cpu", (BF16, "mxfp8"), n=192, k=544))
     assert caught.value.kind in (kinds if isinstance(kinds, tuple) else [kinds])

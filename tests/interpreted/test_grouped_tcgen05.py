@@ -175,7 +175,7 @@ def test_the_weights_of_idle_experts_are_not_loaded(gpu):
 def test_other_sizes_go_to_the_portable_kernel(blackwell, pair, n, k):
     a, b, ends = operands([2, 1], "cpu", pair, n, k)
     check_result(run(a, b, ends), reference(a, b, ends), F32)
-    assert blackwell.configs[-1].portable
+    assert "tcgen05" not in blackwell.configs[-1].name
 
 
 @pytest.mark.parametrize(("format", "activations"), [("mxfp4", "mxfp8"), slow("nvfp4", "nvfp4")])

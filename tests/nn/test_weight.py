@@ -218,7 +218,7 @@ def test_threads_with_other_sizes_each_run_their_own_plan(monkeypatch):
         call(7)
         return interrupt
 
-    monkeypatch.setattr(chain, "plan", Chain)
+    monkeypatch.setattr(chain, "find", Chain)
     layer, previous = experts(), sys.gettrace()
     sys.settrace(interrupt)
     try:
