@@ -47,6 +47,10 @@ def current() -> Settings:
     checks.one_of(f"{ORIGIN}.precision", precision, PRECISIONS)
     are_names = isinstance(ignore, list | tuple) and all(isinstance(name, str) for name in ignore)
     checks.require(are_names, f"{ORIGIN}.ignore", "a list of names", repr(ignore))
-    if envs.VLLM_BATCH_INVARIANT:
-        raise ValueError("VLLM_BATCH_INVARIANT: gemm_amax has no products that are batch-invariant")
-    return settings
+    if not envs.VLLM_BATCH_INVARIANT:
+        return settings
+    checks.require(
+        precision != "fast", "VLLM_BATCH_INVARIANT", "no precision that depends on the batch", '"fast"'
+    )
+    checks.one_of("VLLM_BATCH_INVARIANT", "invariant", PRECISIONS, "a precision that is ")
+    return settings._replace(precision="invariant")

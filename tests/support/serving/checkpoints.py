@@ -53,7 +53,7 @@ def _dense(model, folder):
 
 # The architecture, what differs in its config, the writer, and the writer's arguments.
 CHECKPOINTS = {
-    "dense llama": ("llama", _BIASES, _dense),
+    "dense llama": ("llama", _BIASES | {"tie_word_embeddings": True}, _dense),
     "dense experts": ("qwen3_moe", {}, _dense),
     "compressed nvfp4": ("llama", _BIASES, write_compressed_tensors, "NVFP4"),
     "compressed nvfp4 experts": (
