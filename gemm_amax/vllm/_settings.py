@@ -52,5 +52,4 @@ def current() -> Settings:
     checks.require(
         precision != "fast", "VLLM_BATCH_INVARIANT", "no precision that depends on the batch", '"fast"'
     )
-    checks.one_of("VLLM_BATCH_INVARIANT", "invariant", PRECISIONS, "a precision that is ")
     return settings._replace(precision="invariant")

@@ -16,11 +16,13 @@ from tests.support.foreign import reconfigure, rewrite, without
 from tests.support.serving import in_a_process, serve
 
 QUANTIZED, DENSE = "compressed nvfp4 experts", "dense llama"
+INVARIANT = {"VLLM_BATCH_INVARIANT": "1"}
 
 
 def _calls(engine, folder, settings, environment):
     """The options with which our products are called."""
     os.environ.update(environment)
+    engine.allow_batch_invariance()
     llm, seen = engine.start(folder, settings), set()
 
     def watch(call, options):
@@ -34,12 +36,18 @@ def _calls(engine, folder, settings, environment):
 
 
 @pytest.mark.parametrize(
-    ("settings", "environment", "precision"), [({}, {}, "exact"), ({"precision": "fast"}, {}, "fast")]
+    ("settings", "environment", "precision"),
+    [({}, {}, "exact"), ({"precision": "fast"}, {}, "fast"), ({}, INVARIANT, "invariant")],
 )
 def test_precision(settings, environment, precision, checkpoint):
     """The checkpoint asks for NVFP4 and FP8 activations, which only the user may."""
     seen, _ = in_a_process(_calls, checkpoint(QUANTIZED), settings, environment)
     assert seen == {("Linear", None, precision), ("Experts", None, precision)}
+
+
+def test_fast_products_are_not_batch_invariant(checkpoint):
+    with pytest.raises(ValueError, match=r'VLLM_BATCH_INVARIANT: .* got "fast"'):
+        in_a_process(_calls, checkpoint(QUANTIZED), {"precision": "fast"}, INVARIANT)
 
 
 def test_activations_are_quantized_where_they_go_with_the_weights(checkpoint):

@@ -15,8 +15,10 @@ import psutil  # noqa: E402
 import torch  # noqa: E402
 import vllm.entrypoints.cli.serve  # noqa: E402, F401
 from vllm import LLM, ModelRegistry, SamplingParams  # noqa: E402
+from vllm.model_executor.determinism import batch_invariant  # noqa: E402
 from vllm.model_executor.layers.quantization import get_quantization_config  # noqa: E402
 from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend  # noqa: E402
 
 import tests.support.serving.worker  # noqa: E402, F401
 from tests.support.models import TOKENS  # noqa: E402
@@ -50,6 +52,12 @@ def start(folder, settings=None, **options):
     ours = {"quantization": "gemm_amax", "additional_config": {"gemm_amax": settings} if settings else {}}
     _started.append(llm := LLM(str(folder), **OPTIONS | ours | options))
     return llm
+
+
+def allow_batch_invariance():
+    """vLLM's switch puts Triton's products in place of torch's, and asks the attention to take part."""
+    batch_invariant.enable_batch_invariant_mode = lambda: None
+    CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _: True)
 
 
 def listeners():
