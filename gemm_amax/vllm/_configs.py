@@ -24,11 +24,12 @@ from gemm_amax.vllm._methods import Served
 from gemm_amax.vllm._schemes import Scheme, UnservedError
 from gemm_amax.vllm._settings import Settings
 
-# By the bits of an element, the strategy and the size of a group.
+# By the bits of an element, the strategy, and the size of a group or a block.
 _COMPRESSED = {
     (4, "tensor_group", 16): _schemes.PACKED_NVFP4,
     (4, "group", 32): _schemes.PACKED_MXFP4,
     (8, "group", 32): _schemes.MXFP8,
+    (8, "block", (128, 128)): _schemes.FP8_BY_BLOCK,
     (8, "tensor", None): _schemes.FP8_BY_TENSOR,
     (8, "channel", None): _schemes.FP8_BY_ROW,
 }
@@ -39,6 +40,7 @@ _MODELOPT = {
     "FP8": _schemes.FP8_BY_TENSOR,
     "W8A16_FP8": _schemes.FP8_BY_TENSOR,
     "FP8_PER_CHANNEL_PER_TOKEN": _schemes.FP8_BY_ROW,
+    "FP8_PB_WO": _schemes.FP8_BY_BLOCK,
 }
 _FUSED = {("gate_proj", "up_proj"): "gate_up_proj", ("w1", "w3"): "w13"}
 _TOWERS = ("vision_tower", "vision_model", "vit_large_projector")  # which old exports forget to exclude
@@ -51,8 +53,8 @@ class CompressedTensors(Served, CompressedTensorsConfig):
         mapping = self.packed_modules_mapping
         if any(get_linear_transform_schemes(layer, prefix, self.transform_config, mapping)):
             raise UnservedError("its activations are rotated")
-        group = weights.group_size if "group" in weights.strategy else None
-        scheme = _COMPRESSED.get((weights.num_bits, weights.strategy, group))
+        size = weights.group_size if "group" in weights.strategy else tuple(weights.block_structure or ())
+        scheme = _COMPRESSED.get((weights.num_bits, weights.strategy, size or None))
         if not (scheme and weights.type == "float" and weights.symmetric):
             raise UnservedError(f"we lack its format, {weights.type}{weights.num_bits} by {weights.strategy}")
         return scheme
@@ -78,6 +80,7 @@ class _ModelOpt(Served, modelopt.ModelOptQuantConfigBase):
             return None
         model_type = get_current_vllm_config().model_config.hf_text_config.model_type
         has_own_loader = model_type == "llama4_text" or getattr(self, "moe_quant_algo", None)
+        has_own_loader = has_own_loader or algorithm == "FP8_PB_WO"
         if isinstance(layer, RoutedExperts) and has_own_loader:
             raise UnservedError("they are stored in a way that only vLLM's loader for them knows")
         if encoding := self._field(prefix, "weight_scale_encoding"):
@@ -123,9 +126,11 @@ class Fp8(Served, Fp8Config):
             return None
         if isinstance(layer, RoutedExperts) and self.store_dtype == "mxfp4":
             raise UnservedError("vLLM has loaders of its own for MXFP4 experts in an FP8 checkpoint")
-        if self.weight_block_size:
-            raise UnservedError("we lack its format, FP8 with a scale for each block")
-        return _schemes.FP8_BY_TENSOR
+        if not self.weight_block_size:
+            return _schemes.FP8_BY_TENSOR
+        if list(self.weight_block_size) != [128, 128]:
+            raise UnservedError(f"we lack its format, FP8 in blocks of {self.weight_block_size}")
+        return _schemes.FP8_BY_BLOCK._replace(blocks="weight_scale_inv")
 
 
 # By the name under which vLLM would serve the checkpoint itself.

@@ -16,7 +16,7 @@ from gemm_amax.nn._model_experts import interleaved
 from gemm_amax.vllm._schemes import Scheme, UnservedError
 from gemm_amax.vllm._settings import Settings
 from gemm_amax.vllm._weights import Parts, StoredWeight, Weight, is_new
-from gemm_amax_kernels.config.formats import MXFP4
+from gemm_amax_kernels.config.formats import FORMATS, FP8_BLOCK, MXFP4
 
 STEMS = ("w13_", "w2_")
 GPT_OSS_GATE = "swigluoai"  # the only one for which vLLM holds gate and up interleaved, as we do
@@ -100,15 +100,17 @@ class GemmAmaxExperts(_Products, FusedMoEMethodBase):
     weight_dtype = "mxfp4"  # Under this name, gpt-oss's loader takes (N, K) matrices and cuts between blocks.
 
     def __init__(self, moe: FusedMoEConfig, schemes: list[Scheme], settings: Settings) -> None:
+        if any(each.in_squares for each in schemes) and moe.intermediate_size_per_partition % FP8_BLOCK.size:
+            raise UnservedError("a rank's part of an expert ends inside a block of 128")
         super().__init__(moe, settings.for_weights(*(scheme.format for scheme in schemes)))
         self._schemes, self._pads_to_blocks = schemes, moe.activation.value == GPT_OSS_GATE
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *others: Any, **keywords: Any
     ) -> tuple[int, int]:
-        size = intermediate_size_per_partition
+        size, block = intermediate_size_per_partition, FORMATS[self._schemes[1].format].blocking.size
         return hidden_size, size + (
-            -size % MXFP4.size if self._pads_to_blocks and self.moe.tp_size > 1 else 0
+            -size % max(block, MXFP4.size) if self._pads_to_blocks and self.moe.tp_size > 1 else 0
         )
 
     def create_weights(
@@ -127,7 +129,9 @@ class GemmAmaxExperts(_Products, FusedMoEMethodBase):
         for stem, scheme, (n, k, scales) in zip(STEMS, self._schemes, sizes, strict=True):
             weight, rows = StoredWeight(scheme, k, stem, layer.layer_name), (num_experts, n)
             loader = self._loader(layer)
-            weight.create(layer, rows, loader, is_padded, quant_method="group")
+            most_rows = self.moe.intermediate_size if stem == STEMS[0] else hidden_size
+            kind = "block" if scheme.in_squares else "group"
+            weight.create(layer, rows, most_rows, loader, is_padded, quant_method=kind)
             if scheme.by_row:
                 weight.create_global_scale(
                     layer, (*rows, 1), loader, is_padded=is_padded, quant_method="channel"

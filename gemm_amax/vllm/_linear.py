@@ -61,7 +61,8 @@ class GemmAmaxLinear(_Product, LinearMethodBase):
         self._weight = weight = StoredWeight(self._scheme, input_size_per_partition, "", layer.prefix)
         layer.input_size_per_partition = input_size_per_partition  # which vLLM expects a method to set
         weight.split_from(input_size)
-        weight.create(layer, (rows,), weight_loader, output_dim=0, input_dim=1)
+        most_rows = getattr(layer, "org_vocab_size", output_size)  # a head is padded
+        weight.create(layer, (rows,), most_rows, weight_loader, output_dim=0, input_dim=1)
         if self._scheme.by_row:
             weight.create_global_scale(layer, (rows, 1), weight_loader, output_dim=0)
         elif (

@@ -22,6 +22,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 from api_base import checks
 from gemm_amax._checkpoint import stored
 from gemm_amax._checkpoint.checkpoint import Checkpoint
+from gemm_amax._core import formats
 from gemm_amax.vllm._entry import GemmAmaxConfig
 from gemm_amax.vllm._experts import GemmAmaxExperts
 from gemm_amax.vllm._methods import Served
@@ -142,7 +143,7 @@ class Saved(Served, _Dense):
             if scheme := self._schemes.get(f"{name}.{stem}"):  # It is all bytes, and loaders check dtypes.
                 format = FORMATS[scheme.format]
                 number = {stored.ELEMENTS: format.element, stored.SCALES: format.blocking.scale}.get(suffix)
-                tensor = tensor.view(stored_dtype(number)) if number else tensor
+                tensor = formats.viewed(tensor, stored_dtype(number)) if number else tensor
             if name in self._experts:
                 _load_experts(self._experts[name], key, stem, suffix, tensor)
             elif name in self._linear:

@@ -22,11 +22,11 @@ from gemm_amax._checkpoint.swizzling import check_not_swizzled
 from gemm_amax._core import formats
 from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.vllm._schemes import NVFP4, Scheme
-from gemm_amax_kernels.config.formats import ATOM_ROWS, E2M1, E8M0, FORMATS, Number
+from gemm_amax_kernels.config.formats import ATOM_ROWS, E2M1, E8M0, FORMATS, FP8_BLOCK, Number
 
-_NAN_CODE = 0xFF  # in E8M0 and in e4m3
+_NAN_CODE = 0xFF  # in E8M0 and in e4m3, and four of it in float32
 _BYTES = {torch.uint8, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2}
-_DUMMY_GLOBAL_SCALE = 2.0**-8  # under `--load-format dummy`, which would draw negative scales
+_DUMMY_SCALE = 2.0**-6  # under `--load-format dummy`, which would draw negative scales
 
 
 def stored_dtype(number: Number) -> torch.dtype:
@@ -84,10 +84,17 @@ class StoredWeight(Weight):
             )
 
     def create(
-        self, layer: Any, rows: tuple[int, ...], loader: Any, is_padded: bool = False, **attributes: Any
+        self,
+        layer: Any,
+        rows: tuple[int, ...],
+        most_rows: int,
+        loader: Any,
+        is_padded: bool = False,
+        **attributes: Any,
     ) -> None:
         """All but the global scale. Scales start as NaN, so that `read` notices any that was not loaded.
 
+        `most_rows` are those of a matrix in the checkpoint, or more if its rows are joined to others'.
         They are plain parameters: a subclass, such as vLLM's, would take the slow way through every call.
         """
         format, (items, blocks) = FORMATS[self.format], line_lengths(self.format, self.k)
@@ -97,8 +104,10 @@ class StoredWeight(Weight):
             codes = torch.full((*rows, blocks), 0 if is_padded else _NAN_CODE, dtype=torch.uint8)
             codes = codes.view(stored_dtype(format.blocking.scale))
             if codes.is_floating_point():
-                attributes |= {"dummy_weight_value": 1}
-            self._add(layer, self.scheme.blocks, codes, self._checking(loader), **attributes)
+                attributes |= {"dummy_weight_value": _DUMMY_SCALE}
+            by_row = _converting(loader, functools.partial(_for_each_row, most_rows))
+            scales_loader = by_row if self.scheme.in_squares else self._checking(loader)
+            self._add(layer, self.scheme.blocks, codes, scales_loader, **attributes)
         for name in self.scheme.unread:
             self._add(layer, name, torch.empty(0), _skip)
 
@@ -120,7 +129,7 @@ class StoredWeight(Weight):
         else:
             loader = _converting(loader, _as_column) if self.scheme.by_row else loader
             self._add(layer, name, values, loader, **attributes)
-        dummy = _DUMMY_GLOBAL_SCALE ** (-1 if self.scheme.divides else 1)
+        dummy = _DUMMY_SCALE ** (-1 if self.scheme.divides else 1)
         getattr(layer, self.stem + name).dummy_weight_value = dummy
 
     def _add(self, layer: Any, name: str, values: Tensor, loader: Any, **attributes: Any) -> None:
@@ -175,6 +184,14 @@ def _skip(param: Tensor, loaded_weight: Tensor, *arguments: Any, **keywords: Any
 
 def _as_column(param: Tensor, loaded: Tensor) -> Tensor:
     return loaded[:, None] if loaded.dim() == 1 else loaded
+
+
+def _for_each_row(most_rows: int, param: Tensor, squares: Tensor) -> Tensor:
+    """So ranks may part anywhere along the rows."""
+    # ModelOpt keeps a dimension of 1 for each side of a square, and none at all for a single square.
+    squares = squares[:, 0, :, 0] if squares.dim() == 4 else torch.atleast_2d(squares)
+    squares = squares.view(torch.float8_e8m0fnu) if squares.dtype == torch.uint8 else squares
+    return squares.float().repeat_interleave(FP8_BLOCK.size, -2)[..., :most_rows, :]
 
 
 def _converting(loader: MethodType, convert: Callable[[Tensor, Tensor], Tensor]) -> MethodType:

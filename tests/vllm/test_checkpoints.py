@@ -27,6 +27,7 @@ def test_one_rank(name, checkpoint, hf):
         ("compressed nvfp4", TWO_RANKS),
         ("compressed nvfp4 experts", TWO_RANKS),
         ("modelopt mixed experts", EXPERTS_APART),
+        ("fp8 block experts", TWO_RANKS),
         ("gpt-oss", TWO_RANKS),
         ("own gpt-oss", TWO_RANKS),
         ("own experts", EXPERTS_APART),
@@ -34,6 +35,8 @@ def test_one_rank(name, checkpoint, hf):
         slow("compressed fp8 experts", TWO_RANKS),
         slow("compressed deepseek", EXPERTS_APART),
         slow("saved mixed experts", TWO_RANKS),
+        slow("own fp8 block", TWO_RANKS),
+        slow("compressed fp8 block", TWO_RANKS),
         slow("own experts", TWO_RANKS),
     ],
 )

@@ -47,6 +47,7 @@ def _reloaded(engine, old, new, settings, mode, **options):
         ("compressed nvfp4 experts", "direct", {}),
         ("compressed nvfp4 experts", "layerwise", {}),
         ("gpt-oss", "direct", {}),
+        ("fp8 block experts", "direct", {}),
         ("own gpt-oss", "layerwise", {}),
         ("own gpt-oss", "direct", {}),
         ("modelopt mixed experts", "direct", {"load_format": "dummy"}),

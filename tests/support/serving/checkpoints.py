@@ -1,5 +1,6 @@
 """Tiny checkpoints in each convention that the plugin serves. `write(name, folder)` makes one."""
 
+import json
 import tempfile
 
 import torch
@@ -9,6 +10,7 @@ from tests.support.foreign import (
     export_modelopt,
     reconfigure,
     tiny,
+    write_block_fp8,
     write_compressed_tensors,
     write_gpt_oss,
 )
@@ -17,6 +19,8 @@ _ROUTER = "model.layers.0.mlp.gate"
 _BIASES = {"attention_bias": True, "mlp_bias": True}
 # Two ranks have two blocks and a half each, so their shares are uneven.
 _GPT_OSS = {"intermediate_size": 160}
+# Two ranks have a block each of K, and half a block each of the rows of k and v.
+_SQUARES = {"num_attention_heads": 4, "intermediate_size": 256, "moe_intermediate_size": 256}
 
 
 def _saved(model, folder, format):
@@ -38,6 +42,12 @@ def _fp8_by_tensor(model, folder):
     (folder / "hf_quant_config.json").unlink()
     section = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head", _ROUTER]}
     reconfigure(folder, quantization_config=section)
+
+
+def _fp8_by_block(model, folder):
+    write_block_fp8(model, folder, block=(128, 128))
+    section = json.loads((folder / "config.json").read_text())["quantization_config"]
+    reconfigure(folder, quantization_config=section | {"modules_to_not_convert": ["lm_head", _ROUTER]})
 
 
 def _dense(model, folder):
@@ -89,6 +99,10 @@ CHECKPOINTS = {
         {"attention": "FP8_DEFAULT_CFG"},
     ),
     "fp8 experts": ("qwen3_moe", {}, _fp8_by_tensor),
+    "fp8 block experts": ("qwen3_moe", _SQUARES, _fp8_by_block),
+    "compressed fp8 block": ("llama", _SQUARES, write_compressed_tensors, "FP8_BLOCK"),
+    "modelopt fp8 block": ("llama", _SQUARES, export_modelopt, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
+    "own fp8 block": ("gpt_oss", _GPT_OSS | {"num_attention_heads": 4}, _saved, "fp8_block"),
     "gpt-oss": ("gpt_oss", _GPT_OSS, write_gpt_oss),
     "saved nvfp4": ("llama", {}, _saved, "nvfp4"),
     "saved mixed experts": (
