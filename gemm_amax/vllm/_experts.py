@@ -73,10 +73,6 @@ class _Products:
             self, "_places", None if places is None else torch.cat([places, places.new_full((1,), -1)])
         )
         self._call = experts.Experts()
-        # A few tokens may have kernels of their own, which vLLM's warm-up with many would not load.
-        row = torch.zeros(1, gate_up.shape[2], dtype=layer.params_dtype, device=gate_up.device)
-        choices = row.new_zeros(1, layer.top_k, dtype=torch.int32)
-        self.apply(layer, row, choices.float(), choices)
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *shared: Any, **keywords: Any
