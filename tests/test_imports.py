@@ -13,10 +13,10 @@ def test_kernels_is_a_source_root_and_not_a_package():
 def test_import_loads_no_compiler_and_starts_no_cuda(device):
     script = """
 import sys, torch, gemm_amax
-print(bool({"cutlass", "transformers"} & set(sys.modules)), torch.cuda.is_initialized())
+print(bool({"cutlass", "transformers", "vllm"} & set(sys.modules)), torch.cuda.is_initialized())
 from tests.support.cases import Case
 gemm_amax.gemm_amax_wrapper(*Case().build("cpu").inputs)
-print(bool({"cutlass", "transformers"} & set(sys.modules)), torch.cuda.is_initialized())
+print(bool({"cutlass", "transformers", "vllm"} & set(sys.modules)), torch.cuda.is_initialized())
 """
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     assert python("-c", script, **hidden).split() == ["False"] * 4

@@ -1,4 +1,4 @@
-"""What a serving engine needs of a saved model. The rules are those of vLLM 0.36, which is not run here."""
+"""What a serving engine needs of a saved model, by the rules of vLLM 0.36. tests/vllm runs the engine."""
 
 import json
 import re
