@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from gemm_amax import Gated, gemm
+from gemm_amax import Gated
 from tests.api.test_grouped import SENSELESS, operands, reference, run
 from tests.interpreted.edits import drop, editing
 from tests.nn import test_experts as layers
 from tests.support.activations import GPT_OSS, activated
-from tests.support.calls import choosing_experts, on_the_wide_kernel, only_route
-from tests.support.few_rows import check_gemv, check_outliers
-from tests.support.quantized import check_result, check_within, exact_operands, label, normal, product
+from tests.support.calls import choosing_experts, only_route
+from tests.support.few_rows import check_gemv, check_grouped_outliers, check_outliers
+from tests.support.quantized import check_result, check_within, label, normal
 from tools.ptx_interpreter import Fault, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -92,15 +92,8 @@ def test_float16_with_outliers(strict, route, format):
 
 
 @SLOW
-@pytest.mark.parametrize(("tile", "format"), [(128, "mxfp8"), (208, "mxfp4")])
-def test_float16_with_outliers_in_the_wide_kernel(hopper, tile, format):
-    with on_the_wide_kernel(tile, 1, 0):
-        check_outliers("cpu", format, 3, 24, 160)
-
-
-@SLOW
-def test_the_wide_kernel_in_chunks(hopper):
-    a, b = exact_operands(5, 40, 1184, (BF16, "nvfp4"), "cpu")
-    with only_route("wide in chunks"):
-        check_result(gemm(a, b.tensor(), precision="invariant"), product(a, b))
-    assert hopper.configs[-1].chunked
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_float16_with_outliers_in_the_wide_loop(hopper, format):
+    """Under the grouped scheduler, since the interpreter lacks stream-K's flags."""
+    with only_route("grouped wide", 288):
+        check_grouped_outliers("cpu", format, [2, 5], 24, 160)

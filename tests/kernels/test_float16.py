@@ -5,11 +5,13 @@ import itertools
 import pytest
 import torch
 
-from gemm_amax import capabilities, gemm, grouped_gemm
-from tests.api.test_grouped import reference
+from gemm_amax import capabilities, gemm
 from tests.support import quantized
 from tests.support.calls import on_the_wide_kernel, only_route
-from tests.support.few_rows import assert_each_column_close, check_outliers, with_outliers
+from tests.support.few_rows import (
+    check_grouped_outliers,
+    check_outliers,
+)
 from tests.support.quantized import MX_FORMATS, product
 
 pytestmark = pytest.mark.gpu
@@ -46,14 +48,8 @@ def test_the_wide_kernel(hopper, tile, format):
 @pytest.mark.parametrize(("route", "tile"), [("gemv", None), ("narrow", 8), ("narrow", 64), ("wide", 288)])
 def test_the_grouped_kernels(hopper, route, tile, format):
     ends = [3, 3, 40] if tile is None else [90, 280, 600]
-    a = quantized.exact_operand((ends[-1], 1184), torch.float16, "cpu")
-    b = with_outliers((3, 136, 1184), format)
-    offs = torch.tensor(ends, dtype=torch.int32, device="cuda")
     with only_route(f"grouped {route}", tile):
-        c, _ = grouped_gemm(a.cuda(), b.tensor("cuda"), offs, out_dtype=torch.float32)
-    expected = reference(a, b, ends)
-    for start, end in itertools.pairwise([0, *ends]):
-        assert_each_column_close(c[start:end], expected[start:end])
+        check_grouped_outliers("cuda", format, ends, 136, 1184)
 
 
 @pytest.mark.parametrize("m", [8, 128, 1024])

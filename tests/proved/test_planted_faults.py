@@ -74,8 +74,8 @@ def test_sums_that_are_written_after_the_clusters_barrier(prove, monkeypatch):
 def test_a_split_that_is_left_out(prove, monkeypatch):
     from gemm_amax_kernels.epilogue import narrow as epilogue
 
-    add = epilogue.add_ranks
-    monkeypatch.setattr(epilogue, "add_ranks", lambda *given: add(*given[:-1], given[-1] - 1))
+    add = epilogue.add_splits
+    monkeypatch.setattr(epilogue, "add_splits", lambda *given: add(*given[:-1], given[-1] - 1))
     assert findings(prove(WITH_C["split_k"])) == ("equivalence_not_proven", {"not_proven"})
 
 

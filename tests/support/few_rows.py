@@ -1,8 +1,10 @@
 """Checks of the GEMV kernel, of float16 and of `precision="invariant"`, for a GPU and for the interpreter."""
 
+import itertools
+
 import torch
 
-from gemm_amax import gemm
+from gemm_amax import gemm, grouped_gemm
 from tests.support import quantized
 from tests.support.calls import only_route
 from tests.support.quantized import as_argument, check_result, exact_operands, normal, product
@@ -41,6 +43,14 @@ def assert_each_column_close(c, expected):
     assert torch.equal(c.isnan(), expected.isnan())
     errors = (c - expected).nan_to_num().norm(dim=-2)
     assert (errors <= 2.0**-22 * expected.nan_to_num().norm(dim=-2)).all()
+
+
+def check_grouped_outliers(device, format, ends, n, k):
+    a = quantized.exact_operand((ends[-1], k), torch.float16, "cpu")
+    b, offs = with_outliers((len(ends), n, k), format), torch.tensor(ends, dtype=torch.int32, device=device)
+    c, _ = grouped_gemm(a.to(device), b.tensor(device), offs, out_dtype=torch.float32)
+    for expert, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        assert_each_column_close(c[start:end], product(a[start:end], b)[expert])
 
 
 def check_outliers(device, format, m, n, k):
