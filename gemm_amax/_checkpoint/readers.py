@@ -127,6 +127,10 @@ def fp8(elements: Part, scales: Part, declared: set[tuple[int, int]]) -> Reader:
         return _fp8_by_row(elements, check_scales(scales.name, whole))
     if not declared and (blocks := _fitting({_USUAL_FP8_BLOCK}, shape, grid)):
         return _fp8_by_block(elements, scales, grid, blocks.pop())
+    # transformers 5.17 squeezes the scales of an expert that is one block high or wide.
+    for unsqueezed in ((1, *grid), (*grid, 1)) if len(grid) == 1 else ():
+        if len(blocks := _fitting(sizes, shape, unsqueezed)) == 1:
+            return _fp8_by_block(elements, scales, unsqueezed, blocks.pop())
     known = " or ".join(f"{rows}×{columns}" for rows, columns in sorted(declared or {_USUAL_FP8_BLOCK}))
     origin = "as configured" if declared else "as no config.json gives another size"
     raise ValueError(

@@ -225,3 +225,13 @@ def test_a_block_size_is_never_guessed_against_the_config(settings, message, tmp
     configure(tmp_path, settings)
     with pytest.raises(ValueError, match=re.escape(message)):
         load_quantized(save(with_scales(powers_of_two(2, 3)), tmp_path))
+
+
+@pytest.mark.parametrize("shape", [(N, 128), (128, K)], ids=str)
+def test_a_grid_of_scales_may_have_lost_a_side_of_one_block(shape, tmp_path):
+    """As transformers 5.17 saves experts."""
+    configure(tmp_path, {"weight_block_size": [128, 128]})
+    elements = FP8[: shape[0], : shape[1]].contiguous()
+    scales = positive(*(math.ceil(each / 128) for each in shape))
+    file = save({"up.weight": elements, "up.weight_scale_inv": scales.squeeze()}, tmp_path)
+    assert torch.equal(load_quantized(file)["up"].dequantize(), by_block(elements, scales, (128, 128)))

@@ -34,7 +34,11 @@ SIZES = {
 
 
 def build(architecture, **sizes):
-    return tiny(architecture, **{"hidden_size": 256, "intermediate_size": 384} | SIZES[architecture] | sizes)
+    model = tiny(architecture, **{"hidden_size": 256, "intermediate_size": 384} | SIZES[architecture] | sizes)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # as DeepSeek stores it, and every transformers loads it
+            buffer.data = buffer.float()
+    return model
 
 
 def method_in(folder):
@@ -78,7 +82,9 @@ def test_a_checkpoint_stays_quantized_and_is_saved_with_its_bits(architecture, w
 
 
 def with_a_scale_for_each_expert(tensors):
-    """transformers writes the elements expert by expert, but may leave their scales fused."""
+    """transformers writes the elements expert by expert, but may fuse or squeeze their scales."""
+    for name in [name for name in tensors if name.endswith("_scale_inv") and tensors[name].dim() < 2]:
+        tensors[name] = tensors[name].view(len(tensors[name.removesuffix("_scale_inv")]) // SQUARE[0], -1)
     for name in [name for name in tensors if name.endswith("_proj_scale_inv")]:
         experts, _, fused = name.removesuffix("_proj_scale_inv").rpartition(".")
         for expert, scales in enumerate(tensors.pop(name)):

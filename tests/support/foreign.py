@@ -288,7 +288,10 @@ def write_transformers_fp8(model, folder, scale_fmt="float", *, block=(64, 64), 
     tensors, state = stored(folder), narrow.state_dict()
     keys = [name.removesuffix("_scale_inv") for name in tensors if name.endswith("_scale_inv")]
     elements = {key: state.get(key.replace("block_sparse_moe", "mlp"), tensors.get(key)) for key in keys}
-    return {key: _fp8_dequantize(elements[key], tensors[key + "_scale_inv"]) for key in keys}
+    scales = {key: tensors[key + "_scale_inv"] for key in keys}
+    for key in (key for key in keys if scales[key].dim() < 2):  # 5.17 squeezes them
+        scales[key] = scales[key].view(len(elements[key]) // block[0], -1)
+    return {key: _fp8_dequantize(elements[key], scales[key]) for key in keys}
 
 
 def _fp8_dequantize(elements, scales):
