@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch.autograd import forward_ad
 
 USED: list[str] = []  # below `torch`
@@ -46,6 +47,9 @@ in_functorch_transform = _private("_C._are_functorch_transforms_active")
 in_jit_trace = _private("_C._is_tracing")
 
 scaled_mm = _private("_scaled_mm")
+grouped_mm = _private("_grouped_mm")
+# Where that is one kernel, for bfloat16.
+GROUPED_MM_ARCHS = ("sm_90a", "sm_100a") if Version(torch.__version__).release >= (2, 9) else ("sm_90a",)
 unsafe_view = _private("ops.aten._unsafe_view.default")
 to_copy = _private("ops.aten._to_copy")
 pin_memory = _private("ops.aten._pin_memory")

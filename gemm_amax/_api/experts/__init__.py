@@ -18,10 +18,10 @@ from gemm_amax._api.arguments import (
     check_tensor,
     in_autocast_dtype,
 )
-from gemm_amax._api.experts import chain, eager, op
-from gemm_amax._api.experts.layer import Matrix, Settings
+from gemm_amax._api.experts import adapters, chain, eager, op
+from gemm_amax._api.experts.layer import Adapter, Matrix, Settings
 
-__all__ = ["Experts", "Matrix", "Settings"]
+__all__ = ["Adapter", "Experts", "Matrix", "Settings"]
 
 
 class Experts:
@@ -37,14 +37,15 @@ class Experts:
             return y
         _check(*call, gate_up, down, settings)
         x = in_autocast_dtype("hidden_states", x)
-        is_own_code = settings.activate or settings.after_down
-        if is_own_code or eager.needs_gradient(x, weights, gate_up.bias, down.bias):
+        if _has_more_steps(gate_up, down, settings) or eager.needs_gradient(
+            x, weights, gate_up.bias, down.bias
+        ):
             return eager.run(x, index, weights, gate_up, down, settings)
         return op.run(x, index, weights, gate_up, down, settings)
 
     def _by_chain(self, call: Any, gate_up: Matrix, down: Matrix, settings: Settings) -> Tensor | None:
         """None if anything but the first product's epilogue has to come between the launches."""
-        if settings.activate or settings.after_down:
+        if _has_more_steps(gate_up, down, settings):
             return None
         passed = gate.inspect((*call, *op.parts(gate_up), *op.parts(down)))
         if not passed or eager.needs_gradient(*passed[0]) or torch.is_autocast_enabled("cuda"):
@@ -57,6 +58,11 @@ class Experts:
             plans = chain.find(*likeness)
             self._latest = likeness, plans
         return plans.run(passed) if plans else None
+
+
+def _has_more_steps(gate_up: Matrix, down: Matrix, settings: Settings) -> bool:
+    """Than a chain and the op know of."""
+    return bool(settings.activate or settings.after_down or gate_up.adapters or down.adapters)
 
 
 def _check(
@@ -77,6 +83,7 @@ def _check(
     if weights.shape != index.shape:
         expected, got = tuple(index.shape), tuple(weights.shape)
         raise ValueError(f"top_k_weights: expected the shape of top_k_index, {expected}, got {got}")
-    for name, (weight, bias) in (("gate_up_bias", gate_up), ("down_bias", down)):
-        check_options(weight.format, settings.activations, settings.precision)
-        check_bias(name, bias, tuple(weight._elements.shape[:-1]), device)
+    for name, matrix in (("gate_up", gate_up), ("down", down)):
+        check_options(matrix.weight.format, settings.activations, settings.precision)
+        check_bias(f"{name}_bias", matrix.bias, tuple(matrix.weight._elements.shape[:-1]), device)
+        adapters.check(f"an adapter of {name}", matrix)

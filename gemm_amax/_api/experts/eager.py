@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gemm_amax._api import batching, ops
 from gemm_amax._api.activation import Activation, activate, columns_after
-from gemm_amax._api.experts import layer
+from gemm_amax._api.experts import adapters, layer
 from gemm_amax._api.experts.layer import Matrix, Settings, inner_form, operand_dtype
 from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
@@ -106,8 +106,10 @@ class Eager:
 
     def _product(self, x: Any, matrix: Matrix, ends: Tensor, dtype: torch.dtype) -> Tensor:
         if isinstance(x, Tensor) and needs_gradient(x, matrix.bias):
-            return _Product.apply(x, matrix.bias, ends, matrix.weight, self).to(dtype)
-        return self.multiply(x, matrix, ends, out_dtype=dtype)
+            product = _Product.apply(x, matrix.bias, ends, matrix.weight, self).to(dtype)
+        else:
+            product = self.multiply(x, matrix, ends, out_dtype=dtype)
+        return adapters.added(product, x, matrix.adapters, ends)
 
     def multiply(self, x: Any, matrix: Matrix, ends: Tensor, **output: Any) -> Any:
         format, precision = self._settings.activations, self._settings.precision
@@ -119,6 +121,7 @@ class Eager:
 def run(
     x: Tensor, index: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, settings: Settings
 ) -> Tensor:
-    steps = Eager(settings, x.dtype, needs_gradient(x, gate_up.bias, down.bias))
-    gate_up, down = [Matrix(plain(weight), bias) for weight, bias in (gate_up, down)]
+    is_adapted = bool(gate_up.adapters or down.adapters)
+    steps = Eager(settings, x.dtype, is_adapted or needs_gradient(x, gate_up.bias, down.bias))
+    gate_up, down = [Matrix(plain(weight), bias, added) for weight, bias, added in (gate_up, down)]
     return layer.run(steps, x, index, weights, gate_up, down, settings.activation, x.dtype)

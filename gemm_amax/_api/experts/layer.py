@@ -1,6 +1,6 @@
 """The steps of a layer of experts, in their order and with their dtypes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -14,11 +14,20 @@ Value = TypeVar("Value")  # a tensor, or what stands for one in a plan
 Weights = TypeVar("Weights", contravariant=True)
 
 
+class Adapter(NamedTuple):
+    """It adds scale · (x @ a[e].T) @ b[e].T. `a` is (E, r, K), and `b` is (E, N, r), in stored order."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
 class Matrix(NamedTuple):
     """(E, N, K), and (E, N)."""
 
     weight: BlockScaledTensor
     bias: Tensor | None = None
+    adapters: Sequence[Adapter] = ()
 
 
 class Settings(NamedTuple):

@@ -19,7 +19,7 @@ from gemm_amax_kernels.config.arguments import Activation
 
 
 def parts(matrix: Matrix) -> tuple[Any, ...]:
-    weight, bias = matrix
+    weight, bias, _ = matrix
     return weight._elements, weight._blocked_scales, weight.global_scale, bias
 
 
