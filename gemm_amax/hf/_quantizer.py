@@ -10,6 +10,7 @@ from transformers.quantizers.auto import register_quantizer
 from gemm_amax.hf import _methods, _reopen, _save, _save_pretrained
 from gemm_amax.hf._config import METHOD, AsStored, BlockScaledConfig
 from gemm_amax.hf._load import Loader
+from gemm_amax.nn import dequantize_model
 from gemm_amax_kernels.config.formats import FORMATS
 
 
@@ -63,6 +64,9 @@ class Quantizer(HfQuantizer):
             model.is_quantized = False
         return model
 
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        return dequantize_model(model, dtype)
+
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
 
@@ -84,6 +88,17 @@ def attach(model: nn.Module, quantizer: Quantizer | None = None) -> bool:
                 _methods.override(module, _METHODS)
                 module.config._is_quantized = True  # as after loading: Jamba then takes another path
     return isinstance(getattr(model, "hf_quantizer", None), Quantizer)
+
+
+def detach(model: nn.Module) -> None:
+    """Every model in it is dense again, and saves as transformers' own do."""
+    for module in model.modules():
+        if isinstance(quantizer := vars(module).get("hf_quantizer"), Quantizer):
+            quantizer.remove_quantization_config(module)
+            vars(module.config).pop("_is_quantized", None)
+            # The rules for keys that the load has used lack those of the weights that we read.
+            for name in (*_METHODS, "_weight_conversions"):
+                vars(module).pop(name, None)
 
 
 def prepare_to_save(model: nn.Module, config: BlockScaledConfig) -> None:

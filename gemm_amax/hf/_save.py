@@ -125,7 +125,8 @@ def take_own_config(model: Any) -> None:
     """A dense model may have been built from the same object."""
     copies: dict[int, Any] = {}
     copy.deepcopy(model.config, copies)
-    for module in model.modules():
+    replaced = [layer._origin.module for layer in layers_of(model).values() if layer._origin]
+    for module in (*model.modules(), *replaced):
         if (own := copies.get(id(vars(module).get("config")))) is not None:
             vars(own).pop("quantization_config", None)
             module.config = own

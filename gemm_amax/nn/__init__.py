@@ -6,6 +6,7 @@ from gemm_amax.nn._budget import choose_formats
 from gemm_amax.nn._convert import quantize_model
 from gemm_amax.nn._experts import BlockScaledExperts
 from gemm_amax.nn._linear import BlockScaledLinear
+from gemm_amax.nn._restore import dequantize_model
 from gemm_amax.nn._weight import BlockScaledWeight  # noqa: F401, where saved files name it
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "BlockScaledLinear",
     "choose_formats",
     "compare_models",
+    "dequantize_model",
     "load_quantized",
     "quantize_model",
 ]

@@ -51,7 +51,7 @@ def choose(
     formats = _patterns.assign(format, spelled or _patterns.spellings(model), layers)
     choice.settled.update(found.keys() - formats.keys())
     for module, names in ((each, found[each]) for each in layers if each in formats):
-        parents = [model.get_submodule(name.rpartition(".")[0]) for name in names if name]
+        parents = [parent for name in names for parent in _holders(model, name)]
         if filter_fn and not all(filter_fn(module, name) for name in names):
             choice.settled.add(module)
         elif reason := reason_to_keep(module, parents):
@@ -62,9 +62,18 @@ def choose(
     return choice
 
 
+def _holders(model: nn.Module, name: str) -> Iterator[nn.Module]:
+    """The parent, and if that is one of peft's wrappers, those around it."""
+    while name:
+        name, _, attribute = name.rpartition(".")
+        yield model.get_submodule(name)
+        if attribute != "base_layer" or not name.endswith(".base_layer"):
+            return
+
+
 def reason_to_keep(module: nn.Module, parents: list[nn.Module]) -> str | None:
     for parent in parents:
-        if isinstance(parent, _WEIGHT_READERS) or _adapts_the_weight_itself(parent):
+        if isinstance(parent, _WEIGHT_READERS) or _adapts_the_weight_itself(parent, module):
             return f"{type(parent).__name__} reads its weight"
     if not _dense.mounts(module):
         return f"{type(module).__name__} is a subclass"
@@ -74,10 +83,14 @@ def reason_to_keep(module: nn.Module, parents: list[nn.Module]) -> str | None:
     return "it has hooks" if has_hooks or "forward" in vars(module) else None
 
 
-def _adapts_the_weight_itself(parent: nn.Module) -> bool:
-    """peft's adapters of a parameter, and its variants of LoRA, such as DoRA."""
-    is_adapter = hasattr(parent, "adapter_layer_names")
-    return is_adapter and (hasattr(parent, "parameter_name") or bool(getattr(parent, "lora_variant", None)))
+def _adapts_the_weight_itself(parent: Any, module: nn.Module) -> bool:
+    """peft's variants of LoRA, such as DoRA, and its adapters of any parameter but experts' weights."""
+    if not hasattr(parent, "adapter_layer_names"):
+        return False
+    if not hasattr(parent, "parameter_name"):
+        return bool(getattr(parent, "lora_variant", None))
+    weights = [mount.attribute for mount in _dense.mounts(module) if _dense.is_experts(module)]
+    return parent.parameter_name not in weights or bool(parent.merged_adapters)
 
 
 def _memory(tensor: torch.Tensor) -> Hashable:
@@ -124,8 +137,11 @@ def _adapters(model: nn.Module) -> Iterator[nn.Module]:
 def _routers(model: nn.Module) -> Iterator[nn.Module]:
     """A small error in a router sends a token to other experts, and there is little memory to gain."""
     for module in model.modules():
-        children = dict(module.named_children())
-        if any(_dense.is_experts(each) or isinstance(each, BlockScaledExperts) for each in children.values()):
+        children: dict[str, Any] = dict(module.named_children())
+        bare = [
+            each.get_base_layer() if hasattr(each, "get_base_layer") else each for each in children.values()
+        ]
+        if any(_dense.is_experts(each) or isinstance(each, BlockScaledExperts) for each in bare):
             for name, child in children.items():
                 if _ROUTER.search(name) and not name.endswith("proj"):
                     yield from child.modules()

@@ -87,6 +87,7 @@ def quantize_model(
     _misfits.expect_dense(kept, "model.float()", named[0])
     for module in model.modules():
         _adapters.guard(module)
+    _adapters.follow(model)
     return model
 
 

@@ -1,5 +1,6 @@
 """A mixture of experts that holds only its quantized weights."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from api_base import checks
 from gemm_amax._api.activation import Activation, Gated, columns_after
 from gemm_amax._api.arguments import check_device, check_options
-from gemm_amax._api.experts import Experts, Matrix, Settings
+from gemm_amax._api.experts import Adapter, Experts, Matrix, Settings
 from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.nn._frozen import FrozenWeights, StoredPart
 from gemm_amax.nn._weight import BlockScaledWeight
@@ -61,10 +62,18 @@ class BlockScaledExperts(FrozenWeights):
         self.activation, self.activations, self.precision = activation, activations, precision
         self._call = Experts()
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        *,
+        _adapters: Mapping[str, tuple[Adapter, ...]] | None = None,  # by stem, from peft's wrappers
+    ) -> Tensor:
         """(T, H), (T, k) and (T, k) give (T, H). An index outside [0, E) adds nothing."""
-        gate_up = Matrix(self._local("gate_up"), self._bias("gate_up_bias"))
-        down = Matrix(self._local("down"), self._bias("down_bias"))
+        adapters = _adapters or {}
+        gate_up = Matrix(self._local("gate_up"), self._bias("gate_up_bias"), adapters.get("gate_up", ()))
+        down = Matrix(self._local("down"), self._bias("down_bias"), adapters.get("down", ()))
         return self._call.run(hidden_states, top_k_index, top_k_weights, gate_up, down, self._settings())
 
     def _settings(self) -> Settings:

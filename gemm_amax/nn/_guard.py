@@ -49,6 +49,11 @@ def protect(module: nn.Module) -> None:
         _search(module)
 
 
+def forget(module: nn.Module) -> None:
+    """Its layers have gone, so whatever holds it is no longer protected."""
+    _searched.difference_update(module.modules())
+
+
 def drop(state: dict[str, Any], prefix: str) -> dict[str, Any]:
     """Takes a layer's guard out of `state`, which it returns."""
     guard = state.get(key := prefix + "weight")

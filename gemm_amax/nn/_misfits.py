@@ -23,7 +23,7 @@ def check_layer(layer: Any, state: dict[str, Any], prefix: str) -> None:
             )
     if factors := [key for key in state if key.startswith(prefix) and "lora_" in key[len(prefix) :]]:
         raise ValueError(
-            f"{factors[0]}: adapters cannot go on block-scaled experts yet. Leave the experts dense"
+            f"{factors[0]}: is an adapter's factor, and this layer has no adapter. Load it with peft"
         )
 
 

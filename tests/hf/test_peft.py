@@ -8,7 +8,17 @@ import torch
 
 from gemm_amax.nn import BlockScaledLinear, quantize_model
 from tests.support.foreign import tiny
-from tests.support.models import SAME_WEIGHTS, TOKENS, assert_same_state, dequantized, error, layers, logits
+from tests.support.models import (
+    SAME_WEIGHTS,
+    TOKENS,
+    assert_same_state,
+    dequantized,
+    error,
+    layers,
+    logits,
+    loss,
+    trainable,
+)
 
 peft = pytest.importorskip("peft")
 from gemm_amax import hf  # noqa: E402
@@ -25,15 +35,6 @@ TARGETS = {
 def with_lora(model, architecture="llama", **options):
     torch.manual_seed(1)
     return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=TARGETS[architecture], **options))
-
-
-def trainable(model):
-    return {name: each for name, each in model.named_parameters() if each.requires_grad}
-
-
-def loss(model):
-    tokens = TOKENS.to(model.device)
-    return model(tokens, labels=tokens, use_cache=False).loss
 
 
 @pytest.mark.parametrize("order", ["quantize_first", "peft_first", "loaded"])
@@ -81,7 +82,7 @@ def test_gradients_are_those_of_the_dequantized_model_with_checkpointing(archite
 def test_merging_is_refused_with_the_way_round_and_changes_nothing(format, safe_merge):
     model = with_lora(quantize_model(tiny("llama"), format), init_lora_weights=False)
     before = logits(model)
-    with pytest.raises(ValueError, match="merge it into the dense model and quantize that"):
+    with pytest.raises(ValueError, match=r"dequantize_model\(model\)\.merge_and_unload\(\)"):
         model.merge_and_unload(safe_merge=safe_merge)
     assert torch.equal(logits(model), before)
 
@@ -149,34 +150,12 @@ def test_adapters_on_the_dense_layers_of_a_quantized_model_merge():
     assert error(logits(model.merge_and_unload()), expected) < SAME_WEIGHTS
 
 
-ON_EXPERTS = {
-    "parameters": {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
-    "names": {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]},
-}
-
-
-@pytest.mark.parametrize("targets", ON_EXPERTS)
-def test_an_adapter_with_factors_for_experts_is_refused_and_changes_nothing(targets, tmp_path):
-    peft.get_peft_model(tiny("qwen3_moe"), peft.LoraConfig(r=4, **ON_EXPERTS[targets])).save_pretrained(
-        tmp_path
-    )
-    for attach in (
-        lambda model: peft.get_peft_model(model, peft.LoraConfig(r=4, **ON_EXPERTS[targets])),
-        lambda model: peft.PeftModel.from_pretrained(model, tmp_path),
-        lambda model: model.load_adapter(tmp_path),
-    ):
-        model = quantize_model(tiny("qwen3_moe"), "mxfp4")
-        with pytest.raises(ValueError, match=r"experts\.\w+_proj: an adapter cannot go on a block-scaled"):
-            attach(model)
-        assert_same_state(model, quantize_model(tiny("qwen3_moe"), "mxfp4"))
-
-
-def test_factors_for_experts_in_a_state_are_refused_too():
+def test_factors_for_experts_in_a_state_are_refused_without_an_adapter():
     model, key = (
         quantize_model(tiny("qwen3_moe"), "mxfp4"),
         "model.layers.0.mlp.experts.0.up_proj.lora_A.weight",
     )
-    with pytest.raises(RuntimeError, match="adapters cannot go on block-scaled experts"):
+    with pytest.raises(RuntimeError, match="this layer has no adapter"):
         model.load_state_dict({key: torch.ones(4, 128)}, strict=False)
 
 

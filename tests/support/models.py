@@ -19,6 +19,15 @@ def logits(model):
     return model(TOKENS.to(model.device), use_cache=False).logits.cpu()
 
 
+def loss(model):
+    tokens = TOKENS.to(model.device)
+    return model(tokens, labels=tokens, use_cache=False).loss
+
+
+def trainable(model):
+    return {name: each for name, each in model.named_parameters() if each.requires_grad}
+
+
 def error(actual, expected):
     return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
 
