@@ -1,25 +1,17 @@
 """The functions that may follow a product."""
 
 import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from api_base import checks
 from gemm_amax._core import formats
+from gemm_amax._routes.reference import activation as reference
 from gemm_amax_kernels.config import arguments
 
-# Each is 0 at 0, which keeps the unused rows of a grouped product at 0.
-FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": torch.relu,
-    "relu2": lambda x: torch.relu(x).square(),
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "silu": functional.silu,
-}
+FUNCTIONS = reference.FUNCTIONS
 
 
 @dataclass(frozen=True)
@@ -69,16 +61,7 @@ def columns_after(activation: Any, n: int) -> int:
 
 
 def activate(values: torch.Tensor, activation: Activation) -> torch.Tensor:
-    if not isinstance(activation, Gated):
-        return values if activation is None else FUNCTIONS[activation](values)
-    gate, up, limit = values[..., 0::2], values[..., 1::2], activation.limit
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation.up_offset != 0:
-        up = up + activation.up_offset
-    if activation.alpha != 1:
-        return up * (gate * torch.sigmoid(gate * activation.alpha))
-    return up * FUNCTIONS[activation.function](gate)
+    return reference.activate(values, as_numbers(activation))
 
 
 def finish(
@@ -86,7 +69,7 @@ def finish(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """C and amax from a float32 product, by passes of their own."""
     values = activate(product, activation)
-    amax = torch.linalg.vector_norm(values, torch.inf) if values.numel() else values.new_zeros(())
+    amax = torch.linalg.vector_norm(values.detach(), torch.inf) if values.numel() else values.new_zeros(())
     return formats.narrow(values, formats.number_of(dtype)), amax
 
 

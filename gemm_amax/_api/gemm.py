@@ -8,10 +8,11 @@ from torch.autograd.graph import increment_version
 
 from api_base import checks, gate
 from api_base.tensors import is_aligned
-from gemm_amax._api import gradients, ops, output, product
-from gemm_amax._api.activation import Activation, as_numbers
+from gemm_amax._api import backward, gradients, ops, output, product
+from gemm_amax._api.activation import Activation, as_numbers, finish
 from gemm_amax._api.arguments import (
     PRECISIONS,
+    WIDE_DTYPES,
     as_scalar,
     check_bias,
     check_device,
@@ -47,16 +48,18 @@ def gemm(
     `activation` is "relu", "relu2", "gelu", "gelu_tanh", "silu", or a `Gated`, which halves N. With
     `out_format`, C is a `BlockScaledTensor`. NVFP4 then needs `out_amax`, above which values saturate.
 
-    It has no derivative: a backward pass that reaches C or amax raises.
+    A C of 16 or 32 bits passes gradients to a plain `a` and to `bias`. A backward pass that needs any other
+    gradient raises.
     """
     _check_operands(a, b)
     n, device = b._elements.shape[-2], b.device
     sources = gradients.sources(a=a, b=b, bias=bias, alpha=alpha, out_amax=out_amax)
-    if activation is not None or out_format is not None or out_amax is not None:
+    if sources or activation is not None or out_format is not None or out_amax is not None:
         wanted = output.Output(activation, out_dtype, out_format, out_amax, out)
         wanted = output.check(wanted, (*a.shape[:-1], n), device)
         check_bias("bias", bias, (n,), device)
-        return output.deliver(_fused(a, b, None, bias, alpha, precision, wanted), out, sources, "gemm")
+        arguments = (a, b, None, bias, alpha, precision, wanted)
+        return output.deliver(_in_graph(*arguments, sources) if sources else _fused(*arguments), out)
     checks.one_of("precision", precision, PRECISIONS)
     checks.one_of("out_dtype", out_dtype, output.DTYPES)
     if out is not None:
@@ -73,11 +76,11 @@ def gemm(
         parts = (sfa, a_format, sfb, b.format, a_global, b_global, factor, alpha, bias)
         c, amax = ops.gemm(left, b._elements, out_dtype, precision, *parts)
     else:
-        target = out if out is not None and not sources and _is_free_for_c(out, tensors) else None
+        target = out if out is not None and _is_free_for_c(out, tensors) else None
         c, amax = product.gemm(passed, out_dtype, precision, a_format, b.format, factor, target)
         if c is out:
             increment_version(out)
-    return output.deliver((c, amax), out, sources, "gemm")
+    return output.deliver((c, amax), out)
 
 
 def grouped_gemm(
@@ -105,7 +108,44 @@ def grouped_gemm(
     wanted = output.check(wanted, (a.shape[0], n), device)
     check_bias("bias", bias, (experts, n), device)
     sources = gradients.sources(a=a, b=b, bias=bias, alpha=alpha, out_amax=out_amax)
-    return output.deliver(_fused(a, b, offs, bias, alpha, precision, wanted), out, sources, "grouped_gemm")
+    arguments = (a, b, offs, bias, alpha, precision, wanted)
+    return output.deliver(_in_graph(*arguments, sources) if sources else _fused(*arguments), out)
+
+
+def _in_graph(
+    a: Any,
+    b: BlockScaledTensor,
+    offs: Any,
+    bias: Any,
+    alpha: Any,
+    precision: str,
+    wanted: output.Output,
+    sources: gradients.Sources,
+) -> tuple[Any, torch.Tensor]:
+    """Each of the `sources` either gets its gradient, or makes the backward pass raise."""
+    x = None if isinstance(a, BlockScaledTensor) else a
+    is_wide = wanted.format is None and wanted.dtype in WIDE_DTYPES
+    served = (("bias",) if x is None else ("bias", "a")) if is_wide else ()
+    refused = [source for source in sources if source[0] not in served]
+    has_gradient = len(refused) < len(sources)
+    is_apart = has_gradient and wanted.activation is not None  # Its derivative needs the values before it.
+
+    options = {"bias": bias, "alpha": alpha, "precision": precision, "out_dtype": torch.float32}
+    if not is_apart:
+        options |= {"activation": wanted.activation, "out_dtype": wanted.dtype}
+        options |= {"out_format": wanted.format, "out_amax": wanted.bound}
+    with torch.no_grad():
+        c, amax = gemm(a, b, **options) if offs is None else grouped_gemm(a, b, offs, **options)
+
+    if has_gradient:
+        factor, columns = _split_alpha(alpha, b._elements.shape[-2], b.device)
+        # float16 might not hold a gradient of another type, or what alpha makes of it.
+        dtype = torch.bfloat16 if x is not None and x.dtype == torch.bfloat16 else None
+        c = backward.attach(c, x, b, bias, offs, factor if columns is None else columns, dtype)
+    if is_apart:
+        c, amax = finish(c, wanted.activation, wanted.dtype)
+    who = "gemm" if offs is None else "grouped_gemm"
+    return gradients.refusing(c, refused, who), gradients.refusing(amax, sources, f"{who}'s amax")
 
 
 def _fused(

@@ -28,6 +28,10 @@ class Derived:
     _links: tuple[Tensor, ...] = ()
 
 
+def are_needed(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
 def sources(**arguments: Any) -> Sources:
     """Every call runs this, before its arguments are checked, so it is one flat loop that takes anything."""
     found: list[tuple[str, Tensor]] = []
@@ -57,10 +61,31 @@ def refusing(result: Result, found: Sources, who: str) -> Result:
         return result
     names = " and ".join({name: None for name, _ in found})
     message = (
-        f"{who} has no derivative, but the backward pass needs the gradient of its {names}. To leave that "
+        f"{who} has no derivative for its {names}, but the backward pass needs that gradient. To leave the "
         "branch out, detach what requires grad (before `quantize`, if it is quantized) or call it under "
-        "torch.no_grad(). The layers of gemm_amax.nn and gemm_amax.float8 do pass gradients."
+        "torch.no_grad(). The layers pass gradients, and so does a product's C of 16 or 32 bits, to a plain "
+        "`a` and to `bias`."
     )
+    return _refusing(result, found, message)
+
+
+def last(grad: Tensor, *inputs: Tensor) -> Tensor:
+    """What a backward pass has made of `inputs` beside autograd. A second one that reaches it raises.
+
+    torch's `once_differentiable` overlooks saved tensors, and would drop their terms.
+    """
+    if not torch.is_grad_enabled():
+        return grad
+    found = [each for tensor in inputs for each in sources(input=tensor)]
+    return _refusing(grad, found, "grouped_gemm and a layer of experts have no second derivative")
+
+
+def anew(result: Tensor) -> Tensor:
+    """A `Function`'s result: no view, which could not be changed in place, and if compiled no alias."""
+    return result.clone() if torch.compiler.is_compiling() else result.detach()
+
+
+def _refusing(result: Result, found: Sources, message: str) -> Result:
     given: Any = result
     if isinstance(given, Derived):
         leaves = [source for _, source in found if _is_a_leaf(source)]
@@ -105,8 +130,7 @@ class _Refusal(torch.autograd.Function):
 
     @staticmethod
     def forward(result: Tensor, source: Tensor, message: str) -> Tensor:
-        """No view, which autograd would forbid changing in place, and in compiled code no alias."""
-        return result.clone() if torch.compiler.is_compiling() else result.detach()
+        return anew(result)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
@@ -114,5 +138,7 @@ class _Refusal(torch.autograd.Function):
         ctx.shape, ctx.dtype, ctx.device = source.shape, source.dtype, source.device
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        if not ctx.needs_input_grad[1]:  # It was only hidden.
+            return grad, None, None
         return grad, _refuse(grad, ctx.shape, ctx.dtype, ctx.message).to(ctx.device), None

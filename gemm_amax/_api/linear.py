@@ -8,7 +8,7 @@ from torch import Tensor
 
 from api_base import gate
 from api_base.tensors import describe
-from gemm_amax._api import ops, product
+from gemm_amax._api import backward, gradients, ops, product
 from gemm_amax._api.arguments import (
     WIDE_DTYPES,
     check_bias,
@@ -48,10 +48,11 @@ class Linear:
             _check(tensors, settings)
         input = in_autocast_dtype("input", input)
         tensors = (input, *tensors[1:])
-        if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
-            _check(tensors, settings)
-            return _WithGradient.apply(*tensors, settings, self)
-        return self._multiply(tensors, settings)
+        if not gradients.are_needed(input, bias):
+            return self._multiply(tensors, settings)
+        with torch.no_grad():
+            y = self._multiply(tensors, settings)
+        return backward.attach(y, input, weight, bias)
 
     def repeat(self, tensors: Sequence[Any], settings: Any) -> Tensor | None:
         """One guard stands for all that `run` asks torch. In a model, each question takes a microsecond."""
@@ -116,32 +117,3 @@ def _check(tensors: Sequence[Any], settings: Settings) -> None:
     check_options(format, activations, precision)
     check_device("input", input, elements.device)
     check_bias("bias", bias, tuple(elements.shape[:-1]), input.device)
-
-
-class _WithGradient(torch.autograd.Function):
-    """The gradient of a dense layer with the dequantized weight. It passes straight through x's rounding."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        elements: Tensor,
-        scales: Tensor,
-        whole: Any,
-        bias: Any,
-        settings: Settings,
-        call: Linear,
-    ) -> Tensor:
-        ctx.save_for_backward(elements, scales, whole)
-        ctx.kind = settings[0], settings[3]
-        # Autograd forbids changing a view made here in place, as an activation function may.
-        return call._multiply((x, elements, scales, whole, bias), settings).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x_grad = bias_grad = None
-        if ctx.needs_input_grad[0]:
-            x_grad = grad @ BlockScaledTensor(*ctx.saved_tensors, *ctx.kind).dequantize(grad.dtype)
-        if ctx.needs_input_grad[4]:
-            bias_grad = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-        return x_grad, None, None, None, bias_grad, None, None

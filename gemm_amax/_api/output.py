@@ -66,11 +66,7 @@ def from_parts(results: Sequence[torch.Tensor], output: Output, n: int) -> tuple
     ), amax
 
 
-def deliver(
-    results: tuple[Any, torch.Tensor], out: torch.Tensor | None, sources: gradients.Sources, who: str
-) -> tuple[Any, torch.Tensor]:
+def deliver(results: tuple[Any, torch.Tensor], out: torch.Tensor | None) -> tuple[Any, torch.Tensor]:
     """C and amax as the caller gets them. C goes to any `out` that it is not in yet."""
     c, amax = results
-    if sources:
-        c, amax = gradients.refusing(c, sources, who), gradients.refusing(amax, sources, who)
     return (c if out is None or c is out else out.copy_(c)), amax

@@ -3,6 +3,8 @@
 A choice's position is its row, or -1 for an expert outside [0, E). Rows past the last end may hold anything.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,9 +12,12 @@ from api_base import checks
 from api_base.gate import Passed, Signature
 from api_base.tensors import aligned, describe
 from gemm_amax import _routes
+from gemm_amax._api.arguments import WIDE_DTYPES
 from gemm_amax._core import formats
+from gemm_amax._core.activating import TYPES, ActivateProblem
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import CombineProblem, ScatterProblem
+from gemm_amax_kernels.config.arguments import Activation
 
 _WHO = "BlockScaledExperts"
 
@@ -45,7 +50,7 @@ def scatter(passed: Passed, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def plan_combine(signature: Signature, dtype: torch.dtype, in_a_chain: bool = False) -> Plan:
     rows, positions, weights = map(describe, signature)
-    checks.dtype("rows", rows, (torch.bfloat16, torch.float32))
+    checks.dtype("rows", rows, WIDE_DTYPES)
     checks.dtype("positions", positions, (torch.int32,))
     checks.shape("rows", rows, (positions.numel, rows.shape[-1]))
     checks.shape("weights", weights, positions.shape)
@@ -62,3 +67,49 @@ def combine(passed: Passed, dtype: torch.dtype) -> Tensor:
     plan, sums = remember(plan_combine, signature, dtype), empty_combined(rows, positions, weights, dtype)
     plan.run((aligned(rows), positions.contiguous(), weights.contiguous(), sums))
     return sums
+
+
+def empty_activated(
+    values: Tensor, positions: Tensor, weights: Tensor, dtype: torch.dtype, *numbers: Any
+) -> Tensor:
+    return values.new_empty(
+        (values.shape[0], values.shape[1] // (1 + Activation(*numbers).is_gated)), dtype=dtype
+    )
+
+
+def empty_gradients(values: Tensor, positions: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """Of the values, and of the weights."""
+    return values.new_empty(values.shape), values.new_empty(positions.shape, dtype=torch.float32)
+
+
+def _plan_activate(signature: Signature, dtype: torch.dtype, activation: Activation) -> Plan:
+    values, positions, weights, *grads = map(describe, signature)
+    columns = values.shape[-1] >> activation.is_gated
+    checks.dtype("positions", positions, (torch.int32,))
+    checks.shape("values", values, (positions.numel, columns << activation.is_gated))
+    checks.shape("weights", weights, positions.shape)
+    for grad in grads:
+        checks.shape("grad", grad, (positions.numel, columns))
+    value, result, weight = map(formats.number_of, (values.dtype, dtype, weights.dtype))
+    expected = "float32, or bfloat16 like the results"
+    checks.require((value, result) in TYPES, "values", expected, f"{values.dtype} and {dtype}")
+    sizes = (positions.numel, values.shape[1] * values.dtype.itemsize)
+    problem: Any = ActivateProblem(sizes, None, value, result, bool(grads), weight, activation)
+    return _routes.plan(problem, _routes.supported_device(values.device, _WHO))
+
+
+def activate(passed: Passed, dtype: torch.dtype, *numbers: Any) -> Tensor:
+    """Each row's activation, times the weight of its choice."""
+    (values, positions, weights), signature, _ = passed
+    plan = remember(_plan_activate, signature, dtype, Activation(*numbers))
+    results = empty_activated(values, positions, weights, dtype, *numbers)
+    plan.run((aligned(values), positions.contiguous(), weights.contiguous(), results))
+    return results
+
+
+def activate_backward(passed: Passed, *numbers: Any) -> tuple[Tensor, Tensor]:
+    (values, positions, weights, grad), signature, _ = passed
+    plan = remember(_plan_activate, signature, grad.dtype, Activation(*numbers))
+    results = empty_gradients(values, positions)
+    plan.run((aligned(values), positions.contiguous(), weights.contiguous(), aligned(grad), *results))
+    return results

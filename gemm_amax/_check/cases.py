@@ -9,10 +9,11 @@ from torch import Tensor
 
 from gemm_amax._api import ops
 from gemm_amax._api.activation import Gated, activate
-from gemm_amax._api.experts import Experts
+from gemm_amax._api.experts import Experts, routed
 from gemm_amax._api.experts.layer import Matrix, Settings
 from gemm_amax._api.gemm import gemm, grouped_gemm
 from gemm_amax._api.quantize import quantize
+from gemm_amax._core.activating import ActivateProblem
 from gemm_amax._core.problem import (
     CombineProblem,
     DequantizeProblem,
@@ -126,6 +127,23 @@ def _routing(device: torch.device, size: int) -> Trial:
     return Trial(call, x.double() * (weights.double() * (index < experts)).sum(1, keepdim=True), EXACT)
 
 
+def _activating(device: torch.device, size: int) -> Trial:
+    """Each row's result, the gradient of its values, and that of its routing weight, side by side."""
+    rows, gate = size // 4 + 1, Gated(alpha=1.702, limit=2.0, up_offset=1.0)
+    values, grad, weights = (_normal(rows, n).float().to(device) for n in (2 * size, size, 32))
+    leaves = values.requires_grad_(), weights[:, :1].requires_grad_()
+    _, order = routed.scatter(grad, torch.zeros(rows, 1, dtype=torch.int32, device=device), 1)
+
+    def with_gradients(results: Tensor) -> Tensor:
+        return torch.cat([results.detach(), *torch.autograd.grad(results, leaves, grad)], 1)
+
+    return Trial(
+        lambda: with_gradients(routed.activate(values, order, leaves[1], gate, torch.float32)),
+        with_gradients(activate(values.double(), gate) * leaves[1]),
+        EXACT,
+    )
+
+
 def _deepspeed(device: torch.device, size: int) -> Trial:
     weight, x = _normal(size, size).to(torch.float8_e4m3fn).to(device), _normal(5, size).to(device)
     scales = (torch.arange(size * size // 128, device=device) % 3).float().exp2()
@@ -182,6 +200,7 @@ CASES = [
     ),
     Case("a layer of experts, 1 token", GemmProblem, _layer),
     *(Case("5 of 7 experts", problem_type, _routing) for problem_type in (ScatterProblem, CombineProblem)),
+    Case("a gate, forward and backward", ActivateProblem, _activating),
     Case("matmul_fp8, 5 rows", GemmProblem, _deepspeed),
     *(Case(format, QuantizeProblem, functools.partial(_quantizing, format)) for format in ("mxfp8", "nvfp4")),
     *(

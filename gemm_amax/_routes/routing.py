@@ -1,17 +1,32 @@
-"""Around a layer's two products, on any supported GPU: one or two launches before them, and one after."""
+"""Around a layer's two products, on any supported GPU: one or two launches before them, and one after.
+
+In training there is one between them too.
+"""
+
+from collections.abc import Iterator
+from typing import Any
 
 from api_base import launches
 from api_base.device import Device
 from api_base.launches import Launches
 from api_base.tensors import ALIGNMENT
+from gemm_amax._core.activating import TYPES, ActivateProblem
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import CombineProblem, ScatterProblem
+from gemm_amax._core.problem import ANY, CombineProblem, ScatterProblem
 from gemm_amax._core.route import Untimed
-from gemm_amax_kernels.config.formats import BF16, F32, WIDE, ceil_div
-from gemm_amax_kernels.routing.config import FEW_CHOICES, THREADS, Choices, RoutingConfig, Rows
+from gemm_amax_kernels.config.formats import F32, WIDE, ceil_div
+from gemm_amax_kernels.routing.config import (
+    FEW_CHOICES,
+    THREADS,
+    ActivateConfig,
+    Activated,
+    Choices,
+    RoutingConfig,
+    Rows,
+)
 
 _SORT, _SCATTER, _DEAL = map(RoutingConfig, ("sort", "scatter", "deal"))
-_COMBINES = {number: RoutingConfig("combine", number) for number in (BF16, F32)}
+_COMBINES = {number: RoutingConfig("combine", number) for number in WIDE}
 _LARGEST_COUNT = 2**30  # of choices, of chunks in a row, and of CTAs. The kernels add to them in 31 bits.
 
 
@@ -50,3 +65,25 @@ def scatters(kind: ScatterProblem) -> list[Untimed]:
 
 def combines(kind: CombineProblem) -> list[Untimed]:
     return [Untimed("combine", _plan_combine, [_COMBINES[kind.rows]], fits=_fits)]
+
+
+def activations(kind: ActivateProblem) -> list[Untimed]:
+    config = ActivateConfig(kind.values, kind.results, kind.is_backward)
+
+    def fits(problem: ActivateProblem) -> bool:
+        return max(problem.sizes) <= _LARGEST_COUNT and problem.sizes[1] % ALIGNMENT == 0
+
+    def plan(problem: ActivateProblem, device: Device) -> Plan:
+        (choices, row_bytes), buffers = problem.sizes, launches.addresses(6 if problem.is_backward else 4)
+        rows = Activated(choices, row_bytes // ALIGNMENT, WIDE.index(problem.weight), *buffers)
+        return Launches(device, [(config, rows, problem.activation)])
+
+    return [Untimed("activate", plan, [config], fits=fits)]
+
+
+def kinds() -> Iterator[Any]:
+    """One for each that has kernels of its own."""
+    yield ScatterProblem(ANY, None, 4)
+    yield from (CombineProblem(ANY, None, rows, F32, F32) for rows in WIDE)
+    for is_backward in (False, True):
+        yield from (ActivateProblem(ANY, None, *types, is_backward) for types in TYPES)

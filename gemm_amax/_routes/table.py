@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from api_base.device import CPU
+from gemm_amax._core.activating import ActivateProblem
 from gemm_amax._core.formats import PARTNERS
 from gemm_amax._core.problem import (
     ANY,
@@ -90,6 +91,7 @@ def _gpu(
         DequantizeProblem: [quantize.dequantizers],
         ScatterProblem: [routing.scatters, reference_routing.scatters],
         CombineProblem: [routing.combines, reference_routing.combines],
+        ActivateProblem: [routing.activations, reference_routing.activations],
     }
     return Backend(name, routes, tcgen05.candidates in products)
 
@@ -109,6 +111,7 @@ _REFERENCE: dict[type, Sequence[Route[Any]]] = {
     DequantizeProblem: [reference_quantize.dequantizers],
     ScatterProblem: [reference_routing.scatters],
     CombineProblem: [reference_routing.combines],
+    ActivateProblem: [reference_routing.activations],
 }
 _SM100 = _gpu(
     "sm100",
@@ -193,5 +196,4 @@ def kinds() -> Iterator[AnyProblem]:
         yield DequantizeProblem(ANY, None, format, number)
         for transposed, per_row in itertools.product((False, True), (False, format.has_global_scale)):
             yield QuantizeProblem(ANY, ANY, number, transposed, format, Rounding.UP, per_row)
-    yield ScatterProblem(ANY, None, 4)
-    yield from (CombineProblem(ANY, None, rows, F32, F32) for rows in (BF16, F32))
+    yield from routing.kinds()

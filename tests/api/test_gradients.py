@@ -1,4 +1,4 @@
-"""No entry drops a gradient: its forward call works, and a backward pass through it raises."""
+"""No entry drops a gradient. Where it has none, its forward call works and the backward pass raises."""
 
 import gc
 import weakref
@@ -27,8 +27,8 @@ def calls(device):
     def under(global_scale):
         return BlockScaledTensor(w._elements, w._blocked_scales, global_scale, "nvfp4", N)
 
-    def into(product, *operands, **options):
-        out = torch.zeros(N, N, device=device)
+    def into(product, *operands, dtype=torch.float32, **options):
+        out = torch.zeros(N, N, dtype=dtype, device=device)
         product(*operands, out=out, **options)
         return out
 
@@ -36,25 +36,24 @@ def calls(device):
         return x.float().abs().amax()
 
     return {
-        "a": lambda x: gemm(x, w)[0],
         "amax": lambda x: gemm(x, w)[1],
-        "bias": lambda x: gemm(plain, w, bias=x[0])[0],
+        "amax, of bias": lambda x: gemm(plain, w, bias=x[0], activation="relu")[1],
         "alpha": lambda x: gemm(plain, w, alpha=x[0])[0],
-        "several": lambda x: gemm(x, w, alpha=x[0], bias=x[1])[0],
+        "several": lambda x: gemm(quantize(x, "nvfp4"), w, alpha=x[0], bias=x[1])[0],
         "fp8 c": lambda x: gemm(x, w, out_dtype=FP8)[0],
         "quantized a": lambda x: gemm(quantize(x, "nvfp4"), w)[0],
         "quantized b": lambda x: gemm(plain, quantize(x.T, "mxfp4", rounding="mse"))[0],
         "moved, cut and joined": lambda x: gemm(plain, cat([w, quantize(x, "nvfp4").to(device)[:8]]))[0],
         "b.global_scale": lambda x: gemm(plain, under(size(x)))[0],
-        "out": lambda x: into(gemm, x, w),
-        "activation": lambda x: gemm(x, w, activation=Gated())[0],
-        "activation and out": lambda x: into(gemm, x, w, activation="relu"),
+        "out": lambda x: into(gemm, x, w, alpha=x[0]),
+        "activation": lambda x: gemm(plain, w, alpha=x[0], activation=Gated())[0],
+        "activation and out": lambda x: into(gemm, x, w, activation="relu", dtype=FP8),
         "batch": lambda x: gemm(x[None], experts, out_format="mxfp8")[0].dequantize(),
         "out_format": lambda x: gemm(gemm(x, w, out_format="mxfp8")[0], tokens)[0],
         "out_amax": lambda x: gemm(plain, w, out_format="nvfp4", out_amax=size(x))[0].dequantize(),
-        "grouped a": lambda x: grouped_gemm(x, experts, offs)[0],
-        "grouped bias": lambda x: grouped_gemm(plain, experts, offs, bias=x[:1])[0],
-        "grouped out": lambda x: into(grouped_gemm, x, experts, offs),
+        "grouped amax": lambda x: grouped_gemm(x, experts, offs)[1],
+        "grouped b": lambda x: grouped_gemm(plain, quantize(x[None], "mxfp4"), offs, bias=x[:1])[0],
+        "grouped out": lambda x: into(grouped_gemm, x, experts, offs, alpha=x[0]),
         "dequantize": lambda x: quantize(x, "mxfp8").dequantize(),
         "quantize's amax": lambda x: quantize(plain, "nvfp4", amax=size(x)).dequantize(),
         "dequantize's global_scale": lambda x: under(size(x)).dequantize(),
@@ -121,7 +120,7 @@ def test_a_quantized_tensor_remembers_its_source_into_and_out_of_compiled_code(s
         torch.compile(lambda x: quantize(x, "mxfp8"), **options)(source(x)).dequantize().sum().backward()
 
 
-@pytest.mark.parametrize("name", ["a", "quantized a"])
+@pytest.mark.parametrize("name", ["alpha", "quantized a"])
 def test_torchs_transforms_drop_nothing(name, device):
     call, x = calls(device)[name], leaf(device)
     with refused():
@@ -131,7 +130,7 @@ def test_torchs_transforms_drop_nothing(name, device):
 
 
 def test_the_error_names_the_entry_and_its_arguments():
-    with pytest.raises(NotImplementedError, match=r"^gemm has no .* its a and bias and alpha\. .*detach"):
+    with pytest.raises(NotImplementedError, match=r"^gemm has no .* its a and alpha, .*detach"):
         calls("cpu")["several"](leaf("cpu")).sum().backward()
 
 

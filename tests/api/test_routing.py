@@ -1,4 +1,4 @@
-"""The ops at the two ends of a layer of experts, against plain Python."""
+"""The ops around the products of a layer of experts, against plain Python."""
 
 import itertools
 
@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from gemm_amax._api import ops
+from tests.support import activated_rows
+from tests.support.activations import ACTIVATIONS, GPT_OSS
 from tests.support.quantized import assert_same_bits, label, normal
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -48,7 +50,7 @@ def check(device, tokens, k, h, experts, dtype, index_dtype, weight_dtype):
     results, weights = (4 * normal(tokens * k, h)).round().float(), (4 * normal(tokens, k)).round() / 4
     expected = (results[right].double() * (weights * (right >= 0))[..., None]).sum(1)
     results[len(order) :], weights[right < 0] = torch.nan, torch.nan
-    results = results.to(device, BF16 if dtype == BF16 else F32)
+    results = results.to(device, dtype if k < 11 else F32)
     sums = ops.combine(results, positions, weights.to(device, weight_dtype), dtype)
     assert sums.dtype == dtype
     assert torch.equal(sums.cpu(), expected.to(dtype))
@@ -73,3 +75,19 @@ def test_views(device):
     assert_same_bits(
         ops.combine(rows, positions, weights, F32), ops.combine(rows, positions, weights.contiguous(), F32)
     )
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS], ids=str)
+def test_each_activation_and_its_backward_pass(activation, device):
+    activated_rows.check(device, activation=activation)
+
+
+@pytest.mark.parametrize("activation", [None, GPT_OSS], ids=["plain", "gated"])
+@pytest.mark.parametrize("shape", activated_rows.SHAPES, ids=label)
+def test_activated_rows(shape, activation, device):
+    activated_rows.check(device, *shape, activation)
+
+
+@pytest.mark.gpu
+def test_a_large_batch_of_activated_rows():
+    activated_rows.check("cuda", 1031, 4, 5760, BF16, BF16, F32)

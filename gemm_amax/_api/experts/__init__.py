@@ -1,7 +1,7 @@
 """A layer of experts' call. It belongs to no module: whoever has the weights keeps one `Experts` beside them.
 
-`layer` has the steps. `eager` takes them one by one. Where it can, `chain` runs what `planning` has made of
-them all at once, and compiled code gets there by an `op`.
+`layer` has the steps. `eager` takes them one by one, with the gradients of `routed` and `adapters`. Where it
+can, `chain` runs what `planning` has made of them all at once, and compiled code gets there by an `op`.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from api_base import gate
+from gemm_amax._api import gradients
 from gemm_amax._api.arguments import (
     WIDE_DTYPES,
     check_bias,
@@ -37,7 +38,7 @@ class Experts:
             return y
         _check(*call, gate_up, down, settings)
         x = in_autocast_dtype("hidden_states", x)
-        if _has_more_steps(gate_up, down, settings) or eager.needs_gradient(
+        if _has_more_steps(gate_up, down, settings) or gradients.are_needed(
             x, weights, gate_up.bias, down.bias
         ):
             return eager.run(x, index, weights, gate_up, down, settings)
@@ -48,7 +49,7 @@ class Experts:
         if _has_more_steps(gate_up, down, settings):
             return None
         passed = gate.inspect((*call, *op.parts(gate_up), *op.parts(down)))
-        if not passed or eager.needs_gradient(*passed[0]) or torch.is_autocast_enabled("cuda"):
+        if not passed or gradients.are_needed(*passed[0]) or torch.is_autocast_enabled("cuda"):
             return None
         likeness = (passed[1], (gate_up.weight.format, down.weight.format), settings)
         known, plans = self._latest  # read once, since another thread may replace it

@@ -10,7 +10,7 @@ from torch.nn import functional
 from api_base import checks, gate
 from api_base.gate import Passed
 from api_base.tensors import ALIGNMENT, aligned
-from gemm_amax._api import ops
+from gemm_amax._api import gradients, ops
 from gemm_amax._api.arguments import check_device
 from gemm_amax._api.experts import low_rank
 from gemm_amax._api.experts.layer import Adapter, Matrix
@@ -89,10 +89,12 @@ class _Term(torch.autograd.Function):
         return term
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, a, b, ends, low), (_, needs_a, needs_b, *_) = ctx.saved_tensors, ctx.needs_input_grad
         x_grad, low_grad = _through_factors(grad, b.mT, a, ends, ctx.scale)
         a_grad = _factor_gradient(low_grad, x, ends, a.shape[1]) if needs_a else None
         b_grad = _factor_gradient(low, grad, ends, a.shape[1]).mT if needs_b else None
-        return x_grad, a_grad, b_grad, None, None
+        grads = [
+            None if each is None else gradients.last(each, grad, x, a, b) for each in (x_grad, a_grad, b_grad)
+        ]
+        return *grads, None, None

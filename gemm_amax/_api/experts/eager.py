@@ -1,127 +1,115 @@
-"""The steps of a layer of experts as ops on tensors, with their gradients. All sums have a fixed order."""
+"""The steps of a layer of experts as ops on tensors, in autograd's graph."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemm_amax._api import batching, ops
-from gemm_amax._api.activation import Activation, activate, columns_after
-from gemm_amax._api.experts import adapters, layer
+from gemm_amax._api import backward, gradients
+from gemm_amax._api.activation import Activation, columns_after
+from gemm_amax._api.experts import adapters, layer, routed
 from gemm_amax._api.experts.layer import Matrix, Settings, inner_form, operand_dtype
+from gemm_amax._api.experts.routed import Order
 from gemm_amax._api.gemm import grouped_gemm
 from gemm_amax._api.quantize import quantize
-from gemm_amax._routes.reference.routing import of_choices
-from gemm_amax._tensor.tensor import BlockScaledTensor, plain
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-
-
-class _Scatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-        rows, ends, positions = ops.scatter(x, index, experts)
-        ctx.mark_non_differentiable(ends, positions)
-        ctx.save_for_backward(positions)
-        return rows, ends, positions
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor, None, None]:
-        return of_choices(grad, *ctx.saved_tensors).sum(1), None, None
-
-
-class _Combine(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, positions: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(rows, positions, weights)
-        return ops.combine(rows, positions, weights, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, positions, weights), grad = ctx.saved_tensors, grad.float()[:, None]
-        rows_grad = weights_grad = None
-        if ctx.needs_input_grad[0]:
-            with_spare = rows.new_zeros(len(rows) + 1, rows.shape[1])  # for the position -1
-            rows_grad = with_spare.index_put((positions,), (grad * weights[..., None]).to(rows.dtype))[:-1]
-        if ctx.needs_input_grad[2]:
-            weights_grad = (
-                (of_choices(rows, positions) * grad).sum(-1).masked_fill(positions < 0, 0).to(weights.dtype)
-            )
-        return rows_grad, None, weights_grad, None
-
-
-class _Product(torch.autograd.Function):
-    """The gradient of dense experts with the dequantized weights. It passes straight through x's rounding."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, bias: Any, ends: Tensor, weight: BlockScaledTensor, steps: "Eager"
-    ) -> Tensor:
-        ctx.save_for_backward(ends, weight._elements, weight._blocked_scales, weight.global_scale)
-        ctx.kind, ctx.dtype = (weight.format, tuple(weight.shape)), steps.dtype
-        return steps.multiply(x, Matrix(weight, bias), ends, out_dtype=torch.float32)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ends, elements, scales, whole = ctx.saved_tensors
-        (format, (experts, n, k)), x_grad, bias_grad = ctx.kind, None, None
-        if ctx.needs_input_grad[0]:
-            x_grad = ops.grouped_gradient(grad.to(ctx.dtype), elements, ends, scales, whole, format)[:, :k]
-        if ctx.needs_input_grad[1]:
-            rows = batching.expert_of_each_row(ends, len(grad))
-            bias_grad = grad.new_zeros(experts + 1, n).index_put((rows,), grad, accumulate=True)[:experts]
-        return x_grad, bias_grad, None, None, None
+from gemm_amax._tensor.tensor import plain
 
 
 class Eager:
-    """`layer.Steps` for an input of this `dtype`. `has_gradient` is whether any product needs one."""
+    """`layer.Steps` for an input of this `dtype`. An `Order` stands for both the ends and the positions.
 
-    def __init__(self, settings: Settings, dtype: torch.dtype, has_gradient: bool) -> None:
-        self._settings, self.dtype, self._has_gradient = settings, dtype, has_gradient
+    The first product applies the activation if it `is_fused`. A gradient or an adapter needs them apart.
+    """
+
+    def __init__(self, settings: Settings, dtype: torch.dtype, is_fused: bool) -> None:
+        self._settings, self._dtype, self._is_fused = settings, dtype, is_fused
 
     def scatter(self, x: Tensor, index: Tensor, matrix: Matrix) -> tuple[Any, Any, Any]:
-        return (_Scatter.apply if needs_gradient(x) else ops.scatter)(x, index, matrix.weight.shape[0])
+        rows, order = routed.scatter(x, index, matrix.weight.shape[0])
+        return rows, order, order
 
     def up(
-        self, rows: Tensor, matrix: Matrix, ends: Tensor, activation: Activation, dtype: torch.dtype
+        self, rows: Tensor, matrix: Matrix, order: Order, activation: Activation, dtype: torch.dtype
     ) -> Any:
-        """A gradient needs the values before the activation. Otherwise the product applies it, and rounds."""
-        if (own := self._settings.activate) is not None or self._has_gradient:
-            values = self._product(rows, matrix, ends, torch.float32)
-            return activate(values, activation) if own is None else own(values, self.dtype)
-        output = inner_form(self._settings, columns_after(activation, matrix.weight.shape[1]), dtype)
-        return self.multiply(rows, matrix, ends, activation=activation, **output)
-
-    def down(self, inner: Any, matrix: Matrix, ends: Tensor, dtype: torch.dtype) -> Tensor:
-        outer, own = self._product(inner, matrix, ends, dtype), self._settings.after_down
-        return outer if own is None else own(outer, ends, self.dtype)
-
-    def combine(self, rows: Tensor, positions: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        return (_Combine.apply if needs_gradient(rows, weights) else ops.combine)(
-            rows, positions, weights, dtype
+        settings = self._settings
+        if self._is_fused:
+            output = inner_form(settings, columns_after(activation, matrix.weight.shape[1]), dtype)
+            return self._multiply(rows, matrix, order.ends, activation=activation, **output)
+        values = self._product(rows, matrix, order.ends, torch.float32)
+        if settings.activate:
+            return settings.activate(values, self._dtype)
+        return routed.activate(
+            values, order, None, activation, torch.float32 if settings.activations else self._dtype
         )
 
+    def down(self, inner: Any, matrix: Matrix, order: Order, dtype: torch.dtype) -> Any:
+        outer, own = self._product(inner, matrix, order.ends, dtype), self._settings.after_down
+        if own is None:
+            return outer
+        # The unused rows' gradients must not reach the parameters of the model's code.
+        is_used = torch.arange(outer.shape[0], device=outer.device) < order.ends[-1:]
+        return torch.where(is_used[:, None], own(outer, order.ends, self._dtype), 0)
+
+    def combine(self, rows: Any, order: Order, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        return routed.combine(rows, order, weights, dtype)
+
     def _product(self, x: Any, matrix: Matrix, ends: Tensor, dtype: torch.dtype) -> Tensor:
-        if isinstance(x, Tensor) and needs_gradient(x, matrix.bias):
-            product = _Product.apply(x, matrix.bias, ends, matrix.weight, self).to(dtype)
-        else:
-            product = self.multiply(x, matrix, ends, out_dtype=dtype)
+        with torch.no_grad():
+            product = self._multiply(x, matrix, ends, out_dtype=dtype)
+        if isinstance(x, Tensor) and gradients.are_needed(x, matrix.bias):
+            product = backward.attach(product, x, matrix.weight, matrix.bias, ends, dtype=self._dtype)
         return adapters.added(product, x, matrix.adapters, ends)
 
-    def multiply(self, x: Any, matrix: Matrix, ends: Tensor, **output: Any) -> Any:
+    def _multiply(self, x: Any, matrix: Matrix, ends: Tensor, **output: Any) -> Any:
         format, precision = self._settings.activations, self._settings.precision
         if isinstance(x, Tensor):
-            x = quantize(x, format, per_row=True) if format else x.to(operand_dtype(self.dtype))
+            x = quantize(x, format, per_row=True) if format else x.to(operand_dtype(self._dtype))
         return grouped_gemm(x, matrix.weight, ends, bias=matrix.bias, precision=precision, **output)[0]
+
+
+class Lean(Eager):
+    """For training in bfloat16. The backward pass needs only the values before the activation, in 16 bits.
+
+    The second product is linear, so the routing weights can multiply its input in place of its output. Their
+    gradient then comes with the activation's, and the output need not be kept. Its bias is weighted apart.
+    """
+
+    def __init__(self, settings: Settings, weights: Tensor) -> None:
+        super().__init__(settings, torch.bfloat16, is_fused=False)
+        self._weights = weights
+
+    def up(
+        self, rows: Tensor, matrix: Matrix, order: Order, activation: Activation, dtype: torch.dtype
+    ) -> Any:
+        values = self._product(rows, matrix, order.ends, dtype)
+        return routed.activate(values, order, self._weights, activation, dtype)
+
+    def down(self, inner: Any, matrix: Matrix, order: Order, dtype: torch.dtype) -> Any:
+        weight, bias, added = matrix
+        return self._product(inner, Matrix(weight, None, added), order.ends, dtype), bias
+
+    def combine(self, rows: Any, order: Order, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        outer, bias = rows
+        y = routed.combine(outer, order, None, dtype)
+        if bias is None:
+            return y
+        is_chosen = order.experts[..., None] == torch.arange(bias.shape[0], device=bias.device)
+        shares = torch.where(is_chosen, weights[..., None], 0).sum(1)
+        return torch.addmm(y, shares.to(dtype), bias.to(dtype))
+
+
+def _may_be_lean(settings: Settings, dtype: torch.dtype) -> bool:
+    """float16 could overflow. Quantized activations and "invariant" keep the roundings of a fused call."""
+    is_plain = not (settings.activate or settings.after_down or settings.activations)
+    return is_plain and dtype == torch.bfloat16 and settings.precision != "invariant"
 
 
 def run(
     x: Tensor, index: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, settings: Settings
 ) -> Tensor:
     is_adapted = bool(gate_up.adapters or down.adapters)
-    steps = Eager(settings, x.dtype, is_adapted or needs_gradient(x, gate_up.bias, down.bias))
+    is_fused = not (settings.activate or is_adapted or gradients.are_needed(x, gate_up.bias, down.bias))
+    is_lean = not is_fused and _may_be_lean(settings, x.dtype)
+    steps: Any = Lean(settings, weights) if is_lean else Eager(settings, x.dtype, is_fused)
     gate_up, down = [Matrix(plain(weight), bias, added) for weight, bias, added in (gate_up, down)]
     return layer.run(steps, x, index, weights, gate_up, down, settings.activation, x.dtype)

@@ -45,13 +45,13 @@ class Steps(Protocol[Value, Weights]):
         """The rows in the order of the matrix's experts, the groups' ends, and each choice's position."""
 
     def up(
-        self, rows: Value, matrix: Weights, ends: Value, activation: Activation, dtype: torch.dtype
+        self, rows: Value, matrix: Weights, ends: Value, activation: Activation, dtype: torch.dtype, /
     ) -> Value:
         """In any form that `down` takes as it would take `dtype`."""
 
-    def down(self, inner: Value, matrix: Weights, ends: Value, dtype: torch.dtype) -> Value: ...
+    def down(self, inner: Value, matrix: Weights, ends: Value, dtype: torch.dtype, /) -> Value: ...
 
-    def combine(self, rows: Value, positions: Value, weights: Value, dtype: torch.dtype) -> Value: ...
+    def combine(self, rows: Value, positions: Value, weights: Value, dtype: torch.dtype, /) -> Value: ...
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -78,6 +78,7 @@ def run(
 ) -> Value:
     rows, ends, positions = steps.scatter(x, index, gate_up)
     inner = steps.up(rows, gate_up, ends, activation, operand_dtype(dtype))
+    del rows  # They would add to the peak of memory.
     # float16 could overflow before the routing weights are applied.
     outer = steps.down(inner, down, ends, dtype if dtype == torch.bfloat16 else torch.float32)
     return steps.combine(outer, positions, weights, dtype)

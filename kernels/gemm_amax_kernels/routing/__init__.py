@@ -2,5 +2,5 @@
 
 Each token makes k choices. `sort` gives every choice its position among the rows, `scatter` copies the tokens
 there, and `combine` sums each token's results. A choice of an expert that is not here has the position -1.
-For few choices, `deal` does the work of the first two.
+For few choices, `deal` does the work of the first two. In training, `activate` runs between the products.
 """

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gemm_amax_kernels.config.arguments import Bytes
 from gemm_amax_kernels.config.formats import Number
 
-THREADS = 128  # of `scatter`, `deal` and `combine`
+THREADS = 128  # of `scatter`, `deal`, `combine` and `activate`
 FEW_CHOICES = 128  # the most for `deal`: four to a lane
 
 
@@ -33,3 +34,32 @@ class RoutingConfig:
     @property
     def name(self) -> str:
         return f"routing_{self.job}" + (f"_{self.rows.name}" if self.rows else "")
+
+
+class Activated(NamedTuple):
+    """What `activate` runs on, all contiguous. The last two addresses are for its backward pass."""
+
+    choices: int
+    chunks: int  # of 16 bytes, in a row of the values
+    weight_type: int  # an index into `formats.WIDE`
+    values: Bytes
+    positions: Bytes
+    weights: Bytes
+    results: Bytes
+    values_grad: Bytes = Bytes(0)
+    weights_grad: Bytes = Bytes(0)  # float32
+
+
+@dataclass(frozen=True)
+class ActivateConfig:
+    values: Number
+    results: Number  # no wider than the values
+    is_backward: bool
+
+    @property
+    def module(self) -> str:
+        return "gemm_amax_kernels.routing.activate"
+
+    @property
+    def name(self) -> str:
+        return f"routing_activate_{self.values.name}_{self.results.name}" + "_backward" * self.is_backward
