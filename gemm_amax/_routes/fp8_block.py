@@ -13,9 +13,9 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import GemmProblem, Operand
 from gemm_amax._core.route import Candidate
 from gemm_amax._routes import dense, grouped, operands, slots
-from gemm_amax._routes.slots import AT, NULL
+from gemm_amax._routes.slots import NULL
 from gemm_amax._routes.static import Shape
-from gemm_amax_kernels.config.arguments import Matrix, Schedule
+from gemm_amax_kernels.config.arguments import Schedule
 from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.config.formats import E4M3, FP8_BLOCK, WIDE, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
@@ -40,12 +40,6 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     else:
         for width in _FUSED_WIDTHS:
             yield Static("fused dense fp8_block", width, _config(None, width, epilogue=Epilogue.FUSED))
-
-
-def _product(problem: GemmProblem, gemm: DenseConfig, work: Schedule | StaticGroupedWork) -> tuple:
-    a = Matrix(AT.a, AT.sfa, problem.layouts[0])
-    finish = slots.finish(problem, slots.affine(problem.epilogue))
-    return gemm, a, slots.weights(problem), finish, slots.sizes(problem), work
 
 
 def _filling(problem: GemmProblem, gemm: DenseConfig, device: Device) -> cost.Effort:
@@ -76,7 +70,9 @@ class Static:
         return cost.total(options, [_filling(problem, self.gemm, device)], device)
 
     def plan(self, problem: GemmProblem, cluster: Shape, device: Device) -> Plan:
-        product = _product(problem, self.gemm, dense.schedule(problem.sizes, self.tile, cluster, device))
+        product = operands.as_stored(
+            problem, self.gemm, dense.schedule(problem.sizes, self.tile, cluster, device)
+        )
         amax = slots.amax_to_clear(problem.epilogue)
         return Launches(device, [(ClearConfig(), amax, NULL), product] if amax else [product])
 
@@ -117,5 +113,5 @@ class Grouped:
         count = groups.most_tiles * across
         tiles = Schedule(1, ctas, min(count, clusters), groups.most_tiles, across, count)
         work = StaticGroupedWork(WORKSPACE, problem.sizes.m, grouped.pitches(problem), tiles)
-        launches = [grouped.listing(WORKSPACE, groups), _product(problem, self.gemm, work)]
+        launches = [grouped.listing(WORKSPACE, groups), operands.as_stored(problem, self.gemm, work)]
         return Launches(device, launches, groups.table_bytes)

@@ -14,6 +14,7 @@ from gemm_amax_kernels.config.formats import BF16, E4M3, F16, FORMATS, FP8_BLOCK
 from gemm_amax_kernels.config.narrow import NarrowConfig
 from gemm_amax_kernels.config.passes import NO_TILES, TokensConfig
 from gemm_amax_kernels.config.rows import NATURAL_ORDER, RowsArguments, RowsConfig, RowsOutput
+from gemm_amax_kernels.config.schedulers import Work
 from gemm_amax_kernels.config.weights import TILE_K, Fp8BlockWeights, ScaledWeights
 from gemm_amax_kernels.config.wide import WideConfig
 
@@ -98,6 +99,15 @@ def rewriting(problem: GemmProblem, rows: int, mma: Number) -> cost.Effort:
 
 def in_place(problem: GemmProblem) -> Tokens:
     return Tokens([], AT.a, problem.strides.a, slots.affine(problem.epilogue), 0)
+
+
+def as_stored(problem: GemmProblem, gemm: KernelConfig, work: Work) -> Launch:
+    """The launch of a GEMM that needs no pass over either operand."""
+    a, finish = (
+        Matrix(AT.a, AT.sfa, problem.layouts[0]),
+        slots.finish(problem, slots.affine(problem.epilogue)),
+    )
+    return gemm, a, slots.weights(problem), finish, slots.sizes(problem), work
 
 
 def rows_pass(source: Operand, mma: Number) -> RowsConfig:

@@ -34,6 +34,7 @@ from gemm_amax._routes import (
     narrow,
     quantize,
     routing,
+    sm120,
     tcgen05,
     wide,
 )
@@ -93,7 +94,7 @@ def _gpu(
         CombineProblem: [routing.combines, reference_routing.combines],
         ActivateProblem: [routing.activations, reference_routing.activations],
     }
-    return Backend(name, routes, tcgen05.candidates in products)
+    return Backend(name, routes, tcgen05.candidates in products or sm120.candidates in products)
 
 
 def _beside_tcgen05(route: Route[GemmProblem]) -> Route[GemmProblem]:
@@ -121,16 +122,15 @@ _SM100 = _gpu(
     tcgen05.candidates,
     *map(_beside_tcgen05, (narrow.on_mma_sync, dequantizing.candidates)),
 )
-# RTX 50, RTX PRO 6000 and DGX Spark have neither wgmma nor tensor memory. The reference is there for many
-# rows of the operator's E8M0 blocks of 16, which no format has.
+# RTX 50, RTX PRO 6000 and DGX Spark have neither wgmma nor tensor memory.
 _SM120 = _gpu(
     "sm120",
     True,
     gemv.on_blackwell,
     invariant.on_mma_sync,
     narrow.on_mma_sync,
-    dequantizing.candidates,
-    product.candidates,
+    sm120.candidates,
+    lambda kind: () if sm120.takes(kind) else dequantizing.candidates(kind),
 )
 TABLE = {
     CPU: Backend("reference", _REFERENCE),

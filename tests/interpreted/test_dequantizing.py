@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from gemm_amax import GemmAmaxSm100, capabilities, gemm
+from gemm_amax import gemm
 from gemm_amax._routes import dequantizing
 from tests.api import test_numbers
 from tests.support.calls import only_route, run
@@ -69,23 +69,19 @@ def test_the_operator_keeps_an_old_nan_in_amax(sm120):
 
 
 @pytest.mark.parametrize(
-    ("m", "kernels"), [(5, ["tokens", "gemv"]), (130, ["dequantize", "dequantize", "finish"])]
+    ("case", "kernels"),
+    [
+        (Case(5, 16, 160), ["tokens", "gemv"]),
+        (Case(144, 16, 160, majors="mk"), ["dequantize", "dequantize", "finish"]),
+    ],
+    ids=str,
 )
-def test_sm120_takes_operands_of_one_width(sm120, m, kernels):
-    a, b = exact_operands(m, 21, 160, ("mxfp8", "mxfp4"), "cpu")
-    check_result(gemm(a.tensor(), b.tensor()), product(a, b))
+def test_sm120_decodes_few_rows_and_transposed_operands(sm120, case, kernels):
+    run(case.build("cpu")).check()
     assert names(sm120) == kernels
-
-
-def test_sm120_decodes_every_format_and_is_no_sm100(sm120):
-    found = capabilities("cpu")
-    assert (found.backend, set(found.formats.values())) == ("sm120", {"decoded"})
-    with pytest.raises(RuntimeError, match="GemmAmaxSm100 runs on sm_100 or sm_103"):
-        run(Case().build("cpu"), GemmAmaxSm100)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_the_operator_on_sm120_in_any_layout(sm120, seed):
-    """Few rows may go to the streaming kernel, and blocks of 16 with E8M0 scales to the reference."""
     problem = random_case(random.Random(seed), largest=160).build("cpu")
     run(problem).check()

@@ -118,7 +118,7 @@ def test_plans_worked_out_by_hand(blocking, tile, stages, overlap):
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_120a"])
 def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
-    configs = gemms(arch, is_grouped=True)
+    configs = [each for each in gemms(arch, is_grouped=True) if each.mainloop in ("narrow", "wide")]
     for config in configs:
         assert config.stages >= 3
         assert config.sums_offset % 16 == 0
@@ -139,7 +139,7 @@ def test_the_ragged_kernels_keep_their_sums_apart_from_the_stages(arch):
 
 
 def test_no_sm_has_room_for_more_than_its_share_of_a_ragged_kernels_ctas():
-    configs = gemms("sm_90a", is_grouped=True)
+    configs = [each for each in gemms("sm_90a", is_grouped=True) if each.mainloop in ("narrow", "wide")]
     assert {config.ctas_per_sm for config in configs} == {1, 2}
     for config in configs:
         assert (CAPACITY + 1024) // (config.shared_bytes + 1024) == config.ctas_per_sm
@@ -151,6 +151,13 @@ def test_every_kernel_for_sm120_fits_its_shared_memory():
         assert config.stages >= 3
         assert config.stages % config.consumer_groups == 0
         assert config.consumer_groups * config.tile_tokens * SUMS_PITCH <= config.barrier_offset
+        assert config.shared_bytes <= 99 * 1024
+
+
+def test_the_kernels_for_sm120s_tensor_cores_have_two_stages_and_aligned_boxes():
+    for config in gemms("sm_120a", mainloop="sm120"):
+        assert 2 <= config.stages <= config.barrier_bytes // 16
+        assert config.staging_offset % 1024 == config.staging_bytes_per_warp % 512 == 0
         assert config.shared_bytes <= 99 * 1024
 
 

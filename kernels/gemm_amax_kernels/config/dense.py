@@ -18,7 +18,7 @@ from gemm_amax_kernels.config.schedulers import Scheduler
 
 SHARED_MEMORY_BYTES = 227 * 1024
 BF16_BYTES = 2
-_SWIZZLE_BYTES = 1024
+_SWIZZLE_LINES = 8  # after which a swizzle repeats
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,8 @@ class DenseConfig(GemmConfig):
     note_readers: ClassVar[int] = consumer_warps
     warp_rows: ClassVar[int] = 16
     warp_lines: ClassVar[int] = 8  # of sums at a time, in a fused epilogue
+    box_line_bytes: ClassVar[int] = 128  # of C
+    most_shared_bytes: ClassVar[int] = SHARED_MEMORY_BYTES
 
     @property
     def options(self) -> str:
@@ -64,9 +66,9 @@ class DenseConfig(GemmConfig):
     def staging_bytes_per_warp(self) -> int:
         """Lines of sums, or boxes of C. A grouped kernel has either."""
         lines = (self.warp_lines - 1) * SUMS_PITCH + 4 * TILE_WEIGHTS
-        boxes = self.box_buffers * self.warp_rows * 128
+        boxes = self.box_buffers * self.warp_rows * self.box_line_bytes
         if self.is_grouped:
-            return max(lines + -lines % _SWIZZLE_BYTES, boxes)
+            return max(lines + -lines % (_SWIZZLE_LINES * self.box_line_bytes), boxes)
         return lines if self.is_fused else boxes
 
     @property
@@ -103,7 +105,7 @@ class DenseConfig(GemmConfig):
         reserved = (
             self.consumer_warps * self.staging_bytes_per_warp + self.tile_n * TERM_BYTES + self.barrier_bytes
         )
-        return (SHARED_MEMORY_BYTES - reserved) // (self.stage_bytes + self.scale_bytes)
+        return (self.most_shared_bytes - reserved) // (self.stage_bytes + self.scale_bytes)
 
     @property
     def staging_offset(self) -> int:

@@ -25,6 +25,8 @@ COMBINATIONS = {
     ("dense", Scheduler.STATIC, Epilogue.PLAIN): "dense",
     ("dense", Scheduler.STATIC, Epilogue.FUSED): "fused_dense",
     ("dense", Scheduler.STATIC_GROUPED, Epilogue.FUSED): "grouped_dense",
+    ("sm120", Scheduler.STATIC, Epilogue.PLAIN): "sm120",
+    ("sm120", Scheduler.STATIC_GROUPED, Epilogue.FUSED): "grouped_sm120",
     ("tcgen05", Scheduler.STATIC, Epilogue.PLAIN): "tcgen05",
     ("tcgen05", Scheduler.SPLIT_K, Epilogue.PLAIN): "swapped_tcgen05",
     ("tcgen05", Scheduler.STATIC_GROUPED, Epilogue.FUSED): "grouped_tcgen05",

@@ -1,4 +1,6 @@
-"""From wgmma's accumulators to C and amax."""
+"""From a warp's 16 rows of accumulators, wgmma's or `mma.sync`'s, to C and amax."""
+
+import dataclasses
 
 import cutlass
 import cutlass.cute as cute
@@ -6,17 +8,21 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Affine, Bytes, Sizes, Strides, Target
+from gemm_amax_kernels.config.arguments import Affine, Bytes, Finish, Sizes, Strides, Target
 from gemm_amax_kernels.config.dense import DenseConfig
-from gemm_amax_kernels.config.formats import BF16, ceil_div
-from gemm_amax_kernels.epilogue import affine, amax
+from gemm_amax_kernels.config.formats import BF16, E4M3, OUTPUTS, ceil_div
+from gemm_amax_kernels.config.sm120 import Sm120Config
+from gemm_amax_kernels.epilogue import affine, amax, output
 from gemm_amax_kernels.epilogue.staging import Boxes
+from gemm_amax_kernels.scheduler.grouped.static import GroupedScheduler, Scheduler
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
 def boxes(config: DenseConfig) -> Boxes:
     """Of the fused epilogues, only the grouped one has boxes, for a bfloat16 C."""
-    return Boxes(config.output or BF16, config.warp_rows, config.tile_n, buffers=config.box_buffers)
+    return Boxes(
+        config.output or BF16, config.warp_rows, config.tile_n, config.box_line_bytes, config.box_buffers
+    )
 
 
 def describe(config: DenseConfig, target: Target, sizes: Sizes) -> TensorMap | None:
@@ -24,11 +30,24 @@ def describe(config: DenseConfig, target: Target, sizes: Sizes) -> TensorMap | N
     if config.is_grouped:
         line = Bytes(ceil_div(target.strides.line, memory.CHUNK_BYTES) * memory.CHUNK_BYTES)
         return boxes(config).describe(target.c, sizes._replace(l=1), Strides(line, line))
-    return None if config.is_fused else boxes(config).describe(target.c, sizes, target.strides)
+    if config.is_fused:
+        return None
+    if config.output:
+        return boxes(config).describe(target.c, sizes, target.strides)
+    # A map counts bytes. So one serves every type, if each fills the lines of a box.
+    bits = sum(Int64(target.output == index) * each.bits for index, each in enumerate(OUTPUTS))
+    in_bytes = sizes._replace(n=Int64(sizes.n) * bits // 8)
+    return boxes(config)._replace(output=E4M3).describe(target.c, in_bytes, target.strides)
+
+
+def terms_of(scheduler: Scheduler, terms: Affine, tile: WorkTile) -> Affine:
+    if isinstance(scheduler, GroupedScheduler):
+        return output.of_expert(terms, tile.group, scheduler.sizes.l, scheduler.work.pitches)
+    return terms
 
 
 def fetch_factors(
-    config: DenseConfig, terms: Affine, b_row_scales: Int64, sizes: Sizes, tile: WorkTile, warp: Int32
+    config: DenseConfig, terms: Affine, b_row_scales: Int64 | None, sizes: Sizes, tile: WorkTile, warp: Int32
 ) -> list[Float32]:
     """One column's scale and bias, then the scales of the thread's two rows. The MMAs hide these loads.
 
@@ -38,7 +57,7 @@ def fetch_factors(
     column = cutlass.max(column, 0) if config.is_grouped else column
     scale, bias = affine.fetch_terms(terms, column, sizes.n, tile.batch)
     row = tile.m + warp * config.warp_rows + wgmma.first_of_thread()[0]
-    if config.operand.bits == 8 and not config.have_scales:
+    if b_row_scales is not None:
         scale *= affine.fetch_row_scale(b_row_scales, column, sizes.n, tile.batch)
     rows = [affine.fetch_row_scale(terms.a_rows, each, sizes.m, tile.batch) for each in (row, row + 8)]
     return [scale, bias, *rows]
@@ -72,6 +91,25 @@ def store_tile(
     buffers = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
     for box in cutlass.range_constexpr(boxes(config).per_tile):
         largest = _store_box(boxes(config), box, acc, buffers, c_map, part, largest)
+    return largest
+
+
+@cute.jit
+def store_any_type(
+    config: Constexpr[Sm120Config],
+    acc: cute.Tensor,
+    finish: Finish,
+    c_map: TensorMap,
+    sizes: Sizes,
+    tile: WorkTile,
+    warp: Int32,
+    largest: Float32,
+) -> Float32:
+    """`store_tile`, for a kernel that learns C's type at run time."""
+    for index in cutlass.range_constexpr(len(config.outputs)):
+        if finish.target.output == OUTPUTS.index(config.outputs[index]):
+            typed = cutlass.const_expr(dataclasses.replace(config, output=config.outputs[index]))
+            largest = store_tile(typed, acc, c_map, sizes, tile, warp, largest)
     return largest
 
 

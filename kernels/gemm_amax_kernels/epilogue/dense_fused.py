@@ -46,7 +46,7 @@ def store_tile(
     for index in cutlass.range_constexpr(len(among) + 1):
         case = (*among, cases.ANY)[index]
         if found == case:
-            finishing = finish_blocks if cases.has_scales(case) else finish_rows
+            finishing = finish_blocks if _has_four_blocks(config, case) else finish_rows
             top = finishing(config, case, acc, cases.fix(finish, case), sizes, tile, warp)
             largest = amax.of([largest, top])
     return largest
@@ -55,6 +55,11 @@ def store_tile(
 def _cases(config: DenseConfig) -> tuple[int, ...]:
     """An MXFP8 C is common only from MX operands."""
     return tuple(each for each in cases.OF_ONE_MATRIX if not (config.have_scales and cases.has_scales(each)))
+
+
+def _has_four_blocks(config: DenseConfig, case: int) -> bool:
+    """Of a gated and quantized C, in a row of the tile."""
+    return cases.has_scales(case) and config.tile_n == 2 * 4 * runs.LENGTH
 
 
 def _fits_boxes(config: DenseConfig, finish: Finish, tile: WorkTile, warp: Int32) -> Boolean:
@@ -123,27 +128,35 @@ def finish_rows(
     """Returns the largest magnitude that the thread stored."""
     buffer = memory.shared_base() + config.staging_offset + warp * config.staging_bytes_per_warp
     whole, largest = output.global_scale(finish.target), Float32(0)
-    quarters = cutlass.const_expr(2 * config.tile_n // TILE_WEIGHTS)  # upper and lower rows, left and right
-    for quarter in cutlass.range(quarters, unroll=1 if case == cases.ANY else quarters):
+    batches = cutlass.const_expr(config.warp_rows // config.warp_lines * config.tile_n // TILE_WEIGHTS)
+    for index in cutlass.range(batches, unroll=1 if case == cases.ANY else batches):
         cute.arch.sync_warp()  # with the readers of the lines before
-        for candidate in cutlass.range_constexpr(quarters):
-            if quarter == candidate:
-                leave_lines(acc, buffer, candidate)
+        for candidate in cutlass.range_constexpr(batches):
+            if index == candidate:
+                leave_lines(config, acc, buffer, candidate)
         cute.arch.sync_warp()
-        row = tile.m + warp * config.warp_rows + (quarter & 1) * config.warp_lines
-        batch = Lines(
-            buffer, tile.column + (quarter >> 1) * TILE_WEIGHTS, row, tile.m_end, Int32(1), Int32(4)
-        )
+        down, across = _corner(config, index)
+        row, to_odd = tile.m + warp * config.warp_rows + down, Int32(config.warp_lines // 2)
+        batch = Lines(buffer, tile.column + across, row, tile.m_end, Int32(1), to_odd)
         largest = amax.of([largest, lines.store(config.warp_lines, batch, Int32(0), finish, whole, sizes)])
     return largest
 
 
-def leave_lines(acc: cute.Tensor, buffer: Int32, quarter: int) -> None:
-    """Four rows are stored at a time. They take every other line, and so meet all the banks."""
-    row, first_column = wgmma.first_of_thread()
-    start = buffer + (2 * (row & 3) + (row >> 2)) * SUMS_PITCH + 4 * first_column
+def _corner(config: DenseConfig, batch: Int32 | int) -> tuple[Int32, Int32]:
+    """The first row and column of a batch of lines, in the warp's part of the tile. They go down first."""
+    down = config.warp_rows // config.warp_lines
+    return (batch & down - 1) * config.warp_lines, (batch >> down.bit_length() - 1) * TILE_WEIGHTS
+
+
+def leave_lines(config: DenseConfig, acc: cute.Tensor, buffer: Int32, batch: int) -> None:
+    """The first half of the rows take every other line. So four of eight, stored at once, meet all banks."""
+    (row, first_column), (down, across) = wgmma.first_of_thread(), _corner(config, batch)
+    half, is_own = config.warp_lines // 2, None
+    if config.warp_lines < 8:
+        row, is_own = row & config.warp_lines - 1, (row & -config.warp_lines) == down % 8
+    start = buffer + (2 * (row & half - 1) + (row >> half.bit_length() - 1)) * SUMS_PITCH + 4 * first_column
     for index in range(0, cute.size(acc), 2):
         lower, column = wgmma.offset(index)
-        if quarter == lower // 8 + 2 * (column // TILE_WEIGHTS):
+        if lower == down & 8 and across <= column < across + TILE_WEIGHTS:
             words = [acc[index + later].bitcast(Uint32) for later in (0, 1)]
-            memory.store("shared", start + 4 * (column % TILE_WEIGHTS), words, 8)
+            memory.store("shared", start + 4 * (column - across), words, 8, when=is_own)

@@ -19,20 +19,21 @@ from gemm_amax_kernels.arch import barriers, tma, wgmma
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Affine, Finish, Matrix, Schedule, Sizes
 from gemm_amax_kernels.config.dense import DenseConfig
-from gemm_amax_kernels.config.schedulers import StaticGroupedWork
-from gemm_amax_kernels.epilogue import amax, dense_fused, output, staging
+from gemm_amax_kernels.epilogue import amax, dense_fused, staging
 from gemm_amax_kernels.epilogue import dense as epilogue
 from gemm_amax_kernels.gemm import roles
 from gemm_amax_kernels.mainloop.dense import load, multiply, scaled
 from gemm_amax_kernels.mainloop.dense.load import Maps
 from gemm_amax_kernels.scheduler import static
-from gemm_amax_kernels.scheduler.grouped import notes, table
-from gemm_amax_kernels.scheduler.grouped.static import GroupedScheduler
-from gemm_amax_kernels.scheduler.static import StaticScheduler
+from gemm_amax_kernels.scheduler.grouped import notes
+from gemm_amax_kernels.scheduler.grouped.static import (
+    GroupedScheduler,
+    Scheduler,
+    Work,
+    schedule_of,
+    scheduler_of,
+)
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
-
-Work = Schedule | StaticGroupedWork
-Scheduler = StaticScheduler | GroupedScheduler
 
 # The producer's warpgroup gives its registers to the two that hold accumulators.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
@@ -48,9 +49,9 @@ def launch(
     work: Work,
     stream: CUstream,
 ) -> None:
-    maps = load.describe(config, a, b, sizes, _schedule(work))
+    maps = load.describe(config, a, b, sizes, schedule_of(work))
     kernel(config, *maps, epilogue.describe(config, finish.target, sizes), b, finish, sizes, work).launch(
-        **static.launch_shape(_schedule(work)),
+        **static.launch_shape(schedule_of(work)),
         block=(32 * config.consumer_warps + 128, 1, 1),
         smem=config.shared_bytes,
         min_blocks_per_mp=1,
@@ -59,18 +60,8 @@ def launch(
     )
 
 
-def _schedule(work: Work) -> Schedule:
-    return work.schedule if isinstance(work, StaticGroupedWork) else work
-
-
 def _ctas(schedule: Schedule) -> Int32:
     return schedule.cluster_m * schedule.cluster_n
-
-
-def _scheduler(work: Work, sizes: Sizes) -> Scheduler:
-    if isinstance(work, StaticGroupedWork):
-        return GroupedScheduler(work, sizes, table.count(work.table))
-    return StaticScheduler(work, sizes)
 
 
 @cute.kernel
@@ -90,7 +81,7 @@ def kernel(
     maps = Maps(a_map, b_map, a_scale_map, b_scale_map)
     if cute.arch.thread_idx()[0] == 0:
         tma.prefetch(*maps, c_map)
-        multiply.operand_pipeline(config).init(1, config.consumer_warps * _ctas(_schedule(work)))
+        multiply.operand_pipeline(config).init(1, config.consumer_warps * _ctas(schedule_of(work)))
         if cutlass.const_expr(config.have_scales):
             notes.init(config)
         cute.arch.mbarrier_init_fence()
@@ -99,7 +90,7 @@ def kernel(
     if cutlass.const_expr(config.have_scales):
         cute.arch.griddepcontrol_launch_dependents()
 
-    arguments = (_scheduler(work, sizes), maps, c_map, b, finish)
+    arguments = (scheduler_of(work, sizes), maps, c_map, b, finish)
     roles.run(config, config.consumer_warps, consume, produce, warp, arguments)
     # A CTA's barriers must exist for as long as its neighbours may arrive on them.
     barriers.meet_cluster()
@@ -151,7 +142,8 @@ def compute(
     first, end, stride = scheduler.cluster_tiles()
     for cluster_tile in range(first, end, stride):
         tile = scheduler.tile(config, cluster_coord, cluster_tile)
-        fetched = epilogue.fetch_factors(config, finish.terms, b.scales, sizes, tile, warp)
+        folded = b.scales if cutlass.const_expr(config.operand.bits == 8) else None
+        fetched = epilogue.fetch_factors(config, finish.terms, folded, sizes, tile, warp)
         if cutlass.const_expr(config.operand.bits == 8):
             multiply.promote(config, acc, state, tile.k_tiles, warp, ctas)
             epilogue.apply_factors(config, acc, fetched)
@@ -179,7 +171,7 @@ def compute_scaled(
         scaled.promote(config, acc, state, notes.read(config, index), warp, _ctas(scheduler.schedule))
         tile, terms = _from_note(scheduler, finish.terms, notes.take(config, index))
         if (finish.terms.active != 0) & (tile.k_tiles > 0):
-            fetched = epilogue.fetch_factors(config, terms, b.scales, sizes, tile, warp)
+            fetched = epilogue.fetch_factors(config, terms, None, sizes, tile, warp)
             epilogue.apply_factors(config, acc, fetched)
         largest = _store(config, acc, finish, c_map, sizes, tile, warp, largest)
         state, index = state + tile.k_tiles, index + 1
@@ -189,10 +181,8 @@ def compute_scaled(
 def _from_note(scheduler: Scheduler, terms: Affine, note: WorkTile) -> tuple[WorkTile, Affine]:
     """The tile, and its terms. With no groups, a note has the batch in their place."""
     tile = WorkTile(*map(cute.arch.make_warp_uniform, note))
-    if isinstance(scheduler, GroupedScheduler):
-        own = output.of_expert(terms, tile.group, scheduler.sizes.l, scheduler.work.pitches)
-        return tile._replace(batch=note.batch), own
-    return tile._replace(batch=tile.group), terms
+    batch = note.batch if isinstance(scheduler, GroupedScheduler) else tile.group
+    return tile._replace(batch=batch), epilogue.terms_of(scheduler, terms, tile)
 
 
 def _store(

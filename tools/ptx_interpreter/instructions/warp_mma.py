@@ -36,6 +36,11 @@ def _rows_in_registers(warp: Warp, registers: list) -> np.ndarray:
     return _words(warp, registers).reshape(2, WARP_ROWS, 4).transpose(1, 0, 2).reshape(WARP_ROWS, 8)
 
 
+def _columns_in_registers(warp: Warp, registers: list) -> np.ndarray:
+    require(len(registers) == 2, "the second operand takes two registers")
+    return _words(warp, registers).transpose(1, 0, 2).reshape(8, 8)
+
+
 def _accumulate(warp: Warp, results: list, sums: list | None, a: np.ndarray, b: np.ndarray) -> None:
     require(2 * len(results) == len(b), "the wrong number of accumulators")
     product = np.einsum("mk,nk->mn", a, b).reshape(2, 8, -1, 4, 2)  # half, row, columns, lane, column
@@ -50,9 +55,56 @@ def _accumulate(warp: Warp, results: list, sums: list | None, a: np.ndarray, b: 
 def multiply_in_warp(warp: Warp, op: Op) -> None:
     results, a, b, sums = op.operands
     require(op.fields["a"] == op.fields["b"], "the operands must have one type")
-    columns = _words(warp, b).transpose(1, 0, 2).reshape(8, -1)
-    operands = (_decode(each, op.fields["a"]) for each in (_rows_in_registers(warp, a), columns))
-    _accumulate(warp, results, sums, *operands)
+    operands = _rows_in_registers(warp, a), _columns_in_registers(warp, b)
+    _accumulate(warp, results, sums, *(_decode(each, op.fields["a"]) for each in operands))
+
+
+def _unpack(words: np.ndarray, name: str, kind: str) -> np.ndarray:
+    """Beside fp8, e2m1 has the middle of a byte. The ISA does not say what its padding may hold."""
+    raw: np.ndarray = np.ascontiguousarray(words).view(np.uint8)
+    if name == "e2m1" and kind == "mxf8f6f4":
+        require(not (raw & 0xC3).any(), "e2m1 with bits set in its padding")
+        raw = raw >> 2
+    elif name == "e2m1":
+        raw = np.stack([raw & 0xF, raw >> 4], axis=2).reshape(len(raw), -1)
+    return floats.decode(raw, name)
+
+
+def _chosen_scales(warp: Warp, word: object, selector: list, blocks: int, lanes: int) -> np.ndarray:
+    """As (row, block). So many `lanes` of each quad give a row each. A's second has the lower one."""
+    byte, thread = (warp.uniform(warp.read(each, 16)) for each in selector)
+    require(byte in range(0, 4, blocks), f"the byte selector {byte} for {blocks} scales")
+    require(thread < 4 // lanes, f"the thread selector {thread}")
+    given = _words(warp, [word])[0, :, thread * lanes : (thread + 1) * lanes]
+    return given.T.copy().view(np.uint8).reshape(-1, 4)[:, byte : byte + blocks]
+
+
+_SCALED = "kind::(<kind>mxf8f6f4|mxf4|mxf4nvf4).block_scale.scale_vec::(<blocks>[124])X"
+_SHAPE = "m16n8k(<k>32|64).row.col"
+_TYPES = "f32.(<a>e4m3|e5m2|e2m1).(<b>e4m3|e5m2|e2m1).f32.(<scale>ue8m0|ue4m3)"
+# Each kind's K, and its scales to a row with their type.
+_FORMS = {
+    "mxf8f6f4": (32, {(1, "ue8m0")}),
+    "mxf4": (64, {(2, "ue8m0")}),
+    "mxf4nvf4": (64, {(2, "ue8m0"), (4, "ue8m0"), (4, "ue4m3")}),
+}
+
+
+@instruction(f"mma.sync.aligned.{_SCALED}.{_SHAPE}.{_TYPES}", 8, together="warp")
+@instruction(f"mma.sync.aligned.{_SHAPE}.{_SCALED}.{_TYPES}", 8, together="warp")
+def multiply_with_scales(warp: Warp, op: Op) -> None:
+    results, a, b, sums, *scales = op.operands
+    kind, blocks, scale = op.fields["kind"], int(op.fields["blocks"]), op.fields["scale"]
+    k, allowed = _FORMS[kind]
+    require(int(op.fields["k"]) == k and (blocks, scale) in allowed, f"kind::{kind} has no such form")
+    require(k == 32 or op.fields["a"] == op.fields["b"] == "e2m1", f"kind::{kind} takes only e2m1")
+
+    def scaled(side: str, words: np.ndarray, word: object, selector: list) -> np.ndarray:
+        factors = floats.decode(_chosen_scales(warp, word, selector, blocks, len(words) // 8), scale)
+        return _unpack(words, op.fields[side], kind) * factors.repeat(k // blocks, axis=1)
+
+    left = scaled("a", _rows_in_registers(warp, a), *scales[:2])
+    _accumulate(warp, results, sums, left, scaled("b", _columns_in_registers(warp, b), *scales[2:]))
 
 
 _GROUP_MMA = "wgmma.mma_async.sync.aligned.m64n(<n>\\d+)"

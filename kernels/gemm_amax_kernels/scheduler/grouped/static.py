@@ -12,7 +12,7 @@ from gemm_amax_kernels.config.schedulers import StaticGroupedWork
 from gemm_amax_kernels.config.tcgen05 import CTA_ROWS, Tcgen05Config
 from gemm_amax_kernels.scheduler import static as scheduler
 from gemm_amax_kernels.scheduler.grouped import table as tables
-from gemm_amax_kernels.scheduler.static import BAND_TILES
+from gemm_amax_kernels.scheduler.static import BAND_TILES, StaticScheduler
 from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, WorkTile
 
 
@@ -61,3 +61,18 @@ class GroupedScheduler(NamedTuple):
 
     def k_range(self, config: Tcgen05Config, tile: WorkTile) -> tuple[Int32, Int32]:
         return Int32(0), ptx.select(tile.k_tiles > 0, self.sizes.k, Int32(0))
+
+
+# For a kernel that is built with groups and without.
+Work = Schedule | StaticGroupedWork
+Scheduler = StaticScheduler | GroupedScheduler
+
+
+def schedule_of(work: Work) -> Schedule:
+    return work.schedule if isinstance(work, StaticGroupedWork) else work
+
+
+def scheduler_of(work: Work, sizes: Sizes) -> Scheduler:
+    if isinstance(work, StaticGroupedWork):
+        return GroupedScheduler(work, sizes, tables.count(work.table))
+    return StaticScheduler(work, sizes)

@@ -1,0 +1,1 @@
+"""The main loop on SM120's block-scaled `mma.sync`."""
