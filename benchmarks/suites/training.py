@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.contenders import mixtures, oracle, products, routings
+from benchmarks.contenders import lora, mixtures, oracle, products, routings
 from benchmarks.contenders.compiling import compile_module
 from benchmarks.contenders.operands import MXFP4, NVFP4, randn
 from benchmarks.contenders.products import BFLOAT16, Recipe
 from benchmarks.harness.cases import TORCH, Contender, Kind, Suite, Trial
-from benchmarks.harness.timing import Batch, temporary_bytes
+from benchmarks.harness.timing import Batch, temporary_bytes, wall_time
 from benchmarks.shapes import DENSE, MIXTURES, Model, named
 from gemm_amax import float8
 
-TOKENS = (512, 8192)
+TOKENS = (512, 2048, 8192)
 DEQUANTIZING = "dequantizing"
 RECIPES = ("tensorwise", "rowwise", "rowwise_with_gw_hp")
 OWN_RECIPES = ("mxfp8", "blockwise")  # Their casts are kernels of ours, so they need no compiling.
@@ -87,6 +87,18 @@ def _experts(model: Model, tokens: int, device: torch.device) -> Iterator[Conten
     yield Contender(DEQUANTIZING, partial(trial, dequantizing), source=TORCH)
 
 
+def _lora(model: Model, tokens: int, device: torch.device) -> Iterator[Contender]:
+    """Both are held to the gradients of a first step in bfloat16."""
+
+    def trial(is_quantized: bool) -> Trial:
+        check = partial(lora.check, lora.dense_gradients(model, tokens, device))
+        step = lora.Step(model, tokens, device, is_quantized)
+        return Trial(Batch(step), check, lambda: step.held_bytes() + temporary_bytes(step, device))
+
+    yield Contender(MXFP4.name, partial(trial, True), (BFLOAT16,))
+    yield Contender(BFLOAT16, partial(trial, False), source=TORCH)
+
+
 def _float8(recipe: str, model: Model, tokens: int, device: torch.device) -> Iterator[Contender]:
     """The gate and up projection. A recipe is held to its own casts, multiplied in float32."""
 
@@ -114,11 +126,13 @@ def _float8(recipe: str, model: Model, tokens: int, device: torch.device) -> Ite
 
 SUITE = Suite(
     "training",
-    "GPU time for a forward and a backward pass. Memory is the most that they allocate.",
-    seconds=80,
+    "GPU time for a forward and a backward pass. Memory is the most that they allocate. A LoRA step has the "
+    "host's time too, and its memory includes the model and the optimizer.",
+    seconds=180,
     kinds=[
-        Kind("Frozen projections, 512 and 8192 tokens", _linears, DENSE, TOKENS),
-        Kind("Frozen experts, 512 and 8192 tokens", _experts, MIXTURES, TOKENS),
+        Kind("Frozen projections, 512 to 8192 tokens", _linears, DENSE, TOKENS),
+        Kind("Frozen experts, 512 to 8192 tokens", _experts, MIXTURES, TOKENS),
+        Kind("A LoRA step, 2048 tokens", _lora, named("gpt-oss-20b"), (2048,), wall_time),
         *(Kind("A Linear with block scales", partial(_float8, r), DENSE, (8192,)) for r in OWN_RECIPES),
         *(
             Kind(

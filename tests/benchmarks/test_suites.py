@@ -11,6 +11,7 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.cases import OURS, TORCH, Case, forget
 from benchmarks.shapes import DENSE, MIXTURES, MODELS, named
 from benchmarks.suites import SUITES, models
+from gemm_amax._api.experts import adapters
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 
 CPU = torch.device("cpu")
@@ -38,6 +39,8 @@ def quick(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr("benchmarks.harness.bench.gc.collect", lambda generation: 0)
     monkeypatch.setattr("benchmarks.suites.host.CALLS", 2)
+    monkeypatch.setattr("benchmarks.contenders.lora.BLOCKS", 2)
+    monkeypatch.setattr("benchmarks.contenders.lora.VOCABULARY", 64)
     yield
     forget()
 
@@ -54,6 +57,8 @@ def test_shapes_are_those_of_one_rank():
 def test_right_contenders_pass_and_have_a_rival(suite, kind):
     if suite == "models":
         pytest.importorskip("transformers")
+    if "LoRA" in kind.name:
+        pytest.importorskip("peft")
     outcomes = Bench(CPU, (OURS, TORCH)).prepare(tiny_case(suite, kind))
     assert [(each.contender, each.fault) for each in outcomes if each.fault] == []
     assert {each.contender for each in outcomes} & set(outcomes[0].rivals)
@@ -98,6 +103,20 @@ def test_a_layer_that_is_a_tenth_off_is_refused(suite, place, owner, monkeypatch
     monkeypatch.setattr(owner, "forward", lambda *arguments: 1.1 * right(*arguments))
     found = faults(tiny_case(suite, SUITES[suite].kinds[place]))
     assert "WrongResultError: a row has relative error" in next(iter(found.values()))
+    assert found["bfloat16"] is None
+
+
+def test_a_lora_step_whose_experts_drop_an_adapter_is_refused(monkeypatch):
+    pytest.importorskip("peft")
+    right = adapters.added
+    monkeypatch.setattr(
+        adapters,
+        "added",
+        lambda y, x, added, ends: right(y, x, [each._replace(scale=0) for each in added], ends),
+    )
+    (kind,) = (kind for kind in SUITES["training"].kinds if "LoRA" in kind.name)
+    found = faults(tiny_case("training", kind))
+    assert "a factor's gradient has relative error" in found["MXFP4"]
     assert found["bfloat16"] is None
 
 

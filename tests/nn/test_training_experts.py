@@ -3,11 +3,14 @@
 import pytest
 import torch
 
+from benchmarks.contenders import mixtures
+from benchmarks.shapes import MIXTURES
 from gemm_amax import Gated, quantize
 from gemm_amax._api.experts import Experts, Matrix, Settings
 from gemm_amax.nn import BlockScaledExperts
 from tests.support import trained_experts
 from tests.support.activations import ACTIVATIONS, GPT_OSS
+from tests.support.memory import peak_bytes
 from tests.support.quantized import assert_same_bits, label, normal
 from tests.support.trained_experts import H, check, make, results, routed
 
@@ -114,6 +117,24 @@ def test_bfloat16_keeps_only_the_values_before_the_activation():
         layer(x, index, weights)
     rows = [(each.shape, each.dtype) for each in saved if each.shape[:1] == (index.numel(),)]
     assert rows == [((index.numel(), 2 * layer.intermediate_size), BF16)]
+
+
+@pytest.mark.parametrize("model", MIXTURES, ids=lambda model: model.name)
+def test_a_step_needs_less_memory_than_an_unfused_one_in_bfloat16(model):
+    with torch.device("meta"):
+        matrices = [torch.empty(model.experts, *shape, dtype=BF16) for shape in model.mlp]
+        x, weights = (torch.empty(2048, n, dtype=BF16, requires_grad=True) for n in (model.hidden, model.top))
+        index, grad = torch.empty(weights.shape, dtype=torch.int64), torch.empty_like(x)
+
+    def peak(layer):
+        return peak_bytes(lambda: torch.autograd.grad(layer(x, index, weights), (x, weights), grad))
+
+    ours = peak(BlockScaledExperts(*(quantize(each, "mxfp4") for each in matrices)))
+    assert (
+        index.numel() * model.mlp[0][0] * BF16.itemsize
+        < ours
+        < peak(mixtures.unfused(matrices, mixtures.SWIGLU))
+    )
 
 
 @pytest.mark.gpu
