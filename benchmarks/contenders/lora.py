@@ -1,8 +1,7 @@
 """A step of LoRA on attention and experts, by peft and transformers, with gradient checkpointing and AdamW.
 
-The model has gpt-oss-20b's depth and vocabulary. As in its checkpoint, only the experts are quantized. Its
-blocks take turns with two sets of frozen weights, each far larger than L2, so that all contenders fit on one
-card. Memory counts every block's weights as its own.
+The model has gpt-oss-20b's depth and vocabulary. Its blocks take turns with two sets of frozen weights,
+each far larger than L2, so that all contenders fit on one card. Memory counts each block's as its own.
 """
 
 import copy
@@ -22,6 +21,8 @@ TARGETS = {
     "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
     "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
 }
+Parts = tuple[str, ...]  # how the names of the quantized modules end
+DENSE, AS_SHIPPED, WITH_ATTENTION = (), (".experts",), (".experts", "_proj")
 DAMPING = 2**-3  # of what a block adds to the stream, which was sized for two. Such a factor rounds nothing.
 B_SIZE = 0.02  # A B of zeros, as training starts with, would give A no gradient.
 BOUND = decoders.NOISE_MULTIPLE * decoders.LARGEST_NOISE
@@ -32,14 +33,14 @@ def _adds_to_the_stream(name: str) -> bool:
     return any(part in name for part in ("o_proj", "down_proj", "experts.lora_B"))
 
 
-def _language_model(model: Model, device: torch.device, is_quantized: bool) -> Any:
+def _language_model(model: Model, device: torch.device, quantized: Parts) -> Any:
     from transformers import AutoModelForCausalLM
 
     decoder = copy.deepcopy(decoders.dense(model, device))
     for name, parameter in decoder.named_parameters():
         parameter.mul_(DAMPING if _adds_to_the_stream(name) else 1)
-    if is_quantized:
-        quantize_model(decoder, decoders.FORMAT.key, filter_fn=lambda _, name: name.endswith(".experts"))
+    if quantized:
+        quantize_model(decoder, decoders.FORMAT.key, filter_fn=lambda _, name: name.endswith(quantized))
 
     config = copy.deepcopy(decoder.config)
     config.num_hidden_layers, config.layer_types = BLOCKS, config.layer_types[:2] * (BLOCKS // 2)
@@ -66,10 +67,10 @@ def _ends(model: Model, device: torch.device) -> tuple[nn.Parameter, nn.Paramete
 class Step:
     """Its learning rate is zero, so that every call does the same work and has the same result."""
 
-    def __init__(self, model: Model, tokens: int, device: torch.device, is_quantized: bool) -> None:
+    def __init__(self, model: Model, tokens: int, device: torch.device, quantized: Parts) -> None:
         import peft
 
-        whole = _language_model(model, device, is_quantized)
+        whole = _language_model(model, device, quantized)
         whole.gradient_checkpointing_enable({"use_reentrant": False})
         self._model = peft.get_peft_model(whole, peft.LoraConfig(r=RANK, **TARGETS)).train()
         self._factors = {name: each for name, each in self._model.named_parameters() if each.requires_grad}
@@ -99,7 +100,7 @@ class Step:
 
 @kept
 def dense_gradients(model: Model, tokens: int, device: torch.device) -> list[Tensor]:
-    return Step(model, tokens, device, is_quantized=False)()
+    return Step(model, tokens, device, DENSE)()
 
 
 def check(expected: list[Tensor], grads: list[Tensor]) -> None:

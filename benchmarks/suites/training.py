@@ -88,15 +88,16 @@ def _experts(model: Model, tokens: int, device: torch.device) -> Iterator[Conten
 
 
 def _lora(model: Model, tokens: int, device: torch.device) -> Iterator[Contender]:
-    """Both are held to the gradients of a first step in bfloat16."""
+    """All are held to the gradients of a first step in bfloat16."""
 
-    def trial(is_quantized: bool) -> Trial:
+    def trial(quantized: lora.Parts) -> Trial:
         check = partial(lora.check, lora.dense_gradients(model, tokens, device))
-        step = lora.Step(model, tokens, device, is_quantized)
+        step = lora.Step(model, tokens, device, quantized)
         return Trial(Batch(step), check, lambda: step.held_bytes() + temporary_bytes(step, device))
 
-    yield Contender(MXFP4.name, partial(trial, True), (BFLOAT16,))
-    yield Contender(BFLOAT16, partial(trial, False), source=TORCH)
+    yield Contender("MXFP4 experts", partial(trial, lora.AS_SHIPPED), (BFLOAT16,))
+    yield Contender("MXFP4 experts and attention", partial(trial, lora.WITH_ATTENTION), (BFLOAT16,))
+    yield Contender(BFLOAT16, partial(trial, lora.DENSE), source=TORCH)
 
 
 def _float8(recipe: str, model: Model, tokens: int, device: torch.device) -> Iterator[Contender]:

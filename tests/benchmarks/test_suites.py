@@ -116,7 +116,7 @@ def test_a_lora_step_whose_experts_drop_an_adapter_is_refused(monkeypatch):
     )
     (kind,) = (kind for kind in SUITES["training"].kinds if "LoRA" in kind.name)
     found = faults(tiny_case("training", kind))
-    assert "a factor's gradient has relative error" in found["MXFP4"]
+    assert "a factor's gradient has relative error" in found["MXFP4 experts"]
     assert found["bfloat16"] is None
 
 

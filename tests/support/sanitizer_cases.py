@@ -18,7 +18,7 @@ from tests.api import test_grouped
 from tests.api.test_activation import BOUND as ACTIVATION_BOUND
 from tests.kernels import test_fused
 from tests.nn import test_experts as test_nn_experts
-from tests.support import few_rows, fp8_block, quantized
+from tests.support import activated_rows, few_rows, fp8_block, quantized, trained_experts
 from tests.support.activations import GPT_OSS, activated
 from tests.support.calls import (
     choosing_experts,
@@ -249,6 +249,11 @@ def run_experts():
         results = test_nn_experts.gradients(layer.to("cuda"), layer, *(each.to("cuda") for each in call))
         for result, right in zip(results, expected, strict=True):
             test_nn_experts.assert_close(result.cpu(), right)
+    for dtype in (torch.bfloat16, torch.float16):
+        print("trained experts", dtype, flush=True)
+        trained_experts.check(trained_experts.make("cuda"), trained_experts.routed("cuda", dtype, 50))
+    for shape in activated_rows.SHAPES:
+        activated_rows.check("cuda", *shape)
 
 
 def run_few_rows():

@@ -36,6 +36,7 @@ class Grouped:
         return torch_compat.grouped_mm(low, factor, ends)
 
     def outer(self, low: Tensor, wide: Tensor) -> Tensor:
+        """Both are row-major: in any other layout, a group's rows would have to be a multiple of 8."""
         is_empty = torch.diff(self._ends, prepend=self._ends.new_zeros(1)) == 0
         return torch_compat.grouped_mm(low.T, wide, self._ends).masked_fill_(is_empty[:, None, None], 0)
 
