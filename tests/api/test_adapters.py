@@ -92,13 +92,15 @@ def test_results_and_gradients(dtype, up_ranks, down_ranks, device):
         assert_same_bits(ours(*call), got[0])
 
 
-def test_compiled_with_dynamic_sizes(grouping_device):
-    device = grouping_device
-    matrices = matrix(2 * INNER, H, [4], device, 100), matrix(H, INNER, [8], device, 200)
-    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_with_dynamic_sizes(where, backend):
+    matrices = matrix(2 * INNER, H, [4], where, 100), matrix(H, INNER, [8], where, 200)
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend=backend)
     for tokens in (23, 9):
-        call = (*routed(device, torch.bfloat16, tokens), *matrices)
-        assert_same_bits(results(compiled, *call), results(ours, *call))
+        call = (*routed(where, torch.bfloat16, tokens), *matrices)
+        for actual, expected in zip(results(compiled, *call), results(ours, *call), strict=True):
+            assert (actual - expected).norm() <= (BOUND if backend == "inductor" else 0) * expected.norm()
     torch.compiler.reset()
 
 

@@ -20,7 +20,7 @@ from gemm_amax._api.arguments import (
     in_autocast_dtype,
 )
 from gemm_amax._api.experts import adapters, chain, eager, op
-from gemm_amax._api.experts.layer import Adapter, Matrix, Settings
+from gemm_amax._api.experts.layer import Adapter, Matrix, Settings, is_adapted
 
 __all__ = ["Adapter", "Experts", "Matrix", "Settings"]
 
@@ -63,7 +63,7 @@ class Experts:
 
 def _has_more_steps(gate_up: Matrix, down: Matrix, settings: Settings) -> bool:
     """Than a chain and the op know of."""
-    return bool(settings.activate or settings.after_down or gate_up.adapters or down.adapters)
+    return settings.activate is not None or settings.after_down is not None or is_adapted(gate_up, down)
 
 
 def _check(

@@ -39,7 +39,7 @@ def added(product: Tensor, x: Tensor, adapters: Sequence[Adapter], ends: Tensor)
 
 def _operand(tensor: Tensor) -> Tensor:
     """Rows or a factor, as `low_rank` takes them."""
-    padding = (0, -tensor.shape[-1] % _LINE, 0, -tensor.shape[1] % _LINE if tensor.dim() == 3 else 0)
+    padding = [each for size in reversed(tensor.shape[1:]) for each in (0, -size % _LINE)]
     tensor = tensor.to(low_rank.DTYPE, memory_format=torch.contiguous_format)
     return aligned(functional.pad(tensor, padding) if any(padding) else tensor)
 

@@ -107,7 +107,7 @@ def _may_be_lean(settings: Settings, dtype: torch.dtype) -> bool:
 def run(
     x: Tensor, index: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, settings: Settings
 ) -> Tensor:
-    is_adapted = bool(gate_up.adapters or down.adapters)
+    is_adapted = layer.is_adapted(gate_up, down)
     is_fused = not (settings.activate or is_adapted or gradients.are_needed(x, gate_up.bias, down.bias))
     is_lean = not is_fused and _may_be_lean(settings, x.dtype)
     steps: Any = Lean(settings, weights) if is_lean else Eager(settings, x.dtype, is_fused)

@@ -54,6 +54,10 @@ class Steps(Protocol[Value, Weights]):
     def combine(self, rows: Value, positions: Value, weights: Value, dtype: torch.dtype, /) -> Value: ...
 
 
+def is_adapted(gate_up: Matrix, down: Matrix) -> bool:
+    return len(gate_up.adapters) + len(down.adapters) > 0
+
+
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype == torch.float32 else dtype
 

@@ -4,6 +4,7 @@ Scattering and summing are each other's backward pass. Rows past the last end ma
 their gradients.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,7 +45,8 @@ def activate(
     values: Tensor, order: Order, weights: Tensor | None, activation: Activation, dtype: torch.dtype
 ) -> Tensor:
     """Each row's activation, times its routing weight if there are any."""
-    return _Activate.apply(values, _or_ones(weights, order.positions), order.positions, activation, dtype)
+    weights = _or_ones(weights, order.positions)
+    return _Activate.apply(values, weights, order.positions, dtype, *as_numbers(activation))
 
 
 def combine(rows: Tensor, order: Order, weights: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -63,9 +65,9 @@ def _combine(rows: Tensor, positions: Tensor, weights: Tensor | None, dtype: tor
 
 
 def _activate_backward(
-    values: Tensor, positions: Tensor, weights: Tensor, grad: Tensor, activation: Activation
+    values: Tensor, positions: Tensor, weights: Tensor, grad: Tensor, numbers: Sequence[Any]
 ) -> list[Tensor]:
-    both = activate_rows_backward(values, positions, weights, grad, *as_numbers(activation))
+    both = activate_rows_backward(values, positions, weights, grad, *numbers)
     return [gradients.last(each, values, weights, grad) for each in both]
 
 
@@ -86,21 +88,21 @@ class _Scatter(torch.autograd.Function):
 class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        values: Tensor,
-        weights: Tensor,
-        positions: Tensor,
-        activation: Activation,
-        dtype: torch.dtype,
+        ctx: Any, values: Tensor, weights: Tensor, positions: Tensor, dtype: torch.dtype, *numbers: Any
     ) -> Tensor:
         ctx.save_for_backward(values, positions, weights)
-        ctx.activation = activation
-        return activate_rows(values, positions, weights, dtype, *as_numbers(activation))
+        ctx.numbers = numbers
+        return activate_rows(values, positions, weights, dtype, *numbers)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, positions, weights = ctx.saved_tensors
-        return *_activate_backward(values, positions, weights, grad, ctx.activation), None, None, None
+        return (
+            *_activate_backward(values, positions, weights, grad, ctx.numbers),
+            None,
+            None,
+            *[None] * len(ctx.numbers),
+        )
 
 
 class _Combine(torch.autograd.Function):
@@ -123,4 +125,4 @@ class _Combine(torch.autograd.Function):
         copies = gradients.last(ops.scatter(grad, index, ends.shape[0])[0], grad)
         if weights is None:
             return copies, None, None, None, None, None
-        return *_activate_backward(rows, positions, weights, copies, None), None, None, None, None
+        return *_activate_backward(rows, positions, weights, copies, as_numbers(None)), None, None, None, None
