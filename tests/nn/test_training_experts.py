@@ -28,7 +28,7 @@ def test_every_gate(dtype, activation, device):
     check(make(device, activation), routed(device, dtype))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8_block"])
 def test_formats_with_no_biases_and_unaligned_rows(format, device):
     layer = make(device, format=format, bias=False, hidden=39, inner=19)
     check(layer, routed(device, BF16, hidden=39))

@@ -7,7 +7,7 @@ import torch
 
 from gemm_amax import Gated, quantize
 from gemm_amax.nn import BlockScaledExperts
-from tests.support import quantized
+from tests.support import fp8_block, quantized
 from tests.support.activations import GPT_OSS, activated
 from tests.support.quantized import assert_same_bits, normal
 
@@ -39,7 +39,10 @@ def oracle(layer, x, index, weights):
     """Rounding may carry a value to a gate's limit, where the gradient jumps. So it rounds those too."""
 
     def linear(values, weight, bias):
-        product = values @ quantized.read(weight).dequantize().double().mT
+        dense = (
+            fp8_block.values(weight) if weight.format == "fp8_block" else quantized.read(weight).dequantize()
+        )
+        product = values @ dense.to(values).mT
         return product if bias is None else product + bias[:, None]
 
     values = linear(x.double(), layer.gate_up, layer.gate_up_bias)
