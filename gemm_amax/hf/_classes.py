@@ -8,12 +8,6 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
-# By an adapter's `task_type`. It brings the head of such a class, which its base model may lack.
-FOR_TASKS: dict[str | None, Any] = {
-    "SEQ_CLS": modeling_auto.AutoModelForSequenceClassification,
-    "TOKEN_CLS": modeling_auto.AutoModelForTokenClassification,
-    "QUESTION_ANS": modeling_auto.AutoModelForQuestionAnswering,
-}
 
 
 def named_by(config: Any) -> Any:

@@ -85,6 +85,7 @@ class Loader:
                 for module in devices:
                     del module._buffers[_MARKER]
                     module._non_persistent_buffers_set.discard(_MARKER)
+                    _offload.forget(module, _MARKER)
                 self._shared_amax = self._find_shared_amax()
                 for name in self._manifest.dense:
                     self._load_dense(name, devices[self._owner(name)[0]])

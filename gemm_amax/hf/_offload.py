@@ -39,6 +39,12 @@ def _at_rest(model: Any, name: str, hook: Any, tensor: Tensor) -> Tensor:
         return torch.load(file, mmap=True, weights_only=True)
 
 
+def forget(module: nn.Module, name: str) -> None:
+    """A tensor that has gone. The hook would look for it when it is removed, as it is by peft."""
+    if hook := _hook(module):
+        hook.original_devices.pop(name, None)
+
+
 def parameter(model: Any, name: str) -> None:
     """Hand one that accelerate has not seen to its hook."""
     parent, _, attribute = name.rpartition(".")

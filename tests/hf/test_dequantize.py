@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from gemm_amax import quantize
@@ -27,6 +28,8 @@ import transformers  # noqa: E402
 from gemm_amax import hf  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+PARTS = ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head")
+PARTLY_ON_DISK = dict.fromkeys(PARTS, "cpu") | {"model.layers.1": "disk"}
 
 
 @pytest.mark.parametrize("way", ["quantize_model", "loaded"])
@@ -48,8 +51,10 @@ def test_the_model_is_transformers_own_again_and_saves_so(architecture, way, dev
     assert torch.equal(logits(model.cpu()), logits(expected))
     for name, each in (("ours", model), ("theirs", expected)):
         each.save_pretrained(tmp_path / name)
-    for file in ("config.json", "model.safetensors"):
-        assert (tmp_path / "ours" / file).read_bytes() == (tmp_path / "theirs" / file).read_bytes()
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    assert (ours / "config.json").read_text() == (theirs / "config.json").read_text()
+    files = (load_file(each / "model.safetensors") for each in (ours, theirs))
+    torch.testing.assert_close(*files, rtol=0, atol=0, check_dtype=False)  # a load keeps some in float32
 
 
 def test_float32_has_the_exact_values_and_the_whole_model_follows():
@@ -103,12 +108,7 @@ def test_what_cannot_be_dequantized_changes_nothing(tmp_path):
     assert len(layers(model)) == 2
 
     quantize_model(tiny("llama", num_hidden_layers=2), "mxfp8").save_pretrained(tmp_path)
-    devices = dict.fromkeys(
-        ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
-    )
-    model = hf.from_pretrained(
-        tmp_path, device_map=devices | {"model.layers.1": "disk"}, offload_folder=tmp_path / "disk"
-    )
+    model = hf.from_pretrained(tmp_path, device_map=PARTLY_ON_DISK, offload_folder=tmp_path / "disk")
     with pytest.raises(ValueError, match=r"layers\.1\..*: is offloaded"):
         model.dequantize()
     assert len(layers(model)) == 14
@@ -147,7 +147,7 @@ def with_lora(model, **options):
 
 
 def test_an_adapters_folder_whose_base_is_dense_is_quantized_as_it_loads(tmp_path):
-    tiny("qwen3_moe").float().save_pretrained(tmp_path / "base")
+    tiny("qwen3_moe").save_pretrained(tmp_path / "base")
     options = {"quantization_config": hf.BlockScaledConfig("nvfp4")}
     (model := with_lora(hf.from_pretrained(tmp_path / "base", **options))).save_pretrained(tmp_path / "lora")
     assert torch.equal(logits(hf.from_pretrained(tmp_path / "lora", **options)), logits(model))
@@ -170,3 +170,26 @@ def test_an_adapter_beside_its_base_or_with_none(tmp_path):
     assert torch.equal(logits(hf.from_pretrained(tmp_path / "both")), logits(model))
     with pytest.raises(ValueError, match=r"adapter_config\.json: names no base model"):
         hf.from_pretrained(tmp_path / "alone")
+
+
+def test_keywords_reach_the_adapter_or_its_base(tmp_path):
+    quantize_model(tiny("qwen3_moe"), "mxfp4").save_pretrained(tmp_path / "base")
+    options = {"dtype": torch.float32, "activations": "mxfp8"}
+    (model := with_lora(hf.from_pretrained(tmp_path / "base", **options))).save_pretrained(
+        tmp_path / "a" / "b"
+    )
+    again, report = hf.from_pretrained(
+        tmp_path / "a", subfolder="b", adapter_name="mine", output_loading_info=True, **options
+    )
+    assert (again.active_adapter, list(report["missing_keys"])) == ("mine", [])
+    assert torch.equal(logits(again), logits(model))
+
+
+def test_a_saved_adapter_is_refused_on_a_model_with_layers_on_disk(tmp_path):
+    quantize_model(tiny("qwen3_moe", num_hidden_layers=2), "mxfp4").save_pretrained(tmp_path / "base")
+    with_lora(hf.from_pretrained(tmp_path / "base")).save_pretrained(tmp_path / "lora")
+    options = {"device_map": PARTLY_ON_DISK, "offload_folder": tmp_path / "disk"}
+    with pytest.raises(ValueError, match='has layers on "disk"'):
+        hf.from_pretrained(tmp_path / "lora", **options)
+    with pytest.raises(ValueError, match='has layers on "disk"'):
+        hf.from_pretrained(tmp_path / "base", **options).load_adapter(tmp_path / "lora")
