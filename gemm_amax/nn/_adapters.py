@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from gemm_amax.nn._state import with_removable_weights
 from gemm_amax.nn._weight import BlockScaledWeight, sharding
 
 NO_MERGE = (
@@ -33,15 +34,22 @@ _INITS = (True, False, "gaussian")
 @functools.cache
 def watch() -> None:
     """From the first layer on. A tuner registers its model as a child, before it adapts that."""
-    nn.modules.module.register_module_module_registration_hook(lambda parent, *_: guard(parent))
+    nn.modules.module.register_module_module_registration_hook(lambda parent, _, child: guard(parent, child))
 
 
-def guard(module: Any) -> None:
-    """Does nothing unless `module` is one of peft's tuners."""
-    if hasattr(type(module), "_check_merge_allowed"):
+def guard(module: Any, *children: nn.Module | None) -> None:
+    """Does nothing unless `module` is one of peft's tuners, or holds one."""
+    is_tuner = hasattr(type(module), "_check_merge_allowed")
+    if (is_tuner or any(map(_is_guarded, children))) and not _is_guarded(module):
+        module._register_state_dict_hook(with_removable_weights)
+    if is_tuner:
         vars(module)["inject_adapter"] = functools.partial(_inject_adapter, module)
         vars(module)["_inject_parameters"] = functools.partial(_inject_parameters, module)
         vars(module)["_check_merge_allowed"] = functools.partial(_check_merge, module)
+
+
+def _is_guarded(module: nn.Module | None) -> bool:
+    return module is not None and with_removable_weights in vars(module).get("_state_dict_hooks", {}).values()
 
 
 def wrappers(model: nn.Module) -> dict[str, Any]:
@@ -99,6 +107,8 @@ def _check_merge(tuner: Any) -> None:
 
 def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *others: Any, **options: Any) -> None:
     experts, config = [each for each in model.modules() if _stems(each)], tuner.peft_config[adapter_name]
+    if config.inference_mode:
+        _check_not_on_disk(model)
     if experts and config.peft_type != "LORA" and not config.inference_mode:
         _check_other_tuner(config, model)
     with contextlib.ExitStack() as stack:
@@ -136,6 +146,17 @@ def _idle_names(config: Any, model: nn.Module) -> list[str]:
     names = [f".{name}" for name, _ in model.named_modules()]
     meant = (target for target in targets if target.rpartition(".")[2] in _PROJECTIONS)
     return sorted(target for target in meant if not any(name.endswith(f".{target}") for name in names))
+
+
+def _check_not_on_disk(model: nn.Module) -> None:
+    """transformers would leave a saved adapter's factors unread there, and peft fails on our checkpoints."""
+    if "disk" in (getattr(model, "hf_device_map", None) or {}).values() and any(
+        map(_is_quantized, model.modules())
+    ):
+        raise ValueError(
+            'device_map: a saved adapter cannot be added to a block-scaled model that has layers on "disk". '
+            "Keep them in memory, or merge the adapter first"
+        )
 
 
 def _check_other_tuner(config: Any, model: nn.Module) -> None:

@@ -85,8 +85,8 @@ def quantize_model(
     _close_fused_paths(model)
     _misfits.expect_dense(() if quantize_head else heads(model), "model", named[0])
     _misfits.expect_dense(kept, "model.float()", named[0])
-    for module in model.modules():
-        _adapters.guard(module)
+    for module in reversed(list(model.modules())):
+        _adapters.guard(module, *module.children())
     _adapters.follow(model)
     return model
 

@@ -7,6 +7,7 @@ such as `torch.distributed.checkpoint` write into a model's state, and expect th
 import dataclasses
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -61,6 +62,33 @@ def _link(tensor: Tensor, on_write: Callable[[], None]) -> Tensor:
 def unlinked(tensor: Any) -> Any:
     with torch_compat.subclasses_as_plain():
         return tensor.detach() if isinstance(tensor, _Linked) else tensor
+
+
+class _Removable(OrderedDict[str, Any]):
+    """A model's state, in which `pop` of a weight's own name takes out all its parts.
+
+    That is how torch's `ignore_frozen_params` leaves only an adapter, for Trainer's checkpoints under FSDP2.
+    """
+
+    def pop(self, key: str, *default: Any) -> Any:
+        if f"{key}{stored.HEADER}" not in self:
+            return super().pop(key, *default)
+        for suffix in stored.SUFFIXES:
+            super().pop(key + suffix, None)
+        return super().pop(key, None)
+
+    def __reduce__(self) -> Any:
+        """Files hold a plain one."""
+        return OrderedDict, *super().__reduce__()[1:]
+
+
+def with_removable_weights(model: Any, state: dict[str, Any], prefix: str, _: Any) -> Any:
+    """A state_dict hook. torch uses only the outermost module's result."""
+    if prefix or not any(key.endswith(stored.HEADER) for key in state):
+        return None
+    removable = _Removable(state)
+    vars(removable).update(getattr(state, "__dict__", {}))
+    return removable
 
 
 def write(layer: Any, name: str, stem: str) -> dict[str, Tensor]:

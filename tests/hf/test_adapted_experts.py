@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from gemm_amax import quantize
 from gemm_amax.nn import BlockScaledExperts, dequantize_model, quantize_model
@@ -178,6 +179,20 @@ def test_checkpointing_changes_no_gradient(use_reentrant):
         loss(each).backward()
     for ours, theirs in zip(*(trainable(each).values() for each in (plain, checkpointed)), strict=True):
         assert torch.equal(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("way", ["quantize_first", "peft_first", "compiled"])
+def test_torch_can_leave_the_frozen_weights_out_of_a_state(way, tmp_path):
+    if way == "peft_first":
+        model = quantize_model(peft.get_peft_model(tiny("gpt_oss"), lora(**BOTH)), "nvfp4")
+    else:
+        model = adapted_twins("gpt_oss")[0]
+    outermost = torch.compile(model) if way == "compiled" else model
+    state = get_model_state_dict(outermost, options=StateDictOptions(ignore_frozen_params=True))
+    assert state.keys() == trainable(model).keys()
+
+    torch.save(model.state_dict(), tmp_path / "state")
+    model.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
 
 
 def test_it_traces_as_one_graph():
