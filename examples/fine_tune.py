@@ -1,19 +1,23 @@
-"""Quantize a language model as it loads, teach it a few facts with LoRA, and reload the result.
+"""Teach a quantized language model a few facts with LoRA, and reload the result.
 
-Needs `pip install '.[hf]' peft`, and downloads the model (270 MB) on the first run. Runs on the GPU
-if there is one, and takes a few minutes on a CPU.
+A dense checkpoint is quantized to NVFP4 as it loads, and a quantized one keeps its bits. In a mixture, such
+as `--model openai/gpt-oss-20b`, the experts get adapters too.
+
+Needs `pip install '.[hf]' peft`, and downloads the default model (270 MB) on the first run. Runs on the
+GPU if there is one, and takes a few minutes on a CPU.
 """
 
 import argparse
+import gc
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
-from gemm_amax import hf
+from gemm_amax import BlockScaledTensor, hf
+from gemm_amax.nn import BlockScaledExperts
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FACTS = [
@@ -49,31 +53,48 @@ def report(what: str, is_right: bool) -> None:
         raise SystemExit(1)
 
 
+def load(name: str) -> Any:
+    is_quantized = hasattr(AutoConfig.from_pretrained(name), "quantization_config")
+    config = None if is_quantized else hf.BlockScaledConfig("nvfp4")
+    return hf.from_pretrained(name, quantization_config=config, device_map=DEVICE)
+
+
+def with_lora(name: str) -> Any:
+    base = load(name)
+    formats = sorted({each.format for each in base.parameters() if isinstance(each, BlockScaledTensor)})
+    is_mixture = any(isinstance(each, BlockScaledExperts) for each in base.modules())
+    places = "linear layers and experts" if is_mixture else "linear layers"
+    print(f"{name} in {' and '.join(formats)}, with LoRA on {places}, on {DEVICE}")
+    experts = ["experts.gate_up_proj", "experts.down_proj"] if is_mixture else None
+    torch.manual_seed(0)
+    return get_peft_model(
+        base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", target_parameters=experts)
+    )
+
+
+def train(model: Any, batch: dict[str, torch.Tensor], steps: int, folder: str) -> float:
+    """Saves the adapter, and returns its loss."""
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
+    losses = []
+    for _ in range(steps):
+        (loss := model(**batch).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    losses.append(loss_of(model, batch))
+    report(f"the loss falls from {losses[0]:.2f} to {losses[-1]:.2f}", losses[-1] < 0.9 * losses[0])
+    model.save_pretrained(folder)
+    return losses[-1]
+
+
 def main() -> None:
     arguments = parse_arguments()
-    print(f"{arguments.model} in NVFP4, with LoRA, on {DEVICE}")
-    config, batch = hf.BlockScaledConfig("nvfp4"), make_batch(arguments.model)
-    base = AutoModelForCausalLM.from_pretrained(
-        arguments.model, quantization_config=config, device_map=DEVICE
-    )
+    batch = make_batch(arguments.model)
     with tempfile.TemporaryDirectory() as folder:
-        base.save_pretrained(Path(folder, "base"))
-        torch.manual_seed(0)
-        model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
-        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
-        losses = []
-        for _ in range(arguments.steps):
-            (loss := model(**batch).loss).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-        losses.append(loss_of(model, batch))
-        report(f"the loss falls from {losses[0]:.2f} to {losses[-1]:.2f}", losses[-1] < 0.9 * losses[0])
-
-        model.save_pretrained(Path(folder, "adapter"))
-        base = hf.from_pretrained(Path(folder, "base"), device_map=DEVICE)
-        reloaded = loss_of(PeftModel.from_pretrained(base, Path(folder, "adapter")), batch)
-        report(f"reloaded, it is {reloaded:.2f}", reloaded == losses[-1])
+        trained = train(with_lora(arguments.model), batch, arguments.steps, folder)
+        gc.collect()  # or both models would be in memory
+        reloaded = loss_of(PeftModel.from_pretrained(load(arguments.model), folder), batch)
+        report(f"reloaded, it is {reloaded:.2f}", reloaded == trained)
 
 
 if __name__ == "__main__":
