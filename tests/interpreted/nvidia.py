@@ -20,6 +20,8 @@ from tests.support.oracle import E2M1, E4M3, E5M2, E8M0
 
 TYPES = {
     torch.uint8: cutlass.Uint8,
+    torch.int32: cutlass.Int32,
+    torch.int64: cutlass.Int64,
     torch.float32: Float32,
     torch.float16: cutlass.Float16,
     torch.bfloat16: cutlass.BFloat16,
@@ -67,10 +69,10 @@ def library(layouts, block, tile, cluster):
     return build(kernel, layouts)
 
 
-def build(kernel, layouts):
+def build(kernel, layouts, launch=launch, arch="sm_100a"):
     addresses = tuple(cutlass.Int64(0) for _ in layouts)
     with tempfile.TemporaryDirectory() as folder:
-        options = (cute.EnableTVMFFI, cute.GPUArch("sm_100a"), cute.KeepPTX, DumpDir(folder))
+        options = (cute.EnableTVMFFI, cute.GPUArch(arch), cute.KeepPTX, DumpDir(folder))
         compiled = cute.compile[options](launch, kernel, layouts, addresses, cute.runtime.make_fake_stream())
         host_object = Path(folder) / "kernel.o"
         compiled.export_to_c(str(host_object), "with_pointers", export_only_tvm_ffi_symbols=True)

@@ -4,10 +4,13 @@ They build their descriptors, tensor maps and layouts with CUTLASS, and share no
 misreading of the ISA that the interpreter had in common with our kernel would show here.
 """
 
+import dataclasses
+
 import pytest
 import torch
 
-from tests.support.cases import Case
+from tests.support import oracle
+from tests.support.cases import FORMATS, Case
 from tests.support.quantized import exact_operands, product
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 
@@ -103,3 +106,30 @@ def test_the_kernel_for_mxfp8_by_mxfp4_aligns_its_tiles_to_only_128_bytes(seed):
     a, b = (each.tensor() for each in exact_operands(5, 128, 128, ("mxfp8", "mxfp4"), "cpu"))
     with pytest.raises(Fault, match="too far into its swizzle pattern"):
         nvidia.run_mixed(a, b, (128, 8), True, seed, ~Relaxed.SWIZZLE_FROM_ANY_LINE)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "form"),
+    [
+        ("nvfp4", "nvfp4", ("4X", "ue4m3")),
+        ("mxfp8", "mxfp4", ("1X", "e4m3.e2m1")),
+        pytest.param("mxfp8_e5m2", "mxfp4", ("1X", "e5m2.e2m1"), marks=slow),
+        pytest.param("mxfp4", "mxfp4", ("2X", "ue8m0"), marks=slow),
+        pytest.param("mxfp4_block16", "mxfp4_block16", ("4X", "ue8m0"), marks=slow),
+        pytest.param("mxfp8", "mxfp8", ("1X", "e4m3.e4m3"), marks=slow),
+        pytest.param("mxfp8", "mxfp8_e5m2", ("1X", "e4m3.e5m2"), marks=slow),
+        pytest.param("mxfp8_e5m2", "mxfp8", ("1X", "e5m2.e4m3"), marks=slow),
+        pytest.param("mxfp8_e5m2", "mxfp8_e5m2", ("1X", "e5m2.e5m2"), marks=slow),
+    ],
+    ids=str,
+)
+def test_nvidias_kernel_for_sm120_is_right(left, right, form, seed):
+    """It uses every selector of bytes and of threads, and needs no rule relaxed."""
+    from tests.interpreted import nvidia_sm120
+
+    a, b = (Case(136, 120, 320, 1, each, seed=index).build("cpu") for index, each in enumerate((left, right)))
+    format = dataclasses.replace(FORMATS[left], b=FORMATS[right].b)
+    operands = (a.a, b.b, oracle.scale_bytes(a.sfa), oracle.scale_bytes(b.sfb))
+    c, trace = nvidia_sm120.run(format, *operands, seed, Relaxed.NOTHING)
+    assert torch.equal(c.double(), oracle.gemm(a.a, b.b, a.sfa, b.sfb, format.block)[..., 0])
+    assert trace.count("mma.sync", *form)

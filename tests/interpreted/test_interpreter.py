@@ -302,6 +302,8 @@ def test_launch_limits(changes):
         ("max.relu.s32 b, -3, -2;", 0),
         ("max.relu.s32 b, -3, 2;", 2),
         ("min.u32 b, -1, 1;", 1),
+        ("bfind.u32 b, 0x14;", 4),
+        ("bfind.u32 b, 0;", -1),
         ("bfe.s32 b, 0xF0, 4, 4;", -1),
         ("bfi.b32 b, 0xAB, 0x1001, 4, 4;", 0x10B1),
         ("prmt.b32 b, 0x83020100, 0x07060504, 0xB741;", 0xFF070401),

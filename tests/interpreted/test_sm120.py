@@ -21,7 +21,7 @@ from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 SLOW = pytest.mark.slow
-MMA = "mma.sync.aligned.kind"
+MMA = "block_scale"
 
 
 def first_quick(count, values):

@@ -40,8 +40,8 @@ def add(blocking: Blocking, acc: cute.Tensor, a: Fragment, columns: list[Fragmen
     if blocking == MXFP4_16 and not target.has_e8m0_blocks_of_16():
         return _add_in_halves(acc, a, columns)
     k, scale = elements_along_k(blocking), "ue8m0" if blocking.scale == E8M0 else "ue4m3"
-    kind = "mxf8f6f4" if blocking.bits == 8 else "mxf4nvf4"
-    name = f"mma.sync.aligned.kind::{kind}.block_scale.scale_vec::{k // blocking.size}X.m16n8k{k}.row.col"
+    kind = "mxf8f6f4" if blocking.bits == 8 else "mxf4" if blocking == MXFP4 else "mxf4nvf4"
+    name = f"mma.sync.aligned.m16n8k{k}.row.col.kind::{kind}.block_scale.scale_vec::{k // blocking.size}X"
     registers = ", ".join(ptx.operands(*each) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
     for eight, b in enumerate(columns):
         own = range(eight * SUMS, (eight + 1) * SUMS)

@@ -71,6 +71,7 @@ _UNIFORMLY_TYPED: dict[str, tuple[int, Function]] = {
     f"not.{_BITS}": (1, np.invert),
     "popc.(<type>b32|b64)": (1, _per_lane(int.bit_count)),
     "clz.(<type>b32)": (1, _per_lane(lambda a: 32 - a.bit_length())),
+    "bfind.(<type>u32)": (1, _per_lane(lambda a: a.bit_length() - 1)),
     "brev.(<type>b32)": (1, _per_lane(lambda a: int(f"{a:032b}"[::-1], 2))),
     "prmt.(<type>b32)": (3, _permute),
     "lop3.(<type>b32)": (4, _look_up_bits),

@@ -80,7 +80,6 @@ def _chosen_scales(warp: Warp, word: object, selector: list, blocks: int, lanes:
 
 
 _SCALED = "kind::(<kind>mxf8f6f4|mxf4|mxf4nvf4).block_scale.scale_vec::(<blocks>[124])X"
-_SHAPE = "m16n8k(<k>32|64).row.col"
 _TYPES = "f32.(<a>e4m3|e5m2|e2m1).(<b>e4m3|e5m2|e2m1).f32.(<scale>ue8m0|ue4m3)"
 # Each kind's K, and its scales to a row with their type.
 _FORMS = {
@@ -90,8 +89,7 @@ _FORMS = {
 }
 
 
-@instruction(f"mma.sync.aligned.{_SCALED}.{_SHAPE}.{_TYPES}", 8, together="warp")
-@instruction(f"mma.sync.aligned.{_SHAPE}.{_SCALED}.{_TYPES}", 8, together="warp")
+@instruction(f"mma.sync.aligned.m16n8k(<k>32|64).row.col.{_SCALED}.{_TYPES}", 8, together="warp")
 def multiply_with_scales(warp: Warp, op: Op) -> None:
     results, a, b, sums, *scales = op.operands
     kind, blocks, scale = op.fields["kind"], int(op.fields["blocks"]), op.fields["scale"]
