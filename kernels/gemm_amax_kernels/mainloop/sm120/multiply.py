@@ -34,7 +34,9 @@ def accumulate(
     flavours: Flavours,
 ) -> None:
     """The types are part of the instruction, so there is a loop for each pair of them."""
-    acc.fill(0.0)
+    # After `fill`, LLVM would keep the sums in pairs of 64 bits, and ptxas would move each in every k-tile.
+    for index in cutlass.range_constexpr(cute.size(acc)):
+        acc[index] = 0.0
     offsets = _find_offsets(config, tile, warp)
     for index in cutlass.range_constexpr(len(config.elements)):
         if _are(config.elements[index], flavours):
