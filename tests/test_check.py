@@ -21,7 +21,7 @@ def test_it_passes_and_names_every_route(device):
     assert printed.endswith("Every route gave the right results.\n")
 
 
-def one_wrong_value(device, size):
+def one_wrong_value(setting):
     honest = product._sums
 
     def spoiled(*arguments):
@@ -31,18 +31,18 @@ def one_wrong_value(device, size):
         return sums
 
     product._sums = spoiled
-    return CASES[0].build(device, size)
+    return CASES[0].build(setting)
 
 
-def hang(device, size):
+def hang(setting):
     time.sleep(600)
 
 
-def crash(device, size):
+def crash(setting):
     os._exit(7)
 
 
-def error(device, size):
+def error(setting):
     raise RuntimeError("an illegal\nmemory access")
 
 

@@ -1,4 +1,4 @@
-"""The calls that are checked. Their operands and their right results are made on the CPU."""
+"""The calls that are checked and timed."""
 
 import functools
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from gemm_amax._api.experts import Experts, routed
 from gemm_amax._api.experts.layer import Matrix, Settings
 from gemm_amax._api.gemm import gemm, grouped_gemm
 from gemm_amax._api.quantize import quantize
+from gemm_amax._api.wrappers import gemm_amax_wrapper
 from gemm_amax._core.activating import ActivateProblem
 from gemm_amax._core.problem import (
     CombineProblem,
@@ -21,10 +22,19 @@ from gemm_amax._core.problem import (
     QuantizeProblem,
     ScatterProblem,
 )
+from gemm_amax._tensor.tensor import BlockScaledTensor
 from gemm_amax.fp8_gemm import matmul_fp8
 
 # On the error of a row, relative to its norm. The first two are those of docs/numerics.md.
 EXACT, FAST, IN_BFLOAT16 = 5e-5, 1e-3, 2.0**-8
+MANY = 0  # rows, in place of their number: half as many as N
+CPU = torch.device("cpu")
+
+
+class Setting(NamedTuple):
+    device: torch.device
+    size: int  # of N and K
+    source: torch.device = CPU  # of the operands. Only the CPU's can be trusted, but it is slow.
 
 
 class Trial(NamedTuple):
@@ -38,21 +48,27 @@ class Trial(NamedTuple):
 class Case(NamedTuple):
     name: str
     problem_type: type
-    build: Callable[[torch.device, int], Trial]  # for a device and a size of N and K
+    build: Callable[[Setting], Trial]
 
 
-def _normal(*shape: int) -> Tensor:
+def _normal(source: torch.device, *shape: int) -> Tensor:
     """Its blocks differ in size, so that a scale in the wrong place shows."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    sizes = torch.randint(-1, 2, (*shape[:-1], shape[-1] // 32, 1), generator=generator).exp2()
-    return (torch.randn(*sizes.shape[:-1], 32, generator=generator) * sizes).flatten(-2).bfloat16()
+    options: Any = {"generator": torch.Generator(source).manual_seed(sum(shape)), "device": source}
+    sizes = torch.randint(-1, 2, (*shape[:-1], shape[-1] // 32, 1), **options).exp2()
+    return (torch.randn(*sizes.shape[:-1], 32, **options) * sizes).flatten(-2).bfloat16()
 
 
-@functools.cache
-def _operand(kind: str, *shape: int) -> tuple[Any, Tensor]:
-    """And its values. `kind` is a format, or "bfloat16"."""
-    values = _normal(*shape)
+def _new_operand(source: torch.device, kind: str, *shape: int) -> tuple[Any, Tensor]:
+    values = _normal(source, *shape)
     return (values, values.float()) if kind == "bfloat16" else (q := quantize(values, kind), q.dequantize())
+
+
+_kept_operand = functools.cache(_new_operand)
+
+
+def _operand(source: torch.device, kind: str, *shape: int) -> tuple[Any, Tensor]:
+    """And its values. `kind` is a format, or "bfloat16". A GPU has no memory to keep them in."""
+    return (_kept_operand if source == CPU else _new_operand)(source, kind, *shape)
 
 
 def _with_amax(result: tuple[Tensor, Tensor]) -> Tensor:
@@ -63,15 +79,11 @@ def _with_amax(result: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def _product(
-    a_kind: str,
-    b_kind: str,
-    rows: int,
-    precision: str,
-    device: torch.device,
-    size: int,
-    gate: Gated | None = None,
+    a_kind: str, b_kind: str, rows: int, precision: str, setting: Setting, gate: Gated | None = None
 ) -> Trial:
-    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, size, size), _normal(size))
+    device, size, source = setting
+    a_pair, b_pair = _operand(source, a_kind, rows or size // 2, size), _operand(source, b_kind, size, size)
+    operands: Any = (*a_pair, *b_pair, _normal(source, size))
     a, x, b, w, bias = (each.to(device) for each in operands)
     call = functools.partial(
         gemm, a, b, bias=bias, out_dtype=torch.float32, precision=precision, activation=gate
@@ -81,10 +93,31 @@ def _product(
     return Trial(call, activate(x.double() @ w.double().T + bias, gate), bound, peer, _with_amax)
 
 
-def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.device, size: int) -> Trial:
+def _blocks_of_16(setting: Setting) -> Trial:
+    """The operator's fp4 with E8M0 scales, which no format has. They are NVFP4's, cut to powers of two."""
+    (device, size, source), tensors, values = setting, [], []
+    for rows in (size // 2, size):
+        q = _operand(source, "nvfp4", rows, size)[0]
+        q = BlockScaledTensor.from_plain(q.data, q.scales.view(torch.uint8) & 0x78, "nvfp4").to(device)
+        exponents = (q._blocked_scales.view(torch.uint8) >> 3) + (127 - 7)  # from E4M3's bias to E8M0's
+        tensors.append((q.data[..., None], exponents.view(1, -1, size // 64, 32, 4, 4)))
+        values.append(q.to(source).dequantize().to(device))
+    ((a, sfa), (b, sfb)), (x, w) = tensors, values
+    return Trial(
+        functools.partial(gemm_amax_wrapper, a, b, sfa, sfb, sf_vec_size=16),
+        x.double() @ w.double().T,
+        EXACT,
+        functools.partial(torch.mm, x.bfloat16(), w.bfloat16().T),
+        lambda result: _with_amax(result)[..., 0],
+    )
+
+
+def _experts(a_kind: str, b_kind: str, rows: int, precision: str, setting: Setting) -> Trial:
     """The second expert is idle, and the last row unused."""
+    (device, size, source), rows = setting, rows or setting.size // 2
     ends = [rows // 4, rows // 4, rows // 2, rows - 1]
-    operands: Any = (*_operand(a_kind, rows, size), *_operand(b_kind, len(ends), size // 2 + 64, size))
+    weights = _operand(source, b_kind, len(ends), size // 2 + 64, size)
+    operands: Any = (*_operand(source, a_kind, rows, size), *weights)
     a, x, b, w = (each.to(device) for each in operands)
     groups = [(expert, slice(*ends)) for expert, ends in enumerate(zip([0, *ends], ends, strict=False))]
     expected = x.new_zeros(rows, w.shape[1], dtype=torch.float64)
@@ -101,22 +134,24 @@ def _experts(a_kind: str, b_kind: str, rows: int, precision: str, device: torch.
     )
 
 
-def _layer(device: torch.device, size: int) -> Trial:
+def _layer(setting: Setting) -> Trial:
     """One token, with two of three experts. Three of its steps may round to bfloat16."""
-    operands: Any = (_normal(1, size), *_operand("nvfp4", 3, size, size), torch.tensor([[2, 0]]))
+    device, size, source = setting
+    operands: Any = (_normal(CPU, 1, size), *_operand(source, "nvfp4", 3, size, size), torch.tensor([[2, 0]]))
     x, q, w, index = (each.to(device) for each in operands)
-    weights, chosen = _normal(1, 32)[:, :2].abs().to(device), w[index[0]].double()
+    weights, chosen = _normal(CPU, 1, 32)[:, :2].abs().to(device), w[index[0]].double()
     expected = weights.double() @ ((x.double() @ chosen.mT).relu() @ chosen.mT)[:, 0]
     arguments = (x, index, weights, Matrix(q), Matrix(q), Settings("relu"))
     return Trial(lambda: Experts().run(*arguments), expected, 2 * IN_BFLOAT16)
 
 
-def _routing(device: torch.device, size: int) -> Trial:
+def _routing(setting: Setting) -> Trial:
     """There and back, so each token is only weighted. One choice in eight is of an absent expert."""
+    device, size, source = setting
     tokens, experts = size // 4 + 1, 7
     x, weights = (
-        _normal(tokens, size).float().to(device),
-        _normal(tokens, 32)[:, :5].abs().contiguous().to(device),
+        _normal(source, tokens, size).float().to(device),
+        _normal(source, tokens, 32)[:, :5].abs().contiguous().to(device),
     )
     index = torch.randint(experts + 1, weights.shape, generator=torch.Generator().manual_seed(0)).to(device)
 
@@ -127,10 +162,11 @@ def _routing(device: torch.device, size: int) -> Trial:
     return Trial(call, x.double() * (weights.double() * (index < experts)).sum(1, keepdim=True), EXACT)
 
 
-def _activating(device: torch.device, size: int) -> Trial:
+def _activating(setting: Setting) -> Trial:
     """Each row's result, the gradient of its values, and that of its routing weight, side by side."""
+    device, size, source = setting
     rows, gate = size // 4 + 1, Gated(alpha=1.702, limit=2.0, up_offset=1.0)
-    values, grad, weights = (_normal(rows, n).float().to(device) for n in (2 * size, size, 32))
+    values, grad, weights = (_normal(source, rows, n).float().to(device) for n in (2 * size, size, 32))
     leaves = values.requires_grad_(), weights[:, :1].requires_grad_()
     _, order = routed.scatter(grad, torch.zeros(rows, 1, dtype=torch.int32, device=device), 1)
 
@@ -144,28 +180,34 @@ def _activating(device: torch.device, size: int) -> Trial:
     )
 
 
-def _deepspeed(device: torch.device, size: int) -> Trial:
-    weight, x = _normal(size, size).to(torch.float8_e4m3fn).to(device), _normal(5, size).to(device)
+def _deepspeed(setting: Setting) -> Trial:
+    device, size, source = setting
+    weight, x = (
+        _normal(source, size, size).to(torch.float8_e4m3fn).to(device),
+        _normal(CPU, 5, size).to(device),
+    )
     scales = (torch.arange(size * size // 128, device=device) % 3).float().exp2()
     values = (weight.float().view(-1, 128) * scales[:, None]).view(size, size).bfloat16()
     call = functools.partial(matmul_fp8, x, weight, scales, 128)
     return Trial(call, x.double() @ values.double(), IN_BFLOAT16, functools.partial(torch.mm, x, values))
 
 
-def _quantizing(format: str, device: torch.device, size: int) -> Trial:
-    call = functools.partial(quantize, _normal(size, size).to(device), format)
-    return Trial(call, _operand(format, size, size)[1], 0, read=lambda q: q.cpu().dequantize())
+def _quantizing(format: str, setting: Setting) -> Trial:
+    device, size, source = setting
+    call = functools.partial(quantize, _normal(source, size, size).to(device), format)
+    return Trial(call, _operand(source, format, size, size)[1], 0, read=lambda q: q.cpu().dequantize())
 
 
-def _dequantizing(format: str, device: torch.device, size: int) -> Trial:
-    q, values = _operand(format, size, size)
+def _dequantizing(format: str, setting: Setting) -> Trial:
+    device, size, source = setting
+    q, values = _operand(source, format, size, size)
     return Trial(q.to(device).dequantize, values, 0)
 
 
 def _products(what: str, build: Any, *all_options: tuple[str, str, int, str]) -> list[Case]:
     return [
         Case(
-            f"{rows} {what}, {a} × {b}, {precision}",
+            f"{rows or 'many'} {what}, {a} × {b}, {precision}",
             GemmProblem,
             functools.partial(build, a, b, rows, precision),
         )
@@ -180,6 +222,11 @@ CASES = [
         ("bfloat16", "nvfp4", 3, "exact"),
         ("mxfp8", "mxfp4", 20, "exact"),
         ("nvfp4", "nvfp4", 100, "exact"),
+        ("bfloat16", "nvfp4", 128, "exact"),
+        ("mxfp8_e5m2", "mxfp8", 48, "exact"),
+        ("mxfp4", "mxfp4", 200, "exact"),
+        ("nvfp4", "nvfp4", MANY, "exact"),
+        ("mxfp8", "mxfp4", MANY, "exact"),
         ("bfloat16", "fp8_block", 20, "exact"),
         ("bfloat16", "nvfp4", 200, "invariant"),
         ("mxfp8", "mxfp8", 520, "fast"),
@@ -189,6 +236,9 @@ CASES = [
         "grouped",
         _experts,
         ("bfloat16", "nvfp4", 12, "exact"),
+        ("nvfp4", "nvfp4", 100, "exact"),
+        ("nvfp4", "nvfp4", MANY, "exact"),
+        ("bfloat16", "mxfp4", MANY, "exact"),
         ("mxfp8", "mxfp4", 500, "fast"),
         ("fp8_block", "fp8_block", 500, "fast"),
     ),
@@ -198,6 +248,7 @@ CASES = [
         ("mxfp8", "mxfp4", 520, "fast"),
         ("fp8_block", "fp8_block", 520, "fast"),
     ),
+    Case("many rows, fp4 in E8M0 blocks of 16", GemmProblem, _blocks_of_16),
     Case("a layer of experts, 1 token", GemmProblem, _layer),
     *(Case("5 of 7 experts", problem_type, _routing) for problem_type in (ScatterProblem, CombineProblem)),
     Case("a gate, forward and backward", ActivateProblem, _activating),

@@ -62,6 +62,21 @@ class Choice(NamedTuple):
     microseconds: float
 
 
+def cheapest(offered: Offer, problem: AnyProblem, target: Device) -> Choice | None:
+    """The cheapest candidate, or the first of equals. None if none takes the sizes.
+
+    Some can tell their `least` time quickly. They are asked in that order, until the rest cannot win.
+    """
+    floors = [each.least(problem, target) if hasattr(each, "least") else -math.inf for each in offered]
+    best, chosen = (sys.float_info.max, 0), None
+    for index in sorted(range(len(offered)), key=floors.__getitem__):
+        if floors[index] > best[0]:
+            break
+        if (cost := offered[index].cost(problem, target)) and (cost.time, index) < best:
+            best, chosen = (cost.time, index), Choice(offered[index], cost.options[0].schedule, cost.time)
+    return chosen
+
+
 class Planner:
     """For all problems of one kind. Its first plan loads every candidate, so that a new M never waits."""
 
@@ -70,20 +85,8 @@ class Planner:
         self.candidates = candidates(arch, problem_type(ANY, ANY, *kind))
 
     def choose(self, problem: AnyProblem, target: Device) -> Choice | None:
-        """The cheapest candidate, or the first of equals. None if none takes the sizes.
-
-        Some can tell their `least` time quickly. They are asked in that order, until the rest cannot win.
-        """
         # No kernel ever gets an empty problem.
-        offered = candidates(CPU, problem) if 0 in problem.sizes else self.candidates
-        floors = [each.least(problem, target) if hasattr(each, "least") else -math.inf for each in offered]
-        best, chosen = (sys.float_info.max, 0), None
-        for index in sorted(range(len(offered)), key=floors.__getitem__):
-            if floors[index] > best[0]:
-                break
-            if (cost := offered[index].cost(problem, target)) and (cost.time, index) < best:
-                best, chosen = (cost.time, index), Choice(offered[index], cost.options[0].schedule, cost.time)
-        return chosen
+        return cheapest(candidates(CPU, problem) if 0 in problem.sizes else self.candidates, problem, target)
 
     def find(self, problem: AnyProblem, target: Device) -> Plan | None:
         chosen = self.choose(problem, target)

@@ -8,7 +8,7 @@ import torch
 from gemm_amax import _routes
 from gemm_amax._build import ARCHS
 from gemm_amax._check import trial
-from gemm_amax._check.cases import CASES
+from gemm_amax._check.cases import CASES, Setting
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 CPU = torch.device("cpu")
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 def cases():
     """Built before any stand-in is installed, so that their right results come from the reference."""
     return [
-        case._replace(build=functools.partial(lambda built, *_: built, case.build(CPU, 128)))
+        case._replace(build=functools.partial(lambda built, *_: built, case.build(Setting(CPU, 128))))
         for case in CASES
     ]
 
@@ -45,7 +45,7 @@ def test_every_route_takes_a_case(cases, blackwell, arch, monkeypatch):
 @pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
 def test_it_passes_on_blackwell(cases, blackwell, arch, monkeypatch):
     blackwell.arch = arch
-    monkeypatch.setattr(trial, "_microseconds", lambda *_: 0.0)
+    monkeypatch.setattr(trial, "_times", lambda *_: "")
     for name, problem_type in _routes.names(arch).items():
         own = [case for case in cases if case.problem_type is problem_type]
         statuses = {trial.run(CPU, name, case).status for case in own}

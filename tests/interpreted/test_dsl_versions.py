@@ -15,9 +15,10 @@ import gemm_amax_kernels
 from api_base import cache
 from api_base.kernel import KernelConfig
 from gemm_amax._build import all_kernels
-from gemm_amax._check.cases import CASES, Case
+from gemm_amax._check.cases import CASES, Case, Setting
 from gemm_amax._check.trial import _error
 from tests.interpreted.harness import Library, library, memory_of
+from tests.support import sm120
 from tests.support.calls import preferring
 from tools.fingerprint.cubin import Cubin
 from tools.ptx_interpreter.runtime import LAUNCH, with_stand_in
@@ -29,6 +30,11 @@ FEW_ROWS = [
     "3 rows, bfloat16 × nvfp4, exact",
     "20 rows, mxfp8 × mxfp4, exact",
     "12 grouped, bfloat16 × nvfp4, exact",
+]
+ON_SM120S_TENSOR_CORES = [
+    "many rows, mxfp8 × mxfp4, exact",
+    "many rows, fp4 in E8M0 blocks of 16",
+    "many grouped, nvfp4 × nvfp4, exact",
 ]
 
 
@@ -110,7 +116,7 @@ def test_each_family_compiles_and_spills_nothing(config: KernelConfig, arch: str
 
 
 def assert_right(case: Case, gpu: str, request: pytest.FixtureRequest) -> None:
-    trial = case.build(torch.device("cpu"), 128)  # before the stand-in, so that the reference computes it
+    trial = case.build(Setting(torch.device("cpu"), 128))  # by the reference, before the stand-in
     request.getfixturevalue(gpu)
     assert _error(trial, trial.call()) <= trial.bound
 
@@ -127,6 +133,14 @@ def test_each_case_is_right_on_sm100(case: Case, request: pytest.FixtureRequest)
 @pytest.mark.parametrize("name", FEW_ROWS)
 def test_few_rows_are_right(name: str, gpu: str, request: pytest.FixtureRequest) -> None:
     assert_right(BY_NAME[name], gpu, request)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ON_SM120S_TENSOR_CORES)
+def test_sm120s_tensor_cores_are_right(name: str, request: pytest.FixtureRequest) -> None:
+    with sm120.forced("sm_120a") as offered:
+        assert_right(BY_NAME[name], "sm120", request)
+    assert offered
 
 
 @pytest.mark.slow
