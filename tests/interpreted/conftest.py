@@ -1,9 +1,11 @@
+import functools
 import os
 import zlib
 
 import pytest
 import torch
 
+from tests.interpreted import harness
 from tests.interpreted.harness import StandIn
 from tests.support.calls import forget_plans
 
@@ -42,3 +44,11 @@ def sm120(monkeypatch, seed):
 def cublas(monkeypatch):
     """A float32 product stands in for it."""
     monkeypatch.setattr(torch, "bmm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
+
+
+@pytest.fixture
+def older_compiler(monkeypatch):
+    """Kernels are compiled afresh, with only the instructions of CUDA 12.9."""
+    for feature in ("has_e8m0_blocks_of_16", "has_fp4_converter"):
+        monkeypatch.setattr(f"gemm_amax_kernels.arch.target.{feature}", lambda: False)
+    monkeypatch.setattr(harness, "library", functools.cache(harness.library.__wrapped__))

@@ -1,4 +1,4 @@
-"""nvidia-cudnn-frontend's grouped kernel for SM120, as its own compiler renders it for a card of one SM."""
+"""nvidia-cudnn-frontend's grouped kernel for SM120, rendered for a card of one SM, and its fp4 decoder."""
 
 import importlib.util
 import tempfile
@@ -11,6 +11,7 @@ import torch
 from cuda.bindings.driver import CUstream
 from cudnn.gemm.frost import fusion_ir, tile_config
 from cudnn.gemm.frost.sm120 import compiler
+from cudnn.quantize.nvfp4_qdq.cutedsl.kernels import _decode_e2m1x8_to_f32x8
 from cutlass import Constexpr
 
 from tests.interpreted import nvidia
@@ -78,3 +79,23 @@ def run(format, a, b, sfa, sfb, seed, relaxed):
         (path := Path(folder) / "rendered.py").write_text(render(format, (m, n, k, 1)))
         built = nvidia.build(load(path), tuple(map(describe, tensors)), launch, "sm_120a")
     return c[..., 0], nvidia.interpret(built, tensors, seed, relaxed)
+
+
+@cute.kernel
+def decoding(words: cute.Tensor, values: cute.Tensor):
+    lane = cute.arch.lane_idx()
+    eight = _decode_e2m1x8_to_f32x8(words[lane])
+    for index in cutlass.range_constexpr(8):
+        values[lane, index] = eight[index]
+
+
+@cute.jit
+def launch_decoding(_: Constexpr, layouts: Constexpr, addresses: tuple, stream: CUstream):
+    decoding(*nvidia.as_tensors(addresses, layouts)).launch(grid=(1, 1, 1), block=(32, 1, 1), stream=stream)
+
+
+def decode(packed, seed, relaxed):
+    """128 bytes of fp4. Returns the values and the trace."""
+    tensors = (packed.view(torch.int32), torch.full((32, 8), torch.nan))
+    built = nvidia.build(None, tuple(map(describe, tensors)), launch_decoding, "sm_120a")
+    return tensors[1].flatten(), nvidia.interpret(built, tensors, seed, relaxed)

@@ -11,7 +11,7 @@ import torch
 
 from tests.support import oracle
 from tests.support.cases import FORMATS, Case
-from tests.support.quantized import exact_operands, product
+from tests.support.quantized import exact_operands, product, unpack
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -133,3 +133,12 @@ def test_nvidias_kernel_for_sm120_is_right(left, right, form, seed):
     c, trace = nvidia_sm120.run(format, *operands, seed, Relaxed.NOTHING)
     assert torch.equal(c.double(), oracle.gemm(a.a, b.b, a.sfa, b.sfb, format.block)[..., 0])
     assert trace.count("mma.sync", *form)
+
+
+def test_nvidias_decoder_of_fp4_is_right(seed):
+    from tests.interpreted import nvidia_sm120
+
+    packed = torch.arange(0, 7 * 128, 7).to(torch.uint8)
+    values, trace = nvidia_sm120.decode(packed, seed, Relaxed.NOTHING)
+    assert torch.equal(values.double(), oracle.decode(unpack(packed), oracle.E2M1))
+    assert trace.count("cvt", "e2m1x2") == 4

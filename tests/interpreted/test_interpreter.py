@@ -322,6 +322,7 @@ def test_launch_limits(changes):
         ("mov.b16 h, 0xC040; cvt.f32.bf16 b, h;", 0xC0400000),
         ("cvt.rn.f16x2.f32 b, 0f7F000000, 0f3F800000;", 0x7C003C00),
         ("cvt.rn.satfinite.e4m3x2.f32 h, 0fFF800000, 0f7FC00000; cvt.u32.u16 b, h;", 0xFE7F),
+        ("mov.b16 h, 0x7E80; cvt.rn.scaled::n2::ue8m0.bf16x2.e2m1x2 b, 0xA3, h;", 0xBF004040),
         ("cvt.rzi.s32.f32 b, 0fC0300000;", -2),
         ("redux.sync.add.u32 b, lane, -1;", 496),
         ("vote.sync.ballot.b32 b, !lane0, -1;", -2),

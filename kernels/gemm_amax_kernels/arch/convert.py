@@ -3,7 +3,7 @@
 import cutlass
 from cutlass import Float32, Int32, Uint32
 
-from gemm_amax_kernels.arch import ptx
+from gemm_amax_kernels.arch import ptx, target
 from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, Number
 
 _ROUNDER = 2.0**23  # added to a small number, it leaves that number rounded to an integer in the low bits
@@ -107,11 +107,23 @@ def look_up_e2m1(word: Uint32, table: tuple, signed: bool = True) -> list[Uint32
     return words
 
 
+def e2m1_to_bf16x2(word: Uint32, scales: Uint32 | None = None) -> list[Uint32]:
+    """With `target.has_fp4_converter`. The two low bytes of any E8M0 `scales` multiply each pair's halves."""
+    parts = ".reg .b8 pair0, pair1, pair2, pair3; mov.b32 {pair0, pair1, pair2, pair3}, $1;"
+    text, inputs = "cvt.rn.bf16x2.e2m1x2 $0, pair{};", [word]
+    if scales is not None:
+        parts += " .reg .b16 low, high; mov.b32 {low, high}, $2;"
+        text, inputs = "cvt.rn.scaled::n2::ue8m0.bf16x2.e2m1x2 $0, pair{}, low;", [word, scales]
+    return [ptx.compute(Uint32, f"{{ {parts} {text.format(byte)} }}", *inputs) for byte in range(4)]
+
+
 def to_bf16x2(words: list[Uint32], element: Number) -> list[Uint32]:
     """fp8 or fp4 elements as pairs of bfloat16, which holds them all."""
     if element != E2M1:
         bits = [value.bitcast(Uint32) for value in widen(words, element)]
         return [permute(bits[index], bits[index + 1], 0x7632) for index in range(0, len(bits), 2)]
+    if target.has_fp4_converter():
+        return [pair for word in words for pair in e2m1_to_bf16x2(word)]
     pairs = []
     for word in words:
         lows, highs = look_up_e2m1(word, _E2M1_LOW_BYTES, signed=False), look_up_e2m1(word, _E2M1_HIGH_BYTES)

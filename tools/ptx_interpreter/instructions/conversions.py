@@ -72,13 +72,17 @@ def narrow_halves(warp: Warp, op: Op) -> None:
     warp.write(op.operands[0], codes.view(np.uint16))
 
 
-@instruction("cvt.rn.f16x2.(<source>e4m3|e5m2|e2m1)x2", 2)
+@instruction("cvt.rn.(<to>f16|bf16)x2.(<source>e4m3|e5m2|e2m1)x2", 2)
+@instruction("cvt.rn.scaled::n2::ue8m0.(<to>bf16)x2.(<source>e4m3|e5m2|e2m1)x2", 3)
 def widen_pair(warp: Warp, op: Op) -> None:
+    """Each half is multiplied by the scale in the same place."""
     name = op.fields["source"]
     bits = floats.FORMATS[name].bits
     pair = warp.read(op.operands[1], 2 * bits)
     values = floats.decode(np.stack([pair & ((1 << bits) - 1), pair >> bits], axis=1), name)
-    warp.write(op.operands[0], floats.encode(values, "f16").view(np.uint32)[:, 0])
+    for scales in op.operands[2:]:
+        values *= floats.decode(warp.read(scales, 16).copy().view(np.uint8).reshape(LANES, 2), "ue8m0")
+    warp.write(op.operands[0], floats.encode(values, op.fields["to"]).view(np.uint32)[:, 0])
 
 
 @instruction("cvta(<back>.to)?.(<space>global|param|shared)(::cta|::cluster)?.u64", 2)
