@@ -172,8 +172,8 @@ class _Operator(APIBase):
 class GemmAmax(_Operator):
     """Block-scaled GEMM with amax, on whatever the tensors are on: Blackwell, Hopper or the CPU.
 
-    A heuristic chooses `mma_tiler_mn` and `cluster_shape_mn` where they are None. Only Blackwell follows
-    them to the letter.
+    A heuristic chooses `mma_tiler_mn` and `cluster_shape_mn` where they are None. Only SM100 and SM103
+    follow them to the letter.
     """
 
     _archs = tuple(_routes.TABLE)

@@ -45,7 +45,7 @@ def test_every_scale_byte(format, majors, side, device):
     problem.write(side, elements)
     scales = oracle.encode(problem.full(side, 1.0, scales=True), problem.format.scale)
     # Blackwell's E4M3 scales are unsigned: the ISA leaves a set top bit undefined.
-    unsigned = problem.format.scale == E4M3 and capabilities(device).backend == "sm100"
+    unsigned = problem.format.scale == E4M3 and capabilities(device).backend in ("sm100", "sm120")
     scales[rows, columns // problem.format.block, 0] = (rows % 128 if unsigned else rows).to(torch.uint8)
     problem.write_scales(side, scales)
     run(problem).check()

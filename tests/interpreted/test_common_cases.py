@@ -1,6 +1,8 @@
-"""Tests that every back end must pass, run again on the Blackwell kernel."""
+"""Tests that every back end must pass, run again on each of Blackwell's kernels for many rows."""
 
 # ruff: noqa: F401
+
+import contextlib
 
 import pytest
 
@@ -33,11 +35,14 @@ from tests.api.test_operator import (
     test_operand_broadcast_along_l,
     test_stride_of_a_size_one_dimension_means_nothing,
 )
+from tests.support import sm120
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler, pytest.mark.slow]
 
 
-@pytest.fixture
-def device(blackwell):
-    yield "cpu"
+@pytest.fixture(params=["sm_100a", "sm_120a"])
+def device(request, blackwell, cublas):
+    blackwell.arch = request.param
+    with sm120.forced("sm_120a") if request.param == "sm_120a" else contextlib.nullcontext():
+        yield "cpu"
     assert blackwell.traces, "the test never reached the kernel"

@@ -1,11 +1,13 @@
 """The kernel for SM120's block-scaled tensor cores, through the public API, with no rule relaxed."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
 
 from gemm_amax import Gated, GemmAmaxSm100, capabilities, gemm, grouped_gemm, quantize
+from gemm_amax._routes import all_kernels
 from gemm_amax.nn import BlockScaledLinear
 from tests.interpreted import harness
 from tests.interpreted.edits import drop, drop_wait, editing, replace
@@ -17,6 +19,7 @@ from tests.support.cases import Case, support_table
 from tests.support.oracle import E4M3, E5M2
 from tests.support.quantized import assert_same_bits, check_result, check_within, label, normal
 from tests.support.sm120 import BF16, F16, F32, GROUPED_CASES, MIXED, MXFP4, NVFP4, OPERATOR_CASES
+from tools.fingerprint.cubin import Cubin
 from tools.ptx_interpreter import Fault, Kind, Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
@@ -34,8 +37,9 @@ def first_quick(count, values):
 def alone(stand_in):
     """One SM takes all tiles, and this kernel all products."""
     stand_in.sm_count, stand_in.relaxed = 1, Relaxed.NOTHING
-    with checks.forced(stand_in.arch):
+    with checks.forced(stand_in.arch) as offered:
         yield stand_in
+    assert offered
 
 
 @pytest.fixture
@@ -66,9 +70,7 @@ def test_every_format_with_every_output(gpu, case):
 
 
 @SLOW
-def test_blocks_of_16_with_a_compiler_that_lacks_them(gpu, monkeypatch):
-    monkeypatch.setattr("gemm_amax_kernels.arch.target.has_e8m0_blocks_of_16", lambda: False)
-    monkeypatch.setattr(harness, "library", harness.library.__wrapped__)
+def test_blocks_of_16_with_a_compiler_that_lacks_them(gpu, older_compiler):
     checks.check_operator(OPERATOR_CASES[3], "cpu")
     assert gpu.traces[-1].count("scale_vec::2X") == gpu.traces[-1].count("block_scale") > 0
 
@@ -201,6 +203,17 @@ def test_a_layer_of_experts_on_hopper(emulating):
     checks.check_experts("mxfp4", "mxfp8", 5, "cpu")
 
 
+@SLOW
+@pytest.mark.parametrize(
+    "config", [each for each in all_kernels("sm_120a") if "sm120" in each.name], ids=lambda each: each.name
+)
+def test_the_form_for_hopper_spills_nothing(config, tmp_path):
+    from api_base import compiler
+
+    cubin = compiler.trace(dataclasses.replace(config, emulates=True), "sm_90a", tmp_path).cubin
+    assert Cubin(cubin.read_bytes()).facts()["spilled_bytes"] == 0
+
+
 def one_matrix():
     checks.check_operator(Case(20, 136, 288, 1, "nvfp4"), "cpu")
 
@@ -249,7 +262,6 @@ def test_planted_faults_are_reported(gpu, name):
     assert caught.value.kind in kinds, caught.value
 
 
-@SLOW
 @pytest.mark.parametrize("name", WRONG)
 def test_planted_faults_give_a_wrong_c(gpu, name):
     call, edit = WRONG[name]

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from gemm_amax import GemmAmax, GemmAmaxSm90, gemm, gemm_amax_wrapper, grouped_gemm, quantize
+from gemm_amax import GemmAmax, GemmAmaxSm90, capabilities, gemm, gemm_amax_wrapper, grouped_gemm, quantize
 from gemm_amax._routes import grouped
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledLinear
@@ -18,7 +18,7 @@ from tests.api import test_grouped
 from tests.api.test_activation import BOUND as ACTIVATION_BOUND
 from tests.kernels import test_fused
 from tests.nn import test_experts as test_nn_experts
-from tests.support import activated_rows, few_rows, fp8_block, quantized, trained_experts
+from tests.support import activated_rows, few_rows, fp8_block, quantized, sm120, trained_experts
 from tests.support.activations import GPT_OSS, activated
 from tests.support.calls import (
     choosing_experts,
@@ -307,6 +307,19 @@ def run_fp8_block():
             fp8_block.check_product(a, b, ends, precision="fast", **options)
 
 
+def run_sm120():
+    with sm120.forced(capabilities().architecture):
+        for case in [*sm120.OPERATOR_CASES, *CASES[7:10]]:
+            print("sm120", case, flush=True)
+            sm120.check_operator(case, "cuda")
+        sm120.check_gemm(sm120.MIXED, 133, 21, 610, "cuda")
+        for pair, dtype in sm120.GROUPED_CASES:
+            print("grouped sm120", pair, dtype, flush=True)
+            sm120.check_groups(pair, dtype, "cuda", k=610)
+        sm120.check_quantized_output(sm120.MIXED, "mxfp8", GPT_OSS, "cuda")
+        sm120.check_experts("nvfp4", "nvfp4", 50, "cuda")
+
+
 def main():
     check_fast = functools.partial(quantized.check_within, quantized.FAST_BOUND)
     run_operators()
@@ -337,6 +350,7 @@ def main():
         run_fp8_block()
         with only_route("wide in chunks"):
             run_gemms([WIDE_CASES[0][0]], "invariant", quantized.check_result)
+    run_sm120()
     run_few_rows()
     run_layers()
     run_outputs()

@@ -42,17 +42,19 @@ GROUPED_CASES = [
 
 @contextlib.contextmanager
 def forced(arch):
-    """The kernel takes every product that it can, and must get one. On Hopper it emulates its MMA."""
+    """The kernel takes every product that it can. On another GPU it emulates its MMA.
+
+    It yields a list of the candidates that it has offered.
+    """
     offered = []
 
     def change(kind, usual):
-        own = list(sm120.candidates(kind, emulates=arch == "sm_90a"))
+        own = list(sm120.candidates(kind, emulates=not arch.startswith("sm_12")))
         offered.extend(own)
         return [] if kind.a.rounded_to or (kind.groups and kind.groups.choices) else own or usual
 
     with _routes.replaced(arch, GemmProblem, change):
-        yield
-    assert offered
+        yield offered
 
 
 def check_operator(case, device):

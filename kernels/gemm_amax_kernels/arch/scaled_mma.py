@@ -74,6 +74,8 @@ def emulate(blocking: Blocking, acc: cute.Tensor, a: Fragment, columns: list[Fra
     rows = [_decode(blocking, a._replace(words=a.words[lower::2], lane=a.lane + lower)) for lower in (0, 1)]
     for eight, b in enumerate(columns):
         warp_mma.add(BF16, acc, eight, rows, _decode(blocking, b))
+        if eight % 4 == 3:
+            ptx.keep_order(ptx.afresh(cute.arch.lane_idx() + 1))
 
 
 def _decode(blocking: Blocking, row: Fragment) -> list[Uint32]:

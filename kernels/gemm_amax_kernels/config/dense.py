@@ -41,6 +41,9 @@ class DenseConfig(GemmConfig):
     ctas_per_mma: ClassVar[int] = 1
     k_bytes: ClassVar[int] = 128  # of a row in one stage: a swizzled line
     consumer_warps: ClassVar[int] = 8
+    # The producer's warpgroup gives its registers to the two that hold accumulators.
+    producer_registers: ClassVar[int] = 40
+    consumer_registers: ClassVar[int] = 232
     note_readers: ClassVar[int] = consumer_warps
     warp_rows: ClassVar[int] = 16
     warp_lines: ClassVar[int] = 8  # of sums at a time, in a fused epilogue

@@ -35,9 +35,6 @@ from gemm_amax_kernels.scheduler.grouped.static import (
 )
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-# The producer's warpgroup gives its registers to the two that hold accumulators.
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
-
 
 @cute.jit
 def launch(
@@ -106,7 +103,7 @@ def produce(
     b: Matrix,
     finish: Finish,
 ) -> None:
-    cute.arch.setmaxregister_decrease(PRODUCER_REGISTERS)
+    cute.arch.setmaxregister_decrease(config.producer_registers)
     if warp == config.consumer_warps:
         with cute.arch.elect_one():
             load.load_tiles(config, maps, scheduler)
@@ -121,7 +118,7 @@ def consume(
     b: Matrix,
     finish: Finish,
 ) -> None:
-    cute.arch.setmaxregister_increase(CONSUMER_REGISTERS)
+    cute.arch.setmaxregister_increase(config.consumer_registers)
     largest = (compute_scaled if config.have_scales else compute)(config, warp, scheduler, c_map, b, finish)
     amax.publish_prepared(largest, finish.target.amax)
     staging.drain()

@@ -39,7 +39,7 @@ def launch(
     maps = (*load.describe(config, a, b, sizes), epilogue.describe(config, finish.target, sizes))
     kernel(config, *maps, Flavours(a.layout.is_e5m2, b.layout.is_e5m2), finish, sizes, work).launch(
         **static.launch_shape(schedule_of(work)),
-        block=(32 * (config.consumer_warps + 1), 1, 1),
+        block=(32 * config.consumer_warps + 128, 1, 1),
         smem=config.shared_bytes,
         min_blocks_per_mp=1,
         stream=stream,
@@ -84,8 +84,10 @@ def produce(
     flavours: Flavours,
     finish: Finish,
 ) -> None:
-    with cute.arch.elect_one():
-        load.load_tiles(config, maps, scheduler)
+    cute.arch.setmaxregister_decrease(config.producer_registers)
+    if warp == config.consumer_warps:
+        with cute.arch.elect_one():
+            load.load_tiles(config, maps, scheduler)
 
 
 @cute.jit
@@ -98,6 +100,7 @@ def consume(
     flavours: Flavours,
     finish: Finish,
 ) -> None:
+    cute.arch.setmaxregister_increase(config.consumer_registers)
     cluster_coord, sizes = scheduler.cluster_coord(), scheduler.sizes
     acc, largest, state = warp_mma.accumulators(config.tile_n), Float32(0), Int32(0)
     store = dense_fused.store_tile if cutlass.const_expr(config.is_fused) else epilogue.store_any_type

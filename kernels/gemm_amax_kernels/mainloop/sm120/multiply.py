@@ -34,14 +34,18 @@ def accumulate(
     flavours: Flavours,
 ) -> None:
     """The types are part of the instruction, so there is a loop for each pair of them."""
-    # After `fill`, LLVM would keep the sums in pairs of 64 bits, and ptxas would move each in every k-tile.
-    for index in cutlass.range_constexpr(cute.size(acc)):
-        acc[index] = 0.0
+    _clear(acc)
     offsets = _find_offsets(config, tile, warp)
     for index in cutlass.range_constexpr(len(config.elements)):
         if _are(config.elements[index], flavours):
             for k_tile in cutlass.range(tile.k_tiles, unroll=1):
                 _take_stage(config, config.elements[index], acc, first_state + k_tile, offsets, k_tile, k)
+
+
+def _clear(acc: cute.Tensor) -> None:
+    """After `fill`, LLVM would pair the sums in 64 bits, and ptxas would move each one in every k-tile."""
+    for index in range(cute.size(acc)):
+        acc[index] = 0.0
 
 
 def _are(elements: tuple[Number, Number], flavours: Flavours) -> cutlass.Boolean:
