@@ -11,6 +11,7 @@ from api_base.kernel import Kernel
 from api_base.launches import Launches
 from api_base.occupancy import resident_clusters
 from gemm_amax import GemmAmax, _routes, capabilities, gemm, grouped_gemm, quantize, stack
+from gemm_amax._api.experts import routed
 from gemm_amax._api.product import for_a_layer
 from gemm_amax._api.quantizers import empty_parts, part_shapes
 from gemm_amax._build import ARCHS, all_kernels
@@ -26,6 +27,7 @@ from gemm_amax_kernels.config.arguments import Sizes, Strides
 from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP8
 from tests.support.calls import compiled, forget_plans
 from tests.support.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
+from tests.support.quantized import FLOATS
 
 
 @pytest.fixture
@@ -62,6 +64,15 @@ def run_experts(weight, x, **options):
     layer(x, torch.zeros(len(x), 1).long(), torch.ones(len(x), 1))
 
 
+def run_the_steps_of_training(wide, narrow):
+    """Those between the experts' products."""
+    values = torch.ones(32, 32, dtype=wide, requires_grad=True)
+    _, order = routed.scatter(values.detach(), torch.zeros(32, 1).long(), 1)
+    rows = routed.activate(values, order, None, "relu", narrow)
+    routed.combine(rows.detach(), order, None, narrow)
+    rows.backward(torch.ones_like(rows))
+
+
 def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
     configs, arch = loaded
     for case in support_table(m=16, n=32, k=32):
@@ -94,6 +105,8 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
             run_experts(stack([q]), x)
             for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
                 matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
+    for wide, narrow in [*((torch.float32, each) for each in FLOATS), (torch.bfloat16, torch.bfloat16)]:
+        run_the_steps_of_training(wide, narrow)
     assert configs == set(all_kernels(arch))
 
 
