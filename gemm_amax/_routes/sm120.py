@@ -18,8 +18,8 @@ from gemm_amax_kernels.config.passes import TableConfig
 from gemm_amax_kernels.config.schedulers import Groups, Scheduler, StaticGroupedWork
 from gemm_amax_kernels.config.sm120 import Sm120Config
 
-# A tile has 128 rows and all of K. It takes these MMAs as long as 16 to 64 rows take bfloat16's, by the
-# format and the card. So more rows than this are worth a tile, unless that leaves most SMs without one.
+# These MMAs have two to eight times bfloat16's rate, so a tile's 128 rows cost what 64 to 16 decoded ones do.
+# More rows than this are then worth a tile, unless most SMs would have none: K is never split.
 FEW_ROWS = 32
 _ALONE = (1, 1)  # the cluster
 
@@ -54,7 +54,7 @@ class Static:
     """One launch, on the operands as they are stored."""
 
     gemm: Sm120Config
-    name, takes_a_bound = "sm120", True
+    name, takes_a_bound = "sm120", False
 
     @property
     def kernels(self) -> list[KernelConfig]:
@@ -76,7 +76,7 @@ class Grouped:
     """A table of tiles, and then the product."""
 
     gemm: Sm120Config
-    name, takes_a_bound = "grouped sm120", True
+    name, takes_a_bound = "grouped sm120", False
 
     @property
     def kernels(self) -> list[KernelConfig]:
@@ -95,12 +95,9 @@ class Grouped:
         return rank if slots.can_fuse(problem) else None
 
     def plan(self, problem: GemmProblem, schedule: None, device: Device) -> Plan:
-        (groups, across), m = self._layout(problem), slots.sizes(problem).m
+        groups, across = self._layout(problem)
         count = groups.most_tiles * across
         tiles = Schedule(*_ALONE, min(count, device.sm_count), groups.most_tiles, across, count)
-        work = StaticGroupedWork(WORKSPACE, m, grouped.pitches(problem), tiles)
-        launches = [
-            grouped.listing(WORKSPACE, groups._replace(rows=m)),
-            operands.as_stored(problem, self.gemm, work),
-        ]
+        work = StaticGroupedWork(WORKSPACE, problem.sizes.m, grouped.pitches(problem), tiles)
+        launches = [grouped.listing(WORKSPACE, groups), operands.as_stored(problem, self.gemm, work)]
         return Launches(device, launches, groups.table_bytes)
