@@ -8,7 +8,6 @@ pytest.register_assert_rewrite("tests.support.cases")
 # The CPU cases are small. On a busy machine, threads that wait for each other make them several times slower.
 torch.set_num_threads(1)
 
-from gemm_amax._api import batching  # noqa: E402
 from tests.support.calls import LARGE_KERNELS, preferring  # noqa: E402
 
 
@@ -45,9 +44,7 @@ def device(request):
         yield "cuda"
 
 
-@pytest.fixture(params=["cpu", "tiles", pytest.param("cuda", marks=pytest.mark.gpu)])
-def grouping_device(request, monkeypatch):
-    """The CPU comes twice: the second time, ragged groups are cut into tiles as they are on a GPU."""
-    if request.param == "tiles":
-        monkeypatch.setattr(batching, "group_by_group", batching.tile_by_tile)
-    return "cuda" if request.param == "cuda" else "cpu"
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def grouping_device(request):
+    """`device`, for products that Hopper's large kernels for one matrix never take."""
+    return request.param

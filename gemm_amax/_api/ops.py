@@ -14,12 +14,12 @@ from torch import Tensor
 
 from api_base import checks, gate, torch_compat
 from gemm_amax._api import (
-    batched_product,
     deepspeed,
     fused,
     product,
     quantizers,
     routing,
+    transposed,
     zero_blocks,
 )
 from gemm_amax._core import formats
@@ -90,10 +90,8 @@ def _fake_fused_gemm(a: Tensor, b: Tensor, *others: Any) -> fused.Results:
     return fused.empty_results(a, b, dtype, format, is_gated)
 
 
-def _fake_grouped_gradient(
-    grad: Tensor, b: Tensor, offs: Tensor, sfb: Tensor, whole: Any, format: str
-) -> Tensor:
-    return grad.new_empty((grad.shape[0], b.shape[2] * formats.per_item(FORMATS[format].element)))
+def _fake_input_gradient(grad: Tensor, b: Tensor, offs: Any, sfb: Tensor, whole: Any, format: str) -> Tensor:
+    return grad.new_empty((grad.shape[0], b.shape[-1] * formats.per_item(FORMATS[format].element)))
 
 
 def _fake_matmul_fp8(inp: Tensor, weight: Tensor, *others: Any) -> Tensor:
@@ -130,11 +128,11 @@ fused_gemm = define(
     fused.multiply,
     _fake_fused_gemm,
 )
-grouped_gradient = define(
-    "grouped_gradient(Tensor grad, Tensor b, Tensor offs, Tensor b_scales, Tensor? b_global, str format) "
+input_gradient = define(
+    "input_gradient(Tensor grad, Tensor b, Tensor? offs, Tensor b_scales, Tensor? b_global, str format) "
     "-> Tensor",
-    batched_product.input_gradient,
-    _fake_grouped_gradient,
+    transposed.multiply,
+    _fake_input_gradient,
 )
 scatter = define(
     "scatter(Tensor x, Tensor index, SymInt experts) -> (Tensor, Tensor, Tensor)",

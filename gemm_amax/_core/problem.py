@@ -23,7 +23,8 @@ class DeepSpeed(NamedTuple):
 class Operand(NamedTuple):
     """Elements of type `number`, which are plain unless they have a `blocking` or are in DeepSpeed's format.
 
-    A plain A may be `rounded_to` a format on its way, as `quantize(per_row=True)` would.
+    A plain A may be `rounded_to` a format on its way, as `quantize(per_row=True)` would. A B that
+    `is_transposed` is a stored weight in the backward pass: it is N-major, and its blocks run along N too.
     """
 
     number: Number
@@ -31,11 +32,15 @@ class Operand(NamedTuple):
     k_major: bool = True
     rounded_to: Format | None = None
     deepspeed: DeepSpeed | None = None
+    is_transposed: bool = False
 
     @classmethod
     def of(cls, format: Format) -> "Operand":
         """As `quantize` stores it."""
         return cls(format.element, format.blocking)
+
+    def transposed(self) -> "Operand":
+        return self._replace(k_major=False, is_transposed=True)
 
     def layout(self, strides: Strides) -> Layout:
         """As a kernel learns it."""

@@ -38,6 +38,11 @@ def tiles_across(n: int, columns: int = TILE_WEIGHTS) -> int:
     return ceil_div(n + ATOM_ROWS - math.gcd(n, ATOM_ROWS), columns)
 
 
+def _across(problem: GemmProblem) -> int:
+    n = problem.sizes.n
+    return ceil_div(n, TILE_WEIGHTS) if problem.b.is_transposed else tiles_across(n)
+
+
 def likely_experts(groups: Groups) -> float:
     """That have any rows."""
     return groups.experts * (1 - (1 - 1 / groups.experts) ** groups.rows)
@@ -74,13 +79,13 @@ def _groups(problem: GemmProblem, gemm: GroupedConfig) -> Groups:
 
 
 def _waves(problem: GemmProblem, gemm: GroupedConfig, tiles: float, device: Device) -> float:
-    return tiles * tiles_across(problem.sizes.n) / (device.sm_count * gemm.ctas_per_sm)
+    return tiles * _across(problem) / (device.sm_count * gemm.ctas_per_sm)
 
 
 def _options(problem: GemmProblem, name: str, gemm: GroupedConfig, device: Device) -> list[cost.Option]:
     """The one schedule, or none for sizes that the kernel cannot take."""
     (m, n, k, experts), groups = problem.sizes, _groups(problem, gemm)
-    counts = ((experts + 1) * n, m, groups.most_tiles * tiles_across(n))
+    counts = ((experts + 1) * (k if problem.b.is_transposed else n), m, groups.most_tiles * _across(problem))
     if max(counts) > slots.LARGEST_COUNT or not (
         slots.can_fuse(problem) and operands.can_reorder(problem, m)
     ):
@@ -106,7 +111,7 @@ def _product(
     device: Device,
     claims: int = NULL,
 ) -> Launch:
-    groups, across = _groups(problem, gemm), tiles_across(problem.sizes.n)
+    groups, across = _groups(problem, gemm), _across(problem)
     ctas = min(groups.most_tiles * across, device.sm_count * gemm.ctas_per_sm)
     follows = int(bool(problem.groups and problem.groups.follows_a_product))
     work = GroupedWork(
@@ -129,7 +134,6 @@ class Listed:
     name: str
     gemm: GroupedConfig
     rewriting: TokensConfig | RowsConfig | None
-    most_mean_rows: float = math.inf  # of a group
     takes_a_bound = True
 
     @property
@@ -142,10 +146,8 @@ class Listed:
         return [first, self.gemm]
 
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
-        m, _, _, experts = problem.sizes
-        if m > self.most_mean_rows * experts or not (
-            options := _options(problem, self.name, self.gemm, device)
-        ):
+        m = problem.sizes.m
+        if not (options := _options(problem, self.name, self.gemm, device)):
             return None
         return cost.total(options, [operands.rewriting(problem, m, BF16)] if self.rewriting else [], device)
 

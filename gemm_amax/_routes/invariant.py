@@ -27,10 +27,8 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
     offered: list[Any] = [*narrow.candidates(kind, mma_sync)]
     serial = [each for each in offered if each.gemm.consumer_groups == 1]
     for each in serial:
-        if isinstance(each, grouped.InPlace):
+        if isinstance(each, (grouped.InPlace, grouped.Listed)):
             yield InOrder(each, serial[0].gemm.ctas_per_sm)
-        elif isinstance(each, grouped.Listed):
-            yield InOrder(dataclasses.replace(each, most_mean_rows=math.inf), serial[0].gemm.ctas_per_sm)
         else:
             yield InOrder(each if each.gemm.in_place else dataclasses.replace(each, most_rows=math.inf))
     offered = [*wide.candidates(kind)] if kind.is_basic and not mma_sync else []

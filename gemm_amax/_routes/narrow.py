@@ -31,7 +31,7 @@ from gemm_amax_kernels.config.weights import TILE_K, DeepSpeedWeights, ScaledWei
 # Each tile of tokens decodes B again. Beyond this it should be quicker to decode it once, for cuBLAS.
 _MOST_ROWS_ON_MMA_SYNC = 128
 _DEEPSPEED_TILES = (8, 16, 32, 64, 128)  # It has no GEMV kernel.
-_grouped_config = functools.partial(NarrowConfig, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
+grouped_config = functools.partial(NarrowConfig, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
 
 
 def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[GemmProblem]]:
@@ -83,16 +83,16 @@ def _grouped(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     weights, reordering = operands.weights(kind), operands.narrow_pass(kind)
     pairings = ((False, ""), (True, " paired"))
     for paired, suffix in pairings if kind.a == operands.IN_PLACE else ():
-        gemm = _grouped_config(weights, 8, in_place=True, paired=paired)
+        gemm = grouped_config(weights, 8, in_place=True, paired=paired)
         yield grouped.InPlace(f"grouped narrow in place{suffix}", gemm)
     operand = operands.exact_type(kind)
     # With outliers, two CTAs of 16 or 32 tokens would lack the registers.
     for tile in (8, 64) if weights.has_outliers(operand) else _for_its_type(kind, (8, 16, 32, 48, 64)):
-        yield grouped.Listed("grouped narrow", _grouped_config(weights, tile, operand), reordering)
+        yield grouped.Listed("grouped narrow", grouped_config(weights, tile, operand), reordering)
     if operand == BF16:
-        yield grouped.Listed("grouped narrow paired", _grouped_config(weights, 8, paired=True), reordering)
+        yield grouped.Listed("grouped narrow paired", grouped_config(weights, 8, paired=True), reordering)
     for paired, suffix in pairings if kind.groups and E4M3 in operands.mma_types(kind) else ():
-        gemm = _grouped_config(weights, FAST_TILE_TOKENS, E4M3, paired=paired)
+        gemm = grouped_config(weights, FAST_TILE_TOKENS, E4M3, paired=paired)
         yield grouped.Listed(f"grouped narrow fast{suffix}", gemm, operands.rows_pass(kind.a, E4M3))
 
 
@@ -102,10 +102,8 @@ def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     if weights.is_promoted and operand != BF16:  # 32 tokens would lack the registers
         tiles = [16]
     for tile in () if kind.a.rounded_to else tiles:
-        gemm = _grouped_config(weights, tile, operand, portable=True)
-        yield grouped.Listed(
-            "grouped narrow, mma.sync", gemm, operands.narrow_pass(kind), _MOST_ROWS_ON_MMA_SYNC
-        )
+        gemm = grouped_config(weights, tile, operand, portable=True)
+        yield grouped.Listed("grouped narrow, mma.sync", gemm, operands.narrow_pass(kind))
 
 
 @functools.cache

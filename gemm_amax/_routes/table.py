@@ -36,6 +36,7 @@ from gemm_amax._routes import (
     routing,
     sm120,
     tcgen05,
+    transposed,
     wide,
 )
 from gemm_amax._routes.reference import deepspeed, product
@@ -73,7 +74,11 @@ def _only(
     def candidates(kind: GemmProblem) -> Iterable[Candidate[GemmProblem]]:
         has_choices = kind.groups and kind.groups.choices
         fits = (kind.precision == "invariant") == is_invariant and (takes_choices or not has_choices)
-        return route(kind) if fits and kind.a.rounded_to != FORMATS[FP8_BLOCK.name] else ()
+        return (
+            route(kind)
+            if fits and not kind.b.is_transposed and kind.a.rounded_to != FORMATS[FP8_BLOCK.name]
+            else ()
+        )
 
     return candidates
 
@@ -83,9 +88,10 @@ def _gpu(
     native_fp4: bool,
     few_rows: Route[GemmProblem],
     in_order: Route[GemmProblem],
+    backward: Route[GemmProblem],
     *products: Route[GemmProblem],
 ) -> Backend:
-    special = (_only(few_rows, takes_choices=True), _only(in_order, is_invariant=True))
+    special = (_only(few_rows, takes_choices=True), _only(in_order, is_invariant=True), backward)
     routes: dict[type, Sequence[Route[Any]]] = {
         GemmProblem: [*special, *map(_only, (*products, deepspeed.candidates))],
         QuantizeProblem: [lambda kind: quantize.quantizers(kind, native_fp4)],
@@ -119,6 +125,7 @@ _SM100 = _gpu(
     True,
     _beside_tcgen05(gemv.on_blackwell),
     invariant.on_mma_sync,
+    transposed.on_mma_sync,
     tcgen05.candidates,
     *map(_beside_tcgen05, (narrow.on_mma_sync, dequantizing.candidates)),
 )
@@ -128,6 +135,7 @@ _SM120 = _gpu(
     True,
     gemv.on_blackwell,
     invariant.on_mma_sync,
+    transposed.on_mma_sync,
     narrow.on_mma_sync,
     sm120.candidates,
     lambda kind: () if sm120.takes(kind) else dequantizing.candidates(kind),
@@ -139,6 +147,7 @@ TABLE = {
         False,
         gemv.candidates,
         invariant.candidates,
+        transposed.candidates,
         dense.candidates,
         fp8_block.candidates,
         narrow.candidates,
@@ -178,6 +187,8 @@ def _of_block_scaled_tensors() -> Iterator[GemmProblem]:
             yield _product(a, b, plain._replace(activation=Activation(1)), precision="fast")
             yield _product(a, b, plain, precision="invariant")
             yield _product(a, b, plain, groups=Grouping(choices=Choices(1, 4)))
+        for groups in (None, Grouping()):
+            yield _product(Operand(BF16), b.transposed(), Epilogue(BF16, Amax.UNWANTED), groups=groups)
         # Experts get float32 only from their first product, where that cannot quantize.
         for a in given + [each for each in rounded if each.number != F32 or format.has_global_scale]:
             yield _product(a, b, plain, precision="fast", groups=Grouping())
@@ -194,6 +205,6 @@ def kinds() -> Iterator[AnyProblem]:
         yield _product(Operand(number), b, Epilogue(number, Amax.UNWANTED))
     for format, number in itertools.product(FORMATS.values(), WIDE):
         yield DequantizeProblem(ANY, None, format, number)
-        for transposed, per_row in itertools.product((False, True), (False, format.has_global_scale)):
-            yield QuantizeProblem(ANY, ANY, number, transposed, format, Rounding.UP, per_row)
+        for is_transposed, per_row in itertools.product((False, True), (False, format.has_global_scale)):
+            yield QuantizeProblem(ANY, ANY, number, is_transposed, format, Rounding.UP, per_row)
     yield from routing.kinds()

@@ -1,4 +1,4 @@
-"""`grouped_gemm`, on operands whose sums are exact. The CPU also runs the tiles that a GPU uses."""
+"""`grouped_gemm`, on operands whose sums are exact."""
 
 import functools
 import itertools
@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from gemm_amax import Gated, GemmAmaxSm90, grouped_gemm, quantize
-from gemm_amax._api import batching
 from tests.api.test_gemm import FEW_PAIRS, PAIRS
 from tests.kernels import test_fused
 from tests.support import quantized
@@ -32,7 +31,6 @@ from tests.support.quantized import (
 )
 
 WEIGHT_ONLY = (torch.bfloat16, "nvfp4")
-BIAS_BOUND = 2.0**-22  # tiles round the product before they add the bias
 
 
 @pytest.fixture
@@ -95,9 +93,8 @@ def test_shapes_of_groups(name, pair, device):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_random_groups_in_several_batches(seed, device, monkeypatch):
+def test_random_groups(seed, device):
     rng = random.Random(seed)
-    monkeypatch.setattr(batching, "BATCH_BYTES", rng.choice([1, 4000, 2**28]))
     sizes = [rng.choice([0, 1, rng.randrange(40), rng.randrange(300)]) for _ in range(rng.randrange(1, 9))]
     n, k = rng.choice([1, 24, 129]), 2 * rng.randrange(1, 70)
     check(*operands(sizes, device, rng.choice(FEW_PAIRS), n, k, unused=rng.choice([1, 50])))
@@ -114,7 +111,7 @@ def test_terms(a_scales, b_scales, device):
     a, b = with_global_scales(a, a_scales), with_global_scales(b, b_scales, seed=1)
     terms = {"bias": normal(4, 40, device=device).bfloat16(), "alpha": normal(40, seed=2, device=device)}
     check(a, b, ends)
-    check_within(BIAS_BOUND, run(a, b, ends, **terms), reference(a, b, ends, **terms))
+    check_result(run(a, b, ends, **terms), reference(a, b, ends, **terms), torch.float32)
     check_result(run(a, b, ends, alpha=0.3), reference(a, b, ends, alpha=0.3), torch.float32)
 
 
@@ -230,7 +227,7 @@ SENSELESS = {
 @pytest.mark.parametrize("given", SENSELESS, ids=str)
 def test_senseless_ends(given, device):
     a, b, _ = operands([10, 0, 0], device)
-    if device == "cuda" or batching.group_by_group is batching.tile_by_tile:
+    if device == "cuda":
         check_result(run(a, b, given), reference(a, b, SENSELESS[given]), torch.float32)
     else:
         with pytest.raises(ValueError, match=r"^offs: expected ends that never fall and stay in \[0, 10\]"):
@@ -251,20 +248,7 @@ def test_strided_arguments(device):
     offs = torch.tensor(ends, dtype=torch.int32, device=device).repeat_interleave(2)[::2]
     bias = normal(40, 3, device=device).T
     result = grouped_gemm(a.T.contiguous().T, b.tensor(), offs, bias=bias, out_dtype=torch.float32)
-    check_within(BIAS_BOUND, result, reference(a, b, ends, bias))
-
-
-def test_tiles_never_read_the_ends_on_the_host():
-    """A tensor on the meta device has no values to read."""
-    offs, result = torch.empty(32, dtype=torch.int32, device="meta"), torch.empty(100, 8, device="meta")
-    seen = []
-
-    def multiply(experts, rows):
-        seen.append(len(experts))
-        return result.new_empty(*rows.shape, 8)
-
-    batching.over_groups(offs, result, batching.BATCH_BYTES // 16, multiply)
-    assert seen == [16, 16, 4]
+    check_result(result, reference(a, b, ends, bias), torch.float32)
 
 
 def test_compiled_with_dynamic_sizes(device):

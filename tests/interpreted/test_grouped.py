@@ -267,10 +267,25 @@ def test_the_weights_of_idle_experts_are_not_loaded(hopper):
     assert loads([0, 2, 0, 0]) == loads([2]) == loads([1, 1]) // 2
 
 
-def test_a_width_that_is_no_multiple_of_four_goes_to_the_dense_routes(hopper):
-    a, b, ends = operands([2, 1], "cpu", n=6, k=128)
-    assert_identical(run(a, b, ends)[0].double(), reference(a, b, ends).float().double())
-    assert not kernels(hopper)
+@pytest.mark.parametrize("n", [1, 6])
+def test_a_width_that_is_no_multiple_of_four_is_padded(hopper, n):
+    a, b, ends = operands([2, 1], "cpu", n=n, k=128, unused=1)
+    b, terms = with_global_scales(b, (2, n, 1)), {"bias": normal(2, n), "alpha": normal(n, seed=1)}
+    check_result(run(a, b, ends, **terms), reference(a, b, ends, **terms), F32)
+    assert len(kernels(hopper)) == 1
+
+
+def test_a_gate_whose_result_the_kernel_cannot_store_is_a_pass(hopper):
+    a, b, ends = operands([2, 1], "cpu", n=12, k=32)
+    check_within(1e-6, run(a, b, ends, activation=GPT_OSS), activated(reference(a, b, ends), GPT_OSS))
+    assert len(kernels(hopper)) == 1
+
+
+def test_with_no_k_each_group_gets_its_bias(hopper):
+    bias, offs = normal(3, 8), torch.tensor([1, 1, 3], dtype=torch.int32)
+    b = quantize(torch.zeros(3, 8, 0), "mxfp4")
+    c, _ = grouped_gemm(torch.zeros(4, 0, dtype=BF16), b, offs, bias=bias, out_dtype=F32)
+    assert_identical(c, torch.cat([bias[[0, 2, 2]], torch.zeros(1, 8)]))
 
 
 def check_a_layer(gpu, format, activations):
@@ -315,10 +330,10 @@ def test_a_layer_on_blackwell(blackwell):
     check_a_layer(blackwell, "mxfp4", None)
 
 
-def test_large_groups_that_no_ragged_kernel_takes_are_composed_on_blackwell(blackwell):
-    a, b, ends = operands([257, 2], "cpu", ("nvfp4", "nvfp4"), k=64)
+def test_large_groups_of_plain_rows_take_one_kernel_on_blackwell(blackwell):
+    a, b, ends = operands([290, 2], "cpu", k=64)
     check_result(run(a, b, ends), reference(a, b, ends), F32)
-    assert blackwell.configs[0].name.startswith("tcgen05_nvfp4")
+    assert len(kernels(blackwell)) == 1
 
 
 # Each is a pattern in the PTX of one kernel, what takes its place, and what that must be found to be.

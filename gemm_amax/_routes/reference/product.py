@@ -88,5 +88,7 @@ def _plan(problem: GemmProblem, device: Device) -> Plan:
 def candidates(kind: GemmProblem) -> list[Untimed]:
     """An entry quantizes A first, and composes what is not basic from such products."""
     is_empty = kind.sizes and 0 in kind.sizes  # It has nothing to quantize.
-    takes_it = kind.is_basic and kind.b.blocking and (is_empty or not kind.a.rounded_to)
+    takes_it = (
+        kind.is_basic and kind.b.blocking and not kind.b.is_transposed and (is_empty or not kind.a.rounded_to)
+    )
     return [Untimed("reference", _plan, rank=REFERENCE)] if takes_it else []

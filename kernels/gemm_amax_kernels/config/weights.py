@@ -29,6 +29,7 @@ class Weights(Protocol):
 
     gathers_scales: ClassVar[bool]  # with a warp, because TMA cannot copy them
     is_promoted: ClassVar[bool] = False  # Its scales multiply each k-tile's sums, and not its elements.
+    is_transposed: ClassVar[bool] = False  # K runs down its stored rows, and its blocks along N.
 
     @property
     def name(self) -> str: ...
@@ -135,6 +136,26 @@ class Fp8BlockWeights(ScaledWeights):
 
     def has_outliers(self, operand: Number) -> bool:
         return False
+
+
+@dataclass(frozen=True)
+class TransposedWeights(ScaledWeights):
+    """Any of those, as the backward pass takes it. It is decoded to bfloat16 only."""
+
+    is_transposed: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}_transposed"
+
+    @property
+    def run_bytes(self) -> int:
+        """Of the atoms that lie side by side in a tile."""
+        return TILE_WEIGHTS // self.blocking.atom_k * ATOM_BYTES
+
+    @property
+    def scale_bytes(self) -> int:
+        return 2 * self.run_bytes
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ TILE_TOKENS = (128, 160, 208, 256)  # each about a quarter more than the last
 # One more for the commonest product. On an H200 it gains 6% where it is chosen.
 BF16_TILE_TOKENS = (128, 160, 192, 208, 256)
 FRACTIONS_TILE_TOKENS = {BF16: (128, 208, 256), F16: (208,)}
+TRANSPOSED_TILE_TOKENS = (128, 208, 256)
 CHUNKED_TILE_TOKENS = 160  # the most with two sets of accumulators
 GROUPED_TILE_TOKENS = 288  # a little over 256, so that groups of about a power of two end in no sliver
 PAIR = 2  # the CTAs of a cluster. They have the same tokens, and neighbouring weights.
@@ -87,7 +88,8 @@ class WideConfig(GemmConfig):
 
         On an H200 that gains 8% with 160 tokens, and nothing from 208 on, where the MMAs hide the decoding.
         """
-        return not (self.is_fast or self.has_fractions) and self.tile_tokens < 208
+        has_a_choice = not (self.is_fast or self.has_fractions or self.weights.is_transposed)
+        return has_a_choice and self.tile_tokens < 208
 
     @property
     def gain(self) -> int:
@@ -123,7 +125,7 @@ class WideConfig(GemmConfig):
     @property
     def scale_bytes(self) -> int:
         """A whole atom, also where the stage needs only half of it."""
-        return self.weights.scale_bytes if self.reordered else ATOM_BYTES
+        return self.weights.scale_bytes if self.reordered or self.weights.is_transposed else ATOM_BYTES
 
     @property
     def stages_per_slot(self) -> int:

@@ -56,7 +56,7 @@ def store(
     sizes: Sizes,
 ) -> None:
     """Under stream-K. Folded tokens always have scales, and scales of one carry a gain in fewer registers."""
-    fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(), sizes, Pitches())
+    fetched = epilogue.fetch(acc, finish.terms, tile, layout.thread_rows(config), sizes, Pitches())
     terms = finish.terms._replace(a_rows=Int64(1)) if config.is_fast or config.gain else finish.terms
     apply_terms(config, acc, terms, fetched)
     store_tile(config, acc, finish, c_maps, tile, sizes, cases.OF_ONE_MATRIX)
@@ -73,7 +73,7 @@ def store_tile(
     among: Constexpr[tuple] = cases.OF_GROUPS,
 ) -> None:
     """The terms have been applied."""
-    rows = layout.thread_rows()
+    rows = layout.thread_rows(config)
     found, count, largest = cases.find(finish, among), epilogue.count_lines(acc, tile), Float32(0)
     for index in cutlass.range_constexpr(len(among)):
         case, fixed = cases.COMMON[among[index]], cases.fix(finish, among[index])
@@ -105,7 +105,7 @@ def has_columns(tile: WorkTile, sizes: Sizes) -> Boolean:
 
 def _leave(config: WideConfig, case: Case, own: list[Share], first_line: int) -> None:
     size, first = shares.size(case), wgmma.first_of_thread()[1]
-    byte, line_bytes = (cute.arch.thread_idx()[0] >> 2) % _QUADS * size, _QUADS * size
+    byte, line_bytes = layout.own_pair(config) * size, _QUADS * size
     starts = [_buffer(config) + memory.swizzled(first + odd, byte, line_bytes) for odd in (0, 1)]
     for token, _, words in own:
         memory.store("shared", starts[token % 2] + ((token & -2) - first_line) * line_bytes, words, size)
@@ -123,14 +123,18 @@ def _store_plain(
     sizes: Sizes,
 ) -> Float32:
     """Returns the largest magnitude that the thread stored."""
-    start, tokens_left, largest = _first_column(tile), shares.count_tokens(tile, count, sizes), Float32(0)
+    start, tokens_left, largest = (
+        _first_column(tile),
+        shares.count_tokens(config, tile, count, sizes),
+        Float32(0),
+    )
     if has_columns(tile, sizes):
         if cutlass.const_expr(case.output != BF16):
-            largest = shares.store_directly(case, acc, finish, tile, count, tokens_left)
+            largest = shares.store_directly(config, case, acc, finish, tile, count, tokens_left)
         elif (start >= 0) & (finish.target.strides.line & (CHUNK_BYTES - 1) == 0):
             largest = _store_boxes(config, case, acc, finish, c_maps, tile, count, tokens_left)
         else:
-            largest = shares.store_directly(case, acc, finish, tile, count, tokens_left)
+            largest = shares.store_directly(config, case, acc, finish, tile, count, tokens_left)
     return largest
 
 
@@ -150,7 +154,7 @@ def _store_boxes(
     sync_warpgroup()
     for first in cutlass.range_constexpr(0, config.tile_tokens, lines):
         if first < count:
-            own = shares.of_lines(case, acc, finish, first, lines)
+            own = shares.of_lines(config, case, acc, finish, first, lines)
             _leave(config, case, own, first - first % (2 * lines))
             _send(config, case, c_maps[case.is_gated], tile, count, first)
             if finish.target.amax != 0:
@@ -205,7 +209,7 @@ def _store_blocks(
 
 def _leave_batch(config: WideConfig, case: Case, acc: cute.Tensor, finish: Finish, first: int) -> None:
     for some in range(first, min(first + config.block_lines, config.tile_tokens), shares.LINES_AT_ONCE):
-        _leave(config, case, shares.of_lines(case, acc, finish, some, shares.LINES_AT_ONCE), first)
+        _leave(config, case, shares.of_lines(config, case, acc, finish, some, shares.LINES_AT_ONCE), first)
 
 
 def _take_line(config: WideConfig, line: Int32) -> list[Float32]:

@@ -132,7 +132,7 @@ def take_tops(config: WideConfig, index: Int32) -> tuple[Uint32, ...]:
     _pipeline(config, _TOPS).wait_full(index)
     tops = tuple(
         cutlass.max(*[memory.load("shared", _top(config, each, row), 1)[0] for each in range(config.scouts)])
-        for row in layout.thread_rows()
+        for row in layout.thread_rows(config)
     )
     barriers.arrive(_pipeline(config, _TOPS).empty(index))
     return tops
@@ -168,6 +168,6 @@ def _scale_tokens(config: WideConfig, acc: cute.Tensor) -> None:
 
 
 def _scale_columns(config: WideConfig, acc: cute.Tensor, factors: list[Float32]) -> None:
-    places = [_column_terms(config, row) for row in layout.thread_rows()]
+    places = [_column_terms(config, row) for row in layout.thread_rows(config)]
     given = [convert.widen(memory.load("shared", place, TERM_BYTES), F32) for place in places]
     scale_columns(acc, [(scale * by, bias) for (scale, bias), by in zip(given, factors, strict=True)])

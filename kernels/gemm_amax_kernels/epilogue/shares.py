@@ -9,6 +9,8 @@ from cutlass import Constexpr, Float32, Int32, Int64, Uint32
 from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.config.arguments import Finish, Sizes
 from gemm_amax_kernels.config.formats import BF16, F32
+from gemm_amax_kernels.config.narrow import NarrowConfig
+from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.epilogue import activation as activations
 from gemm_amax_kernels.epilogue import amax
 from gemm_amax_kernels.epilogue.cases import Case
@@ -16,6 +18,7 @@ from gemm_amax_kernels.epilogue.wide import thread_tokens
 from gemm_amax_kernels.mainloop.wide import layout
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
+Config = NarrowConfig | WideConfig
 LINES_AT_ONCE = 32
 
 
@@ -31,17 +34,19 @@ def size(case: Case) -> int:
     return (F32 if case.has_scales else case.output).bits // 4 >> case.is_gated
 
 
-def of_lines(case: Case, acc: cute.Tensor, finish: Finish, first: int, lines: int) -> list[Share]:
+def of_lines(
+    config: Config, case: Case, acc: cute.Tensor, finish: Finish, first: int, lines: int
+) -> list[Share]:
     tokens = [each for each in thread_tokens(acc) if first <= each[0] < first + lines]
     if case.output == BF16 and not case.is_gated:  # packed first, a pair is put in order by one instruction
-        in_order = ptx.select(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
+        in_order = ptx.select(layout.is_swapped(config), Int32(0x1032), Int32(0x3210))
         pairs = [(token, [acc[index] for index in indices]) for token, *indices in tokens]
         return [
             Share(token, pair, [convert.permute(convert.narrow(pair, BF16)[0], 0, in_order)])
             for token, pair in pairs
         ]
     values = [
-        ptx.select(layout.is_swapped(), acc[one], acc[other])
+        ptx.select(layout.is_swapped(config), acc[one], acc[other])
         for _, upper, lower in tokens
         for one, other in ((lower, upper), (upper, lower))
     ]
@@ -64,14 +69,15 @@ def largest(shares: list[Share], tokens_left: Int32 | None = None) -> Float32:
     )
 
 
-def count_tokens(tile: WorkTile, count: Int32, sizes: Sizes) -> Int32:
+def count_tokens(config: Config, tile: WorkTile, count: Int32, sizes: Sizes) -> Int32:
     """Of the tile's `count` lines, those from the thread's first on. None, if C lacks its columns."""
-    column = tile.column + layout.first_weight()
+    column = tile.column + layout.first_weight(config)
     return ptx.select((column >= 0) & (column < sizes.n), count - wgmma.first_of_thread()[1], Int32(0))
 
 
 @cute.jit
 def store_directly(
+    config: Constexpr[Config],
     case: Constexpr[Case],
     acc: cute.Tensor,
     finish: Finish,
@@ -80,7 +86,7 @@ def store_directly(
     tokens_left: Int32,
 ) -> Float32:
     """A plain C. Returns the largest magnitude that the thread stored."""
-    line, pair = finish.target.strides.line, (tile.column + layout.first_weight()) >> 1
+    line, pair = finish.target.strides.line, (tile.column + layout.first_weight(config)) >> 1
     own = finish.target.c + Int64(tile.m + wgmma.first_of_thread()[1]) * line
     own, top = own + Int64(pair) * size(case), Float32(0)
     for first in cutlass.range_constexpr(0, 2 * cute.size(acc), LINES_AT_ONCE):
@@ -88,7 +94,13 @@ def store_directly(
             top = amax.of(
                 [
                     top,
-                    _store(case, of_lines(case, acc, finish, first, LINES_AT_ONCE), own, line, tokens_left),
+                    _store(
+                        case,
+                        of_lines(config, case, acc, finish, first, LINES_AT_ONCE),
+                        own,
+                        line,
+                        tokens_left,
+                    ),
                 ]
             )
     return top

@@ -59,7 +59,7 @@ def describe(config: WideConfig, target: Target, sizes: Sizes) -> list[TensorMap
 
 
 def prefetch(config: WideConfig, terms: Affine, sizes: Sizes, tile: WorkTile) -> Fetched:
-    columns = [tile.n + row for row in layout.thread_rows()]
+    columns = [tile.n + row for row in layout.thread_rows(config)]
     tokens = [tile.m + 32 * index + cute.arch.lane_idx() for index in range(ceil_div(config.tile_tokens, 32))]
     return Fetched(
         [affine.fetch_terms(terms, column, sizes.n, tile.batch) for column in columns],
@@ -113,9 +113,9 @@ def store(
             if cutlass.const_expr(OUTPUTS[index].bits == 16):
                 _store_staged(config, OUTPUTS[index], acc, c_maps[0], tile)
             else:
-                _store_directly(OUTPUTS[index], acc, target.c, target.strides, sizes, tile)
+                _store_directly(config, OUTPUTS[index], acc, target.c, target.strides, sizes, tile)
     if target.amax != 0:
-        amax.publish_prepared(_largest(acc, sizes, tile), target.amax)
+        amax.publish_prepared(_largest(config, acc, sizes, tile), target.amax)
 
 
 def sync_warpgroup() -> None:
@@ -127,8 +127,8 @@ def _store_staged(
 ) -> None:
     warpgroup, thread = cute.arch.thread_idx()[0] >> 7, cute.arch.thread_idx()[0] & 127
     buffer = layout.staging(config) + warpgroup * config.token_bytes
-    first, byte = wgmma.first_of_thread()[1], thread & ~3
-    in_order = ptx.select(layout.is_swapped(), Int32(0x1032), Int32(0x3210))
+    first, byte = wgmma.first_of_thread()[1], 4 * layout.own_pair(config)
+    in_order = ptx.select(layout.is_swapped(config), Int32(0x1032), Int32(0x3210))
     staging.drain()
     sync_warpgroup()
     for token, *indices in thread_tokens(acc):
@@ -142,15 +142,21 @@ def _store_staged(
 
 
 def _store_directly(
-    output: Number, acc: cute.Tensor, c: Int64, strides: Strides, sizes: Sizes, tile: WorkTile
+    config: WideConfig,
+    output: Number,
+    acc: cute.Tensor,
+    c: Int64,
+    strides: Strides,
+    sizes: Sizes,
+    tile: WorkTile,
 ) -> None:
     """A second column that lies past N goes into the padding of C's row."""
-    first, column = tile.m + wgmma.first_of_thread()[1], tile.n + layout.first_weight()
+    first, column = tile.m + wgmma.first_of_thread()[1], tile.n + layout.first_weight(config)
     tokens_left, size = ptx.select(column < sizes.n, tile.m_end - first, Int32(0)), output.bits // 4
     start = memory.line_address(c, strides, first, tile.batch) + Int64(column >> 1) * size
     for token, upper, lower in thread_tokens(acc):
         pair = [
-            ptx.select(layout.is_swapped(), acc[one], acc[other])
+            ptx.select(layout.is_swapped(config), acc[one], acc[other])
             for one, other in ((lower, upper), (upper, lower))
         ]
         memory.store(
@@ -162,10 +168,10 @@ def _store_directly(
         )
 
 
-def _largest(acc: cute.Tensor, sizes: Sizes, tile: WorkTile) -> Float32:
+def _largest(config: WideConfig, acc: cute.Tensor, sizes: Sizes, tile: WorkTile) -> Float32:
     """What lies outside C holds products of padding, which may be NaN."""
     tokens_left, tops = tile.m_end - tile.m - wgmma.first_of_thread()[1], []
-    for side, row in enumerate(layout.thread_rows()):
+    for side, row in enumerate(layout.thread_rows(config)):
         top = amax.of(
             [ptx.select(token < tokens_left, acc[at[side]], Float32(0)) for token, *at in thread_tokens(acc)]
         )

@@ -7,7 +7,7 @@ a single wide load, and pairs them in the cheapest way. The tokens are in the ma
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -34,6 +34,7 @@ from gemm_amax_kernels.formats import decoding, float16, scales, squares
 from gemm_amax_kernels.formats.interface import Decoding, Fragment, Tokens, WeightFormat
 from gemm_amax_kernels.formats.order import LANE_K
 from gemm_amax_kernels.formats.squares import SQUARE, DecodeArguments, Square
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _HALF_PAIRS = LANE_K // 4
 _Offsets = list[tuple[Int32, ...]]  # in the upper row, and in the lower unless that is eight on
@@ -55,9 +56,6 @@ def words_of(rows: list[LaneRow], halves: tuple[int, ...]) -> list[list[Uint32]]
 class BlockScaled(WeightFormat[_Offsets, list[LaneRow]]):
     weights: ScaledWeights
 
-    decoding_ctas_per_sm: ClassVar[int] = 4
-    is_one_n_major_matrix: ClassVar[bool] = False
-
     @property
     def _lane_blocks(self) -> int:
         return LANE_K // self.weights.blocking.size
@@ -76,10 +74,10 @@ class BlockScaled(WeightFormat[_Offsets, list[LaneRow]]):
             tma.describe_scales(b.scales, weights.blocking, sizes.n, sizes, weights.scale_bytes),
         )
 
-    def boxes(self, n: Int32, k_tile: Int32, batch: Int32) -> list[tuple]:
+    def boxes(self, tile: WorkTile, k_tile: Int32, sizes: Sizes) -> list[tuple]:
         return [
-            (k_tile * self.weights.line_bytes, n, batch),
-            (k_tile * (self.weights.scale_bytes // tma.RUN_UNIT), n // ATOM_ROWS, batch),
+            (k_tile * self.weights.line_bytes, tile.n, tile.batch),
+            (k_tile * (self.weights.scale_bytes // tma.RUN_UNIT), tile.n // ATOM_ROWS, tile.batch),
         ]
 
     def thread_rows(self, warp: Int32) -> tuple[Int32, Int32]:

@@ -22,6 +22,7 @@ from gemm_amax_kernels.formats import squares
 from gemm_amax_kernels.formats.interface import Decoding, Fragment, ScaleGather, WeightFormat
 from gemm_amax_kernels.formats.squares import SQUARE, DecodeArguments, Square
 from gemm_amax_kernels.scheduler.static import divide
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _WARPS = TILE_WEIGHTS // GROUP_GRANULE  # that consume a stage
 _K_PER_COPY = 32 // _WARPS
@@ -59,8 +60,8 @@ class DeepSpeed(WeightFormat[Int32, _Loaded]):
         elements = tma.describe(b.elements, extents, b.layout.strides, TILE_K, streamed=is_streamed)
         return elements, elements
 
-    def boxes(self, n: Int32, k_tile: Int32, batch: Int32) -> list[tuple]:
-        return [(n, k_tile * TILE_K, batch)]
+    def boxes(self, tile: WorkTile, k_tile: Int32, sizes: Sizes) -> list[tuple]:
+        return [(tile.n, k_tile * TILE_K, tile.batch)]
 
     def scale_gather(self, b: Matrix, sizes: Sizes, group: Int32, n: Int32) -> ScaleGather:
         first_k, warp = divide(cute.arch.lane_idx(), _WARPS)

@@ -11,6 +11,7 @@ from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Matrix, Sizes
 from gemm_amax_kernels.config.formats import Number
 from gemm_amax_kernels.formats.squares import DecodeArguments, Square
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 Offsets = TypeVar("Offsets")  # what a lane works out once, for every `read`
 Loaded = TypeVar("Loaded")  # its part of a stage, in registers
@@ -37,7 +38,7 @@ class WeightFormat(Protocol[Offsets, Loaded]):
     def tensor_maps(self, b: Matrix, sizes: Sizes, is_streamed: bool) -> tuple[TensorMap, TensorMap]:
         """Of the elements, and of the scales."""
 
-    def boxes(self, n: Int32, k_tile: Int32, batch: Int32) -> list[tuple]:
+    def boxes(self, tile: WorkTile, k_tile: Int32, sizes: Sizes) -> list[tuple]:
         """Where a stage's elements are in their map, and its scales unless a warp gathers them."""
 
     def scale_gather(self, b: Matrix, sizes: Sizes, group: Int32, n: Int32) -> ScaleGather:
@@ -50,6 +51,10 @@ class WeightFormat(Protocol[Offsets, Loaded]):
         """The rows of the tile that serve as the thread's upper and lower row."""
 
     def find_offsets(self, warp: Int32) -> Offsets: ...
+
+    def in_tile(self, offsets: Offsets, tile: WorkTile, sizes: Sizes) -> Offsets:
+        """The same for one expert's tile."""
+        return offsets
 
     def read(self, elements: Int32, scales: Int32, k_left: Int32, offsets: Offsets) -> Loaded:
         """From those two addresses of a stage. K ends `k_left` values after its start."""
@@ -76,11 +81,13 @@ class WeightFormat(Protocol[Offsets, Loaded]):
 
     # The decoding pass
 
-    decoding_ctas_per_sm: ClassVar[int]  # as many as leave a thread the registers for its square
-    is_one_n_major_matrix: ClassVar[bool]  # or else the layout and the batch are learnt at run time
+    decoding_ctas_per_sm: ClassVar[int] = 4  # as many as leave a thread the registers for its square
+    is_one_n_major_matrix: ClassVar[bool] = False  # or else the layout and the batch are learnt at run time
 
     def scales_at(self, address: Int64, group: Int32) -> tuple:
         """What it takes to find an element's scale."""
+        raise NotImplementedError
 
     def decode_square(self, matrix: DecodeArguments, k: Int32, square: Square, output: Number) -> None:
         """From global memory, into `squares.store_rows`."""
+        raise NotImplementedError

@@ -79,7 +79,7 @@ def kernel(
             folding.fill_table(config)
     tiles = SCHEDULERS[config.scheduler].start(config, sizes, work)
 
-    sources = Sources(token_map, (weight_map, scale_map), a, b)
+    sources = Sources(token_map, (weight_map, scale_map), a, b, sizes)
     consume = compute_groups if cutlass.const_expr(config.is_grouped) else compute_split
     roles.run(config, config.consumer_warps, consume, produce, warp, (tiles, sources, finish, sizes, work))
     SCHEDULERS[config.scheduler].end()
@@ -173,7 +173,7 @@ def compute_tiles(
                 config, acc, states, offsets, promoted.locate(config, a, sizes, tile, first_state)
             )
         else:
-            exact.multiply(config, acc, states, offsets)
+            exact.multiply(config, acc, states, exact.in_tile(config, offsets, tile, sizes), sizes.k)
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
         first_state, index = first_state + k_tiles, index + 1
         consumer_groups.join(config, acc, consumer_group, tile.m_end - tile.m)

@@ -83,7 +83,7 @@ def kernel(
         fast.set_up(config)
     tiles = SCHEDULERS[config.scheduler].start(config, sizes, work)
 
-    maps = Maps(token_map, weight_map, scale_map)
+    maps = Maps(token_map, weight_map, scale_map, sizes)
     roles.run(
         config,
         CONSUMER_WARPS,
@@ -173,7 +173,7 @@ def compute_groups(
         is_wanted = (k_tiles > 0) & pairs.has_columns(tile, sizes)
         width = cute.arch.make_warp_uniform(ptx.select(is_wanted, load.width_of(config, tile), Int32(0)))
         span, tops = (state, k_tiles, sizes.k), scouts.take_tops(config, index)
-        multiply(config, len(config.widths), acc, width, span, index, tops, finish.terms)
+        multiply(config, len(config.widths), acc, width, span, index, tops, finish.terms, tile.group)
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
         pairs.store_tile(config, acc, finish, c_maps, tile, sizes)
         state, index = state + k_tiles * config.stages_per_k_tile, index + 1
@@ -189,6 +189,7 @@ def multiply(
     index: Int32,
     tops: tuple,
     terms: Affine,
+    group: Int32,
 ) -> None:
     """With one of the first `choices` widths, and then the terms. With none, the stages pass unread.
 
@@ -205,8 +206,8 @@ def multiply(
         if cutlass.const_expr(config.is_fast):
             fast.multiply(config, sums, *span, tops)
         else:
-            exact.multiply(config, sums, *span)
+            exact.multiply(config, sums, span[0], span[1], span[2], group)
         scouts.apply_terms(config, index, sums, tops, terms)
         wgmma.extend(sums, acc)
     else:
-        multiply(config, choices - 1, acc, width, span, index, tops, terms)
+        multiply(config, choices - 1, acc, width, span, index, tops, terms, group)

@@ -42,7 +42,7 @@ def find_places(config: NarrowConfig | WideConfig, first: Any, tokens_offset: in
     All go through a shuffle, or the compiler would work them out again in each k-tile, to spare registers.
     """
     lane, line_bytes = cute.arch.lane_idx(), config.weights.line_bytes
-    rows, base = layout.thread_rows(), cute.arch.make_warp_uniform(memory.shared_base())
+    rows, base = layout.thread_rows(config), cute.arch.make_warp_uniform(memory.shared_base())
     blocks = [
         first.weights + memory.swizzled(row, (lane & 3) * (line_bytes // 4), line_bytes) for row in rows
     ]

@@ -9,10 +9,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.arch import barriers, warp_mma, wgmma
+from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.narrow import TILE_K, NarrowConfig
 from gemm_amax_kernels.formats.interface import Decoding
 from gemm_amax_kernels.formats.table import format_of
 from gemm_amax_kernels.mainloop.narrow import layout
+from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
 def multiplier(config: NarrowConfig) -> ModuleType:
@@ -33,11 +35,19 @@ def find_offsets(config: NarrowConfig, warp: Int32) -> tuple:
     return format_of(config.weights).find_offsets(warp), 0 if config.uses_wgmma else warp_mma.find_offset()
 
 
+def in_tile(config: NarrowConfig, offsets: tuple, tile: WorkTile, sizes: Sizes) -> tuple:
+    return format_of(config.weights).in_tile(offsets[0], tile, sizes), offsets[1]
+
+
 @cute.jit
-def multiply(config: Constexpr[NarrowConfig], acc: cute.Tensor, states: tuple, offsets: tuple) -> None:
-    """Every k-tile counts as whole, since a tensor pads its scales with zeros."""
+def multiply(
+    config: Constexpr[NarrowConfig], acc: cute.Tensor, states: tuple, offsets: tuple, k: Int32
+) -> None:
+    """A tensor pads its scales with zeros, so every k-tile counts as whole, unless another expert follows."""
     for state in cutlass.range(states[0], states[1], config.consumer_groups, unroll=1):
-        multiply_k_tile(config, acc, state, Int32(TILE_K), offsets)
+        is_cut = cutlass.const_expr(config.weights.is_transposed)
+        k_left = k - (state - states[0]) * TILE_K if is_cut else Int32(TILE_K)
+        multiply_k_tile(config, acc, state, k_left, offsets)
     drain(config)
 
 

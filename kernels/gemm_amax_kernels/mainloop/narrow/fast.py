@@ -58,7 +58,7 @@ def compute_tiles(
     while notes.has_tile(config, index):
         tile = notes.read(config, index)
         k_tiles, count = cute.arch.make_warp_uniform(tile.k_tiles), epilogue.count_lines(acc, tile)
-        fetched = epilogue.fetch(acc, finish.terms, tile, thread_rows(), sizes, work.pitches)
+        fetched = epilogue.fetch(acc, finish.terms, tile, thread_rows(config), sizes, work.pitches)
         task = _Task(
             index,
             consumer_group,
@@ -70,7 +70,7 @@ def compute_tiles(
         for nth in cutlass.range_constexpr(len(_OTHER_CASES)):
             number = _OTHER_CASES[nth]
             if (consumer_group == 0) & (_find_case(finish) == number):
-                fixed, rows = cases.fix(finish, number), thread_rows()
+                fixed, rows = cases.fix(finish, number), thread_rows(config)
                 top = epilogue.store_batches(config, number, acc, rows, fixed, tile, count, sizes)
         first_state, index, largest = first_state + k_tiles, index + 1, amax.of([largest, top])
     if (consumer_group == 0) & (index > 0):
@@ -99,7 +99,7 @@ def _compute(
         if task.consumer_group == 0:
             tile = notes.read(config, task.index)
             epilogue.scale(config, sums, fetched, finish.terms, tile)
-            top = _store(0, sums, finish, tile, task.count, sizes)
+            top = _store(config, 0, sums, finish, tile, task.count, sizes)
         wgmma.extend(sums, acc)
     elif cutlass.const_expr(width < config.tile_tokens):
         top = _compute(config, choice + 1, acc, task, places, fetched, finish, sizes)
@@ -130,13 +130,19 @@ def _multiply_k_tile(config: NarrowConfig, acc: cute.Tensor, state: Int32, place
 
 @cute.jit
 def _store(
-    number: Constexpr[int], acc: cute.Tensor, finish: Finish, tile: WorkTile, count: Int32, sizes: Sizes
+    config: Constexpr[NarrowConfig],
+    number: Constexpr[int],
+    acc: cute.Tensor,
+    finish: Finish,
+    tile: WorkTile,
+    count: Int32,
+    sizes: Sizes,
 ) -> Float32:
     """If C is of case `number`, or of a later direct one."""
     top = Float32(0)
     if _find_case(finish) == number:
-        fixed, left = cases.fix(finish, number), shares.count_tokens(tile, count, sizes)
-        top = shares.store_directly(cases.COMMON[number], acc, fixed, tile, count, left)
+        fixed, left = cases.fix(finish, number), shares.count_tokens(config, tile, count, sizes)
+        top = shares.store_directly(config, cases.COMMON[number], acc, fixed, tile, count, left)
     elif cutlass.const_expr(number + 1 < _DIRECT_CASES):
-        top = _store(number + 1, acc, finish, tile, count, sizes)
+        top = _store(config, number + 1, acc, finish, tile, count, sizes)
     return top

@@ -28,6 +28,7 @@ class Sources(NamedTuple):
     weight_maps: tuple[TensorMap, TensorMap]
     a: Matrix
     b: Matrix
+    sizes: Sizes
 
 
 def _follows_a_pass(config: NarrowConfig) -> bool:
@@ -45,6 +46,7 @@ def describe(
     config: NarrowConfig, a: Matrix, b: Matrix, sizes: Sizes, work: SplitKWork | GroupedWork
 ) -> tuple:
     """The maps of the tokens, the weights and their scales."""
+    of_b = sizes.as_one_matrix() if config.is_grouped and not config.weights.is_transposed else sizes
     if isinstance(work, GroupedWork):
         sizes, line_bytes = sizes.as_one_matrix(), work.token_bytes
     else:
@@ -55,7 +57,7 @@ def describe(
         if config.has_own_table
         else tma.describe(a.elements, extents, a.layout.strides, config.box_tokens)
     )
-    return tokens, *format_of(config.weights).tensor_maps(b, sizes, config.is_streamed)
+    return tokens, *format_of(config.weights).tensor_maps(b, of_b, config.is_streamed)
 
 
 def init(config: NarrowConfig) -> None:
@@ -88,9 +90,14 @@ def _k_tile_at(config: NarrowConfig, b: Matrix, tile: WorkTile, nth: Int32) -> I
 
     With two CTAs to an SM, a fetch that two rows share would be evicted between a tile's first k-tile and its
     last. So the exact loop then takes them from both ends in turn, which gains 4 to 6% for MXFP4 on an H100.
-    The fast loop runs paired instead, and the promoted one has to know the order.
+    The fast loop runs paired instead, and the promoted and the transposed one have to know the order.
     """
-    if config.ctas_per_sm == 1 or config.is_fast or config.weights.is_promoted:
+    if (
+        config.ctas_per_sm == 1
+        or config.is_fast
+        or config.weights.is_promoted
+        or config.weights.is_transposed
+    ):
         return tile.k_begin + nth
     from_both_ends = ptx.select(nth & 1 == 0, nth >> 1, tile.k_tiles - 1 - (nth >> 1))
     return ptx.select(_has_whole_fetches(config, b), nth, from_both_ends)
@@ -144,7 +151,7 @@ def _load_weights(
     stage, full = layout.stage(config, state), layout.pipeline(config).full(state)
     weight_bytes = config.weight_bytes + (0 if config.weights.gathers_scales else config.weights.scale_bytes)
     barriers.arrive_expecting(full, weight_bytes + more)
-    boxes = format_of(config.weights).boxes(tile.n, k_tile, tile.batch)
+    boxes = format_of(config.weights).boxes(tile, k_tile, sources.sizes)
     for source, at, target in zip(sources.weight_maps, boxes, (stage.weights, stage.scales), strict=False):
         if config.portable:
             tma.load_locally(source, at, target, full)

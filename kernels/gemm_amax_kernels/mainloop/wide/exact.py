@@ -1,7 +1,8 @@
 """The main loop on the 16-bit tensor cores.
 
 Each lane reads the very pairs of k that wgmma expects of it. That costs more instructions than the order
-of the narrow loop, but they are spread over many tokens, and a plain A needs no pass at all.
+of the narrow loop, but they are spread over many tokens, and a plain A needs no pass at all. Transposed
+weights come in that order anyway, and their format reads them.
 """
 
 from collections.abc import Iterator
@@ -15,11 +16,12 @@ from gemm_amax_kernels.arch import convert, memory, ptx, warp_mma, wgmma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, E2M1, F16, ceil_div
 from gemm_amax_kernels.config.wide import TILE_K, WideConfig
-from gemm_amax_kernels.formats import decoding, float16, fp8_block
+from gemm_amax_kernels.formats import decoding, float16, fp8_block, transposed
 from gemm_amax_kernels.mainloop.wide import layout
 from gemm_amax_kernels.mainloop.wide.layout import Stage
 
 _PAIRS_APART = 8  # in k, from one of a lane's pairs to the next
+_Offsets = transposed.Offsets | None
 
 
 class _Stored(NamedTuple):
@@ -29,15 +31,33 @@ class _Stored(NamedTuple):
     codes: list[Uint32]
 
 
-def multiply(config: WideConfig, acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32) -> None:
-    """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns."""
-    loop = _ahead if config.is_grouped or config.has_fractions else _in_step
-    loop(config, acc, first_state, k_tiles, k_left)
+def multiply(
+    config: WideConfig,
+    acc: cute.Tensor,
+    first_state: Int32,
+    k_tiles: Int32,
+    k_left: Int32,
+    group: Int32 | None = None,
+) -> None:
+    """A stage is decoded while the MMAs of the one before it run, so two sets of registers take turns.
+
+    The tile of a `group` has all of K.
+    """
+    loop, offsets = _ahead if config.is_grouped or config.has_fractions else _in_step, None
+    if config.weights.is_transposed:
+        first_row = Int32(0) if group is None else transposed.first_row(group, k_left)
+        offsets = transposed.Offsets(cute.arch.thread_idx()[0] >> 5, first_row)
+    loop(config, acc, first_state, k_tiles, k_left, offsets)
 
 
 @cute.jit
 def _ahead(
-    config: Constexpr[WideConfig], acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32
+    config: Constexpr[WideConfig],
+    acc: cute.Tensor,
+    first_state: Int32,
+    k_tiles: Int32,
+    k_left: Int32,
+    offsets: _Offsets,
 ) -> None:
     """For several loops in a kernel, or fractions. It decodes the last stage twice, and is a little slower.
 
@@ -45,27 +65,29 @@ def _ahead(
     """
     acc.fill(0.0)
     pipeline, last_state = layout.pipeline(config), first_state + 2 * k_tiles - 1
-    rows = _decode(config, _await(config, first_state, 0, k_left))
+    rows = _decode(config, _await(config, first_state, 0, k_left, offsets))
     for state in cutlass.range(first_state, last_state, 2, unroll=1):
         k_here = k_left - (state - first_state) * config.stage_k
         _start(config, acc, rows, state)
-        rows = _decode(config, _await(config, state + 1, 1, k_here - config.stage_k))
+        rows = _decode(config, _await(config, state + 1, 1, k_here - config.stage_k, offsets))
         _start(config, acc, rows, state + 1)
         for half in cutlass.range_constexpr(2):
             _add_outliers(config, acc, state + half, half, k_here - half * config.stage_k)
         wgmma.wait(1)
         pipeline.release(state, config.cluster)
-        rows = _decode(config, _await(config, cutlass.min(state + 2, last_state), 0, k_here - TILE_K))
+        rows = _decode(
+            config, _await(config, cutlass.min(state + 2, last_state), 0, k_here - TILE_K, offsets)
+        )
         ratios = _ratios(config, state + 1, last_state)
         wgmma.wait(0)
         pipeline.release(state + 1, config.cluster)
         _rescale(acc, ratios)
 
 
-def _read_floats(stage: Stage) -> list[Uint32]:
+def _read_floats(config: WideConfig, stage: Stage) -> list[Uint32]:
     return [
         memory.load("shared", stage.scales + memory.scale_offset(row, 0), 4)[0]
-        for row in layout.thread_rows()
+        for row in layout.thread_rows(config)
     ]
 
 
@@ -74,7 +96,7 @@ def _ratios(config: WideConfig, state: Int32, last_state: Int32) -> list[Float32
     if not config.has_fractions:
         return []
     own, following = (
-        map(fp8_block.fraction, _read_floats(layout.stage(config, each)))
+        map(fp8_block.fraction, _read_floats(config, layout.stage(config, each)))
         for each in (state, cutlass.min(state + 1, last_state))
     )
     units = (ptx.select(state < last_state, each, Float32(1)) for each in following)
@@ -88,14 +110,19 @@ def _rescale(acc: cute.Tensor, ratios: list[Float32]) -> None:
 
 @cute.jit
 def _in_step(
-    config: Constexpr[WideConfig], acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32
+    config: Constexpr[WideConfig],
+    acc: cute.Tensor,
+    first_state: Int32,
+    k_tiles: Int32,
+    k_left: Int32,
+    offsets: _Offsets,
 ) -> None:
     acc.fill(0.0)
     for k_tile in cutlass.range(k_tiles, unroll=1):
         for half in cutlass.range_constexpr(config.stages_per_k_tile):
             state = first_state + k_tile * config.stages_per_k_tile + half
             k_here = k_left - k_tile * TILE_K - half * config.stage_k
-            stored = _await(config, state, half, k_here)
+            stored = _await(config, state, half, k_here, offsets)
             _start(config, acc, _decode(config, stored), state)
             _add_outliers(config, acc, state, half, k_here, stored.codes)
             wgmma.wait(1)
@@ -110,9 +137,13 @@ def _start(config: WideConfig, acc: cute.Tensor, rows: list[list[Uint32]], state
     wgmma.multiply_registers(config.operand, acc, rows, layout.stage(config, state).tokens, at_once=at_once)
 
 
-def _await(config: WideConfig, state: Int32, half: int, k_left: Int32) -> _Stored:
+def _await(
+    config: WideConfig, state: Int32, half: int, k_left: Int32, offsets: _Offsets
+) -> _Stored | transposed.Half:
     layout.pipeline(config).wait_full(state)
     stage = layout.stage(config, state)
+    if offsets:
+        return layout.transposed(config).read_half(stage.weights, stage.scales, half, k_left, offsets)
     codes = _read_codes(config, stage, half, k_left)
     return _Stored(_read_pairs(config, stage), codes)
 
@@ -120,12 +151,14 @@ def _await(config: WideConfig, state: Int32, half: int, k_left: Int32) -> _Store
 def _read_codes(config: WideConfig, stage: Stage, half: int, k_left: Int32) -> list[Uint32]:
     """Past K the elements are zeros, but their scales are padding and may be NaN."""
     if config.has_fractions:
-        return [fp8_block.exponent(each) * 0x0101 for each in _read_floats(stage)]
+        return [fp8_block.exponent(each) * 0x0101 for each in _read_floats(config, stage)]
     size = config.weights.blocking.size
     blocks = config.stage_k // size
     inside = cutlass.max((k_left + (size - 1)) >> (size.bit_length() - 1), 0)
     mask = ~ptx.compute(Uint32, "shl.b32 $0, 0xffffffff, $1;", 8 * inside)  # PTX clamps a long shift
-    offsets = (memory.scale_offset(row, Int32(half * blocks % ATOM_BLOCKS)) for row in layout.thread_rows())
+    offsets = (
+        memory.scale_offset(row, Int32(half * blocks % ATOM_BLOCKS)) for row in layout.thread_rows(config)
+    )
     return [memory.load("shared", stage.scales + offset, blocks)[0] & mask for offset in offsets]
 
 
@@ -140,7 +173,7 @@ def _read_pairs(config: WideConfig, stage: Stage) -> list[list[Uint32]]:
             ]
             for chunk, byte in places
         ]
-        for row in layout.thread_rows()
+        for row in layout.thread_rows(config)
     ]
 
 
@@ -165,7 +198,9 @@ def _blocks(config: WideConfig, rows: list[list[Uint32]]) -> decoding.Blocks:
     return [pairs[start : start + count] for start in range(0, len(pairs), count)]
 
 
-def _decode(config: WideConfig, stored: _Stored) -> list[list[Uint32]]:
+def _decode(config: WideConfig, stored: _Stored | transposed.Half) -> list[list[Uint32]]:
+    if isinstance(stored, transposed.Half):
+        return layout.transposed(config).decode_half(stored)
     scale = float16.scale if config.operand == F16 else decoding.scale
     return decoding.as_rows(
         scale(config.weights, _blocks(config, stored.pairs), _codes(config, stored.codes))

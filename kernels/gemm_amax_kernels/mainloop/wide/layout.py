@@ -1,13 +1,16 @@
 """Where the stages are, and which weights of a stage a thread has."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
 from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.barriers import Pipeline
+from gemm_amax_kernels.config.narrow import NarrowConfig
 from gemm_amax_kernels.config.wide import TILE_WEIGHTS, WideConfig
+from gemm_amax_kernels.formats.table import format_of
+from gemm_amax_kernels.formats.transposed import Transposed
 
 
 class Stage(NamedTuple):
@@ -36,21 +39,36 @@ def stage(config: WideConfig, state: Int32) -> Stage:
     )
 
 
-def first_weight() -> Int32:
+def transposed(config: WideConfig) -> Transposed:
+    return cast(Transposed, format_of(config.weights))
+
+
+def first_weight(config: NarrowConfig | WideConfig) -> Int32:
     """A thread has this row of the tile and the next, which are neighbours in a row of C."""
+    if config.weights.is_transposed:
+        return format_of(config.weights).thread_rows(cute.arch.thread_idx()[0] >> 5)[0]
     return (cute.arch.thread_idx()[0] >> 1) & (TILE_WEIGHTS - 2)
 
 
-def is_swapped() -> Boolean:
+def own_pair(config: WideConfig) -> Int32:
+    """Which of its warpgroup's 32 pairs of rows those are."""
+    if config.weights.is_transposed:
+        return (first_weight(config) >> 1) & 31
+    return (cute.arch.thread_idx()[0] >> 2) % 32
+
+
+def is_swapped(config: NarrowConfig | WideConfig) -> Boolean:
     """Whether the second of them serves as wgmma's upper row.
 
     Even rows alone would lie in half of the banks. So quads take turns, as do quads that are 4 apart.
     """
+    if config.weights.is_transposed:
+        return Boolean(False)
     quad = cute.arch.lane_idx() >> 2
     return ((quad ^ (quad >> 2)) & 1) != 0
 
 
-def thread_rows() -> tuple[Int32, Int32]:
+def thread_rows(config: NarrowConfig | WideConfig) -> tuple[Int32, Int32]:
     """The upper and the lower row."""
-    upper = first_weight() + Int32(is_swapped())
+    upper = first_weight(config) + Int32(is_swapped(config))
     return upper, upper ^ 1

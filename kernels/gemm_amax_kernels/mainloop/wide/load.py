@@ -23,17 +23,20 @@ class Maps(NamedTuple):
     tokens: TensorMap
     weights: TensorMap
     scales: TensorMap
+    sizes: Sizes
 
 
-def describe(config: WideConfig, a: Matrix, b: Matrix, sizes: Sizes, token_bytes: Int32) -> Maps:
-    sizes = sizes.as_one_matrix() if config.is_grouped else sizes
-    weight_extents = (Int64(sizes.k) * config.weights.element.bits // 8, sizes.n, sizes.l)
-    return Maps(
-        tma.describe(a.elements, (token_bytes, sizes.m, sizes.l), a.layout.strides, config.box_tokens),
-        tma.describe(
-            b.elements, weight_extents, b.layout.strides, TILE_WEIGHTS, config.weight_line_bytes, True
-        ),
-        tma.describe_scales(b.scales, config.weights.blocking, sizes.n, sizes, config.scale_bytes),
+def describe(config: WideConfig, a: Matrix, b: Matrix, sizes: Sizes, token_bytes: Int32) -> tuple:
+    """The maps of the tokens, the weights and their scales."""
+    whole = sizes.as_one_matrix() if config.is_grouped else sizes
+    tokens = tma.describe(a.elements, (token_bytes, whole.m, whole.l), a.layout.strides, config.box_tokens)
+    if config.weights.is_transposed:
+        return tokens, *layout.transposed(config).tensor_maps(b, sizes, True, config.stage_k)
+    extents = (Int64(whole.k) * config.weights.element.bits // 8, whole.n, whole.l)
+    return (
+        tokens,
+        tma.describe(b.elements, extents, b.layout.strides, TILE_WEIGHTS, config.weight_line_bytes, True),
+        tma.describe_scales(b.scales, config.weights.blocking, whole.n, whole, config.scale_bytes),
     )
 
 
@@ -89,15 +92,17 @@ def _start_stage(
         has_weights = line & 1 == 0
         size = ptx.select(has_weights, Int32(size), Int32(config.token_bytes))
     barriers.arrive_expecting(full, size)
-    for source, at, target in zip(maps[1:], _boxes(config, tile, line), stage[1:], strict=True):
+    for source, at, target in zip(maps[1:3], _boxes(config, tile, line, maps.sizes), stage[1:], strict=True):
         tma.load_locally(source, at, target, full, has_weights)
     return stage, full
 
 
-def _boxes(config: WideConfig, tile: WorkTile, line: Int32) -> list[tuple]:
+def _boxes(config: WideConfig, tile: WorkTile, line: Int32, sizes: Sizes) -> list[tuple]:
     """Where those elements are in their map, and their scales."""
     if config.reordered:
-        return format_of(config.weights).boxes(tile.n, line >> 1, tile.batch)
+        return format_of(config.weights).boxes(tile, line >> 1, sizes)
+    if config.weights.is_transposed:
+        return layout.transposed(config).boxes(tile, line >> 1, sizes, half=line & 1)
     atom = line // (ATOM_BLOCKS * config.weights.blocking.size // config.stage_k)
     return [
         (line * config.weight_line_bytes, tile.n, tile.batch),

@@ -22,7 +22,7 @@ def multiply(
     config: Constexpr[WideConfig], acc: cute.Tensor, first_state: Int32, k_tiles: Int32, k_left: Int32
 ) -> None:
     acc.fill(0.0)
-    offsets = list(map(BlockScaled(config.weights).offsets_in_row, layout.thread_rows()))
+    offsets = list(map(BlockScaled(config.weights).offsets_in_row, layout.thread_rows(config)))
     for k_tile in cutlass.range(k_tiles, unroll=1):
         _k_tile(config, acc, first_state + 2 * k_tile, k_tile > 0, k_left - k_tile * TILE_K, offsets)
     wgmma.wait(0)

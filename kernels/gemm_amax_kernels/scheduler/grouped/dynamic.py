@@ -11,6 +11,7 @@ from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.narrow import TILE_K, TILE_WEIGHTS, NarrowConfig
 from gemm_amax_kernels.config.schedulers import GroupedWork, Groups
+from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.scheduler.grouped import notes, own_table
 from gemm_amax_kernels.scheduler.grouped import table as tables
 from gemm_amax_kernels.scheduler.grouped.notes import Config
@@ -71,7 +72,7 @@ def produce(
     k_tiles, index = Int32(0), Int32(0)
     number, count = cute.arch.block_idx()[0], tables.count(tiles.table) * work.across
     while number < count:
-        tile = _find_tile(tiles.table, number, sizes, work)
+        tile = _find_tile(config, tiles.table, number, sizes, work)
         notes.send(config, index, tile)
         load_tile(config, sources, tile, k_tiles)
         k_tiles, index = k_tiles + tile.k_tiles, index + 1
@@ -94,11 +95,13 @@ def _next_number(number: Int32, claims: Int64, work: GroupedWork) -> Int32:
     return number + work.ctas
 
 
-def _find_tile(table: tables.Table, number: Int32, sizes: Sizes, work: GroupedWork) -> WorkTile:
+def _find_tile(
+    config: NarrowConfig | WideConfig, table: tables.Table, number: Int32, sizes: Sizes, work: GroupedWork
+) -> WorkTile:
     """The tiles of some tokens follow each other, so a wave of CTAs has few experts, which stay in L2."""
     entry, across = divide(number, work.across)
     expert, first_line, end_line = tables.find(table, entry)
-    start = expert * sizes.n
+    start = Int32(0) if config.weights.is_transposed else expert * sizes.n
     weight_row = (start & -TILE_WEIGHTS) + across * TILE_WEIGHTS
     has_weights = (expert < sizes.l) & (weight_row - start < sizes.n)
     k_tiles = ptx.select(has_weights, ceil_div(sizes.k, TILE_K), Int32(0))

@@ -1,0 +1,37 @@
+"""The backward pass's dY·W: the narrow and the wide main loop, on a weight that is read the other way.
+
+They take a bfloat16 A where it lies, and are chosen with the forward kernels' costs.
+"""
+
+from collections.abc import Iterator
+
+from gemm_amax._core.problem import GemmProblem
+from gemm_amax._core.route import Candidate
+from gemm_amax._routes import grouped, narrow, wide
+from gemm_amax_kernels.config.gemm import Epilogue
+from gemm_amax_kernels.config.schedulers import Scheduler
+from gemm_amax_kernels.config.weights import TransposedWeights
+from gemm_amax_kernels.config.wide import GROUPED_TILE_TOKENS, TRANSPOSED_TILE_TOKENS, WideConfig
+
+
+def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    if not kind.b.is_transposed:
+        return
+    weights = TransposedWeights(kind.blocking, kind.b.number)
+    if not kind.groups:
+        for tile in TRANSPOSED_TILE_TOKENS:
+            yield wide.StreamK(
+                "wide", tile, WideConfig(weights, tile), None, (f"wide fp{weights.bits} {tile}",)
+            )
+        return
+    for tile in (32, 64):
+        yield grouped.Listed("grouped narrow", narrow.grouped_config(weights, tile), None)
+    gemm = WideConfig(weights, GROUPED_TILE_TOKENS, scheduler=Scheduler.GROUPED, epilogue=Epilogue.FUSED)
+    yield grouped.Listed("grouped wide", gemm, None)
+
+
+def on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    """For any GPU. One matrix is left to cuBLAS."""
+    if kind.b.is_transposed and kind.groups:
+        gemm = narrow.grouped_config(TransposedWeights(kind.blocking, kind.b.number), 32, portable=True)
+        yield grouped.Listed("grouped narrow, mma.sync", gemm, None)
