@@ -90,7 +90,8 @@ def _options(problem: GemmProblem, name: str, gemm: GroupedConfig, device: Devic
         slots.can_fuse(problem) and operands.can_reorder(problem, m)
     ):
         return []
-    tiles, width, row = likely_tiles(groups), gemm.tile_tokens, f"{name} {gemm.tile_tokens}"
+    tiles, width = likely_tiles(groups), gemm.tile_tokens
+    row = f"{name.removesuffix(', transposed')} {gemm.tile_tokens}"
     if gemm.is_fast or isinstance(gemm, WideConfig):
         width = next((each for each in gemm.widths if each >= m / tiles), width)
     # Where a row ends inside a fetch of L2's, two CTAs evict some of the rest before it is used.

@@ -5,6 +5,7 @@ from itertools import product
 import pytest
 import torch
 
+from gemm_amax._routes import wide
 from gemm_amax_kernels.config.gemm import GemmConfig
 from tests.interpreted.edits import editing, replace
 from tests.support import transposed
@@ -15,6 +16,7 @@ from tools.ptx_interpreter import Relaxed
 
 pytestmark = [pytest.mark.interpreted, pytest.mark.compiler]
 SLOW = pytest.mark.slow
+NARROW, WIDE = "grouped narrow, transposed", "grouped wide, transposed"
 
 
 def cases(quick, *axes):
@@ -25,11 +27,13 @@ def kernels(gpu):
     return [config for config in gpu.configs if isinstance(config, GemmConfig)]
 
 
-@pytest.mark.parametrize(("format", "tile"), cases([("nvfp4", 32), ("fp8_block", 32)], FORMATS, (32, 64)))
+@pytest.mark.parametrize(
+    ("format", "tile"), [*cases([("nvfp4", 32)], FORMATS[:-1], (32, 64)), (FORMATS[-1], 64)]
+)
 def test_the_narrow_loop(hopper, format, tile):
     """No expert but the first starts an atom, and the third's first k-tile lies in two."""
     hopper.sm_count = 1
-    with only_route("grouped narrow", tile):
+    with only_route(NARROW, tile):
         check_groups("cpu", [3, 0, tile + 1, 1], format, n=168, k=160)
     assert [config.weights.is_transposed for config in kernels(hopper)] == [True]
 
@@ -37,23 +41,28 @@ def test_the_narrow_loop(hopper, format, tile):
 @pytest.mark.parametrize("format", [pytest.param(each, marks=SLOW) for each in FORMATS])
 def test_the_grouped_wide_loop(hopper, format):
     hopper.sm_count = 1
-    with only_route("grouped wide"):
+    with only_route(WIDE):
         check_groups("cpu", [3, 0, 288 + 150], format, n=168, k=160)
 
 
 @SLOW
 def test_the_grouped_wide_loop_in_every_width(hopper):
-    with only_route("grouped wide"):
+    with only_route(WIDE):
         check_groups("cpu", [1, 97, 145, 193, 225, 257], "mxfp4", n=40, k=64)
 
 
 @pytest.mark.parametrize(("format", "tile"), cases([("mxfp4", 128)], FORMATS, (128, 208, 256)))
 def test_one_matrix(hopper, format, tile):
-    """One cluster takes all tiles, as the interpreter lacks stream-K's flags."""
-    hopper.sm_count = 2
-    with only_route("wide", tile):
+    with only_route("wide, transposed", tile):
         check_groups("cpu", tile + 3, format, n=168, k=160 if tile == 128 else 288)
     assert [config.tile_tokens for config in kernels(hopper)] == [tile]
+
+
+def test_one_matrix_whose_sum_three_clusters_share(hopper):
+    hopper.sm_count = 6
+    with only_route("wide, transposed", 128, (wide.Grid(1, 1, 5, 1), wide.Sharing(1, 3, 1), 3)):
+        check_groups("cpu", 5, "mxfp4", n=520, k=64)
+    assert hopper.traces[-1].count("st.release")
 
 
 @pytest.mark.parametrize(("arch", "format"), cases([("sm_120a", "mxfp8")], ("sm_100a", "sm_120a"), FORMATS))
@@ -65,10 +74,10 @@ def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, format):
 
 @pytest.mark.parametrize(
     ("format", "route"),
-    cases([("mxfp4", "grouped narrow")], ("mxfp4", "mxfp8", "nvfp4"), ("grouped narrow", "grouped wide")),
+    cases([("mxfp4", NARROW)], ("mxfp4", "mxfp8", "nvfp4"), (NARROW, WIDE)),
 )
 def test_extreme_scales_and_nan(hopper, format, route):
-    with only_route(route, 32 if route == "grouped narrow" else None):
+    with only_route(route, 32 if route == NARROW else None):
         check_extreme_scales("cpu", [2, 0, 3, 0], format)
 
 
@@ -83,13 +92,13 @@ def test_extreme_scales_and_nan(hopper, format, route):
     ids=label,
 )
 def test_global_scales_wider_gradients_and_an_odd_n(hopper, dtype, global_scales, each_term):
-    with only_route("grouped narrow", 32):
+    with only_route(NARROW, 32):
         check_groups("cpu", [2, 0, 3], "nvfp4", 37, 40, each_term, dtype, global_scales)
 
 
 def test_senseless_ends_are_clamped(hopper):
     grad = exact_operand((10, 8), torch.bfloat16, "cpu")
-    with only_route("grouped narrow", 32):
+    with only_route(NARROW, 32):
         b = transposed.weight((3, 8, 32), "nvfp4", "cpu", (3, 8, 1))
         transposed.check(grad, b, [5, 5, 10], 2.0**-8, given_ends=[5, 3, 2**31 - 1])
 
@@ -106,5 +115,5 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_planted_faults_are_caught(hopper, fault):
     hopper.edit = editing(FAULTS[fault], "ldmatrix")
-    with only_route("grouped narrow", 32), pytest.raises(AssertionError, match="Tensor-likes are not"):
+    with only_route(NARROW, 32), pytest.raises(AssertionError, match="Tensor-likes are not"):
         check_extreme_scales("cpu", [2, 0, 3, 0], "mxfp4")

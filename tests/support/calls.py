@@ -15,7 +15,7 @@ from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_
 from gemm_amax._core import plan
 from gemm_amax._core.cost import Cost, Option
 from gemm_amax._core.problem import GemmProblem
-from gemm_amax._routes import dense, dequantizing, gemv, narrow, wide
+from gemm_amax._routes import dense, dequantizing, gemv, narrow, transposed, wide
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -123,7 +123,8 @@ def on_the_wide_kernel(tile_tokens, clusters, way):
 def only_route(name, tile=None, splits=None):
     """On any GPU, only the candidates of this name take a product, and at least one product must meet them.
 
-    A name for basic products leaves all others alone, and the other way round. So does any `matmul_fp8`.
+    A name for basic products leaves all others alone, and the other way round. So it is with transposed
+    weights. `matmul_fp8` is always left alone.
     """
     is_for_basic, met = not name.startswith(("grouped", "fused")), []
 
@@ -132,10 +133,15 @@ def only_route(name, tile=None, splits=None):
         return cost if splits is None else Cost(0.0, [Option(0.0, splits)])
 
     def change(kind, usual):
-        if kind.is_basic != is_for_basic or kind.b.deepspeed:
+        if (
+            kind.is_basic != is_for_basic
+            or kind.b.is_transposed != ("transposed" in name)
+            or kind.b.deepspeed
+        ):
             return usual
         routes = (gemv.candidates, dense.candidates, narrow.candidates, narrow.on_mma_sync, wide.candidates)
-        others = (each for route in (*routes, dequantizing.candidates) for each in route(kind))
+        routes = [transposed.on_mma_sync] if kind.b.is_transposed else (*routes, dequantizing.candidates)
+        others = (each for route in routes for each in route(kind))
         own = [each for each in usual if each.name == name] or [each for each in others if each.name == name]
         return [_Steered(each, steer) for each in own if tile is None or each.tile == tile]
 
