@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from api_base import gate
-from gemm_amax._api import gradients, ops
+from gemm_amax._api import batching, gradients, ops
 from gemm_amax._tensor.tensor import BlockScaledTensor
 
 
@@ -35,11 +35,12 @@ def attach(
 
 
 def input_gradient(grad: Tensor, weight: BlockScaledTensor, ends: Tensor | None) -> Tensor:
-    """grad @ weight, in grad's dtype."""
-    if ends is None:
+    """grad @ weight, in grad's dtype. The op takes no batch of weights, and has no derivative of its own."""
+    if ends is None and (weight.ndim > 2 or gradients.sources(grad=grad)):
         return grad @ weight.dequantize(grad.dtype)
     parts = (weight._elements, ends, weight._blocked_scales, weight.global_scale, weight.format)
-    return gradients.last(ops.grouped_gradient(grad, *parts)[:, : weight._k], grad)
+    rows = ops.input_gradient(grad.unsqueeze(0).flatten(0, -2), *parts)
+    return gradients.last(rows[:, : weight._k].reshape(*grad.shape[:-1], weight._k), grad)
 
 
 def _bias_gradient(grad: Tensor, ends: Tensor | None) -> Tensor:
@@ -48,7 +49,7 @@ def _bias_gradient(grad: Tensor, ends: Tensor | None) -> Tensor:
         return grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
     if not (grad.numel() and ends.numel()):
         return grad.new_zeros(ends.shape[0], grad.shape[1])
-    bounds = torch.cat([ends.new_zeros(1), ends]).clamp(0, grad.shape[0]).cummax(0).values
+    bounds = batching.sensible_ends(torch.cat([ends.new_zeros(1), ends]), grad.shape[0])
     return torch.segment_reduce(grad.float(), "sum", offsets=bounds, unsafe=True)
 
 

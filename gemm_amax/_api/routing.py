@@ -14,9 +14,8 @@ from api_base.tensors import aligned, describe
 from gemm_amax import _routes
 from gemm_amax._api.arguments import WIDE_DTYPES
 from gemm_amax._core import formats
-from gemm_amax._core.activating import TYPES, ActivateProblem
 from gemm_amax._core.plan import Plan, remember
-from gemm_amax._core.problem import CombineProblem, ScatterProblem
+from gemm_amax._core.problem import ACTIVATED_TYPES, ActivateProblem, CombineProblem, ScatterProblem
 from gemm_amax_kernels.config.arguments import Activation
 
 _WHO = "BlockScaledExperts"
@@ -92,9 +91,9 @@ def _plan_activate(signature: Signature, dtype: torch.dtype, activation: Activat
         checks.shape("grad", grad, (positions.numel, columns))
     value, result, weight = map(formats.number_of, (values.dtype, dtype, weights.dtype))
     expected = "float32, or bfloat16 like the results"
-    checks.require((value, result) in TYPES, "values", expected, f"{values.dtype} and {dtype}")
+    checks.require((value, result) in ACTIVATED_TYPES, "values", expected, f"{values.dtype} and {dtype}")
     sizes = (positions.numel, values.shape[1] * values.dtype.itemsize)
-    problem: Any = ActivateProblem(sizes, None, value, result, bool(grads), weight, activation)
+    problem = ActivateProblem(sizes, None, value, result, bool(grads), weight, activation)
     return _routes.plan(problem, _routes.supported_device(values.device, _WHO))
 
 

@@ -14,8 +14,8 @@ from gemm_amax._api.experts.layer import Matrix, Settings
 from gemm_amax._api.gemm import gemm, grouped_gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._api.wrappers import gemm_amax_wrapper
-from gemm_amax._core.activating import ActivateProblem
 from gemm_amax._core.problem import (
+    ActivateProblem,
     CombineProblem,
     DequantizeProblem,
     GemmProblem,

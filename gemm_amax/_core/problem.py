@@ -8,7 +8,17 @@ import enum
 from typing import Any, NamedTuple
 
 from gemm_amax_kernels.config.arguments import Activation, Layout, Sizes, Strides
-from gemm_amax_kernels.config.formats import E5M2, Blocking, Format, Number, Rounding, WeightByte
+from gemm_amax_kernels.config.formats import (
+    BF16,
+    E5M2,
+    F32,
+    WIDE,
+    Blocking,
+    Format,
+    Number,
+    Rounding,
+    WeightByte,
+)
 
 ANY: Any = None  # the sizes and the strides of a problem that stands for its kind
 
@@ -229,4 +239,22 @@ class CombineProblem(NamedTuple):
     has_a_bound: bool = False  # on the tokens. Each call then gives their count.
 
 
-AnyProblem = GemmProblem | QuantizeProblem | DequantizeProblem | ScatterProblem | CombineProblem
+class ActivateProblem(NamedTuple):
+    """An activation on sorted rows. It runs on (values, positions, weights, results), all contiguous.
+
+    Backward, the results' gradient is in their place, and those of the values and the weights follow.
+    """
+
+    sizes: tuple[int, int]  # choices, and the bytes of a row of the values
+    strides: None
+    values: Number
+    results: Number
+    is_backward: bool
+    weight: Number = F32
+    activation: Activation = Activation()
+
+
+ACTIVATED_TYPES = ((BF16, BF16), *((F32, results) for results in WIDE))  # of its values and its results
+AnyProblem = (
+    GemmProblem | QuantizeProblem | DequantizeProblem | ScatterProblem | CombineProblem | ActivateProblem
+)

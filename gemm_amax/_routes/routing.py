@@ -4,15 +4,20 @@ In training there is one between them too.
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 from api_base import launches
 from api_base.device import Device
 from api_base.launches import Launches
 from api_base.tensors import ALIGNMENT
-from gemm_amax._core.activating import TYPES, ActivateProblem
 from gemm_amax._core.plan import Plan
-from gemm_amax._core.problem import ANY, CombineProblem, ScatterProblem
+from gemm_amax._core.problem import (
+    ACTIVATED_TYPES,
+    ANY,
+    ActivateProblem,
+    AnyProblem,
+    CombineProblem,
+    ScatterProblem,
+)
 from gemm_amax._core.route import Untimed
 from gemm_amax_kernels.config.formats import F32, WIDE, ceil_div
 from gemm_amax_kernels.routing.config import (
@@ -81,9 +86,9 @@ def activations(kind: ActivateProblem) -> list[Untimed]:
     return [Untimed("activate", plan, [config], fits=fits)]
 
 
-def kinds() -> Iterator[Any]:
+def kinds() -> Iterator[AnyProblem]:
     """One for each that has kernels of its own."""
     yield ScatterProblem(ANY, None, 4)
     yield from (CombineProblem(ANY, None, rows, F32, F32) for rows in WIDE)
     for is_backward in (False, True):
-        yield from (ActivateProblem(ANY, None, *types, is_backward) for types in TYPES)
+        yield from (ActivateProblem(ANY, None, *types, is_backward) for types in ACTIVATED_TYPES)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from api_base.device import CPU
-from gemm_amax._core.activating import ActivateProblem
 from gemm_amax._core.formats import PARTNERS
 from gemm_amax._core.problem import (
     ANY,
+    ActivateProblem,
     Amax,
     AnyProblem,
     Choices,

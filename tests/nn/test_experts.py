@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from gemm_amax import Gated, interleave, quantize, stack
-from gemm_amax._api import batching, quantizers
+from gemm_amax._api import quantizers
 from gemm_amax.nn import BlockScaledExperts, load_quantized
 from tests.nn.test_linear import pickled
 from tests.support import quantized
@@ -229,13 +229,12 @@ def test_quantizing_in_the_first_product_changes_no_bit(format, activations, dev
         )
 
 
-def test_the_gradient_dequantizes_a_few_experts_at_a_time(device, monkeypatch):
-    sizes, dequantize = [], quantizers.dequantize
-    monkeypatch.setattr(batching, "BATCH_BYTES", 4 * 4 * 2 * INNER * 96)
-    monkeypatch.setattr(quantizers, "dequantize", lambda *a: sizes.append(len(a[0][0][0])) or dequantize(*a))
+def test_the_gradient_dequantizes_one_expert_at_a_time_and_on_a_gpu_none(device, monkeypatch):
+    ranks, dequantize = set(), quantizers.dequantize
+    monkeypatch.setattr(quantizers, "dequantize", lambda *a: ranks.add(a[0][0][0].dim()) or dequantize(*a))
     layer = make("mxfp4", device, bias=False, experts=64)
     gradients(layer, layer, *routed(device, 50, experts=64))
-    assert 0 < max(sizes) <= 6
+    assert ranks == ({2} if device == "cpu" else set())
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

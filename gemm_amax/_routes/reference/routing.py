@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemm_amax._core.activating import ActivateProblem
 from gemm_amax._core.plan import InPyTorch
-from gemm_amax._core.problem import CombineProblem, ScatterProblem
+from gemm_amax._core.problem import ActivateProblem, CombineProblem, ScatterProblem
 from gemm_amax._core.route import REFERENCE, Untimed
 from gemm_amax._routes.reference import activation as functions
 from gemm_amax_kernels.config.arguments import Activation
