@@ -153,3 +153,13 @@ def become(module: torch.nn.Module, other: torch.nn.Module) -> None:
     own = {name for name in vars(torch.nn.Module()) if "hook" in name} | {"training"}
     module.__class__ = type(other)
     vars(module).update({name: value for name, value in vars(other).items() if name not in own})
+
+
+def has_state_dict_hook(module: torch.nn.Module, hook: Any) -> bool:
+    """It may be asked of a module whose constructor has not yet run."""
+    return hook in vars(module).get("_state_dict_hooks", {}).values()
+
+
+def replace_state_dicts(module: torch.nn.Module, hook: Any) -> None:
+    """By what `hook` returns, which the public kind of hook may not do."""
+    module._register_state_dict_hook(hook)

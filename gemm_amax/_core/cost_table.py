@@ -2,8 +2,8 @@
 
 A row is a kernel with one tile, a pass, whose k-tile is a megabyte, or a memset of amax, which keeps the next
 kernel from starting early. The rows are fitted to an H200, on half of the models of `benchmarks/shapes.py`.
-The last constant of a refetching row is set by hand, for the H100's slower memory. The rows for mma.sync are
-estimates, and tcgen05's is a guess that only orders the splits of K.
+The rows for fp8_block are set by hand, and so is the last constant of a refetching row, for the H100's slower
+memory. The rows for mma.sync are estimates, and tcgen05's is a guess that only orders the splits of K.
 """
 
 # start, fixed, fixed_per_token, k_tile, k_tile_per_token, split, partial, memory

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from api_base import torch_compat
 from gemm_amax.nn._state import with_removable_weights
 from gemm_amax.nn._weight import BlockScaledWeight, sharding
 
@@ -41,7 +42,7 @@ def guard(module: Any, *children: nn.Module | None) -> None:
     """Does nothing unless `module` is one of peft's tuners, or holds one."""
     is_tuner = hasattr(type(module), "_check_merge_allowed")
     if (is_tuner or any(map(_is_guarded, children))) and not _is_guarded(module):
-        module._register_state_dict_hook(with_removable_weights)
+        torch_compat.replace_state_dicts(module, with_removable_weights)
     if is_tuner:
         vars(module)["inject_adapter"] = functools.partial(_inject_adapter, module)
         vars(module)["_inject_parameters"] = functools.partial(_inject_parameters, module)
@@ -49,7 +50,7 @@ def guard(module: Any, *children: nn.Module | None) -> None:
 
 
 def _is_guarded(module: nn.Module | None) -> bool:
-    return module is not None and with_removable_weights in vars(module).get("_state_dict_hooks", {}).values()
+    return module is not None and torch_compat.has_state_dict_hook(module, with_removable_weights)
 
 
 def wrappers(model: nn.Module) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from api_base import torch_compat
 from gemm_amax._checkpoint import stored
 
 _TRANSFORMERS = ("transformers.modeling_utils", "PreTrainedModel")
@@ -108,7 +109,7 @@ def _instances(classes: set[type]) -> list[Any]:
 
 
 def _guard(model: nn.Module) -> None:
-    if _add_guards not in model._state_dict_hooks.values():
+    if not torch_compat.has_state_dict_hook(model, _add_guards):
         model.register_state_dict_post_hook(_add_guards)
 
 

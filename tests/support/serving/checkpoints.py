@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from pathlib import Path
 
 import torch
 
@@ -61,6 +62,17 @@ def _dense(model, folder):
     model.save_pretrained(folder)
 
 
+def _by_the_command(model, folder):
+    """Calibrated, in mixed formats."""
+    from gemm_amax.__main__ import main
+
+    with tempfile.TemporaryDirectory() as dense:
+        _dense(model, dense)
+        tokens = torch.randint(model.config.vocab_size, (2400,), generator=torch.Generator().manual_seed(0))
+        (text := Path(dense, "text.txt")).write_text(" ".join(map(str, tokens.tolist())))
+        main(["quantize", dense, str(folder), "--calibration", str(text), "--bits", "6"])
+
+
 # The architecture, what differs in its config, the writer, and the writer's arguments.
 CHECKPOINTS = {
     "dense llama": ("llama", _BIASES | {"tie_word_embeddings": True}, _dense),
@@ -111,6 +123,7 @@ CHECKPOINTS = {
         _saved,
         {"lm_head": "mxfp8", ".*self_attn": "mxfp4", "experts": "nvfp4"},
     ),
+    "the command's": ("qwen3_moe", {"max_position_embeddings": 128}, _by_the_command),
     "own gpt-oss": ("gpt_oss", _GPT_OSS, _saved, "nvfp4"),
     "own e5m2": ("llama", _BIASES, _saved, "mxfp8_e5m2"),
     "own experts": ("mixtral", {}, _saved_again, "NVFP4A16"),
