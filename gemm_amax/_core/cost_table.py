@@ -93,6 +93,7 @@ TABLE: dict[str, tuple[float, ...]] = {
     "grouped narrow, mma.sync 16, refetching": (3, 0.4, 0.008, 0.4028, 0, 0, 0, 0),
     "grouped narrow, mma.sync 32": (3, 0.4, 0.008, 0.41, 0, 0, 0, 0),
     "grouped narrow, mma.sync 32, refetching": (3, 0.4, 0.008, 0.4346, 0, 0, 0, 0),
+    "grouped stacked 128": (3, 1, 0.02, 1.4, 0, 0, 0, 0),
     "grouped narrow fast 64": (4.332, 0.1614, 0.01379, 0.2996, 0, 0, 0, 0),
     "grouped narrow fast 64, refetching": (2.371, 0.1464, 0.01661, 0.3082, 0, 0, 0, 1.41),
     "grouped narrow fast paired 64": (3.66, 0.3529, 0.0234, 0.3081, 0, 0, 0, 0),

@@ -38,9 +38,9 @@ def tiles_across(n: int, columns: int = TILE_WEIGHTS) -> int:
     return ceil_div(n + ATOM_ROWS - math.gcd(n, ATOM_ROWS), columns)
 
 
-def _across(problem: GemmProblem) -> int:
-    n = problem.sizes.n
-    return ceil_div(n, TILE_WEIGHTS) if problem.b.is_transposed else tiles_across(n)
+def _across(problem: GemmProblem, gemm: GroupedConfig) -> int:
+    n, columns = problem.sizes.n, gemm.weight_tiles * TILE_WEIGHTS
+    return ceil_div(n, columns) if problem.b.is_transposed else tiles_across(n, columns)
 
 
 def likely_experts(groups: Groups) -> float:
@@ -79,13 +79,17 @@ def _groups(problem: GemmProblem, gemm: GroupedConfig) -> Groups:
 
 
 def _waves(problem: GemmProblem, gemm: GroupedConfig, tiles: float, device: Device) -> float:
-    return tiles * _across(problem) / (device.sm_count * gemm.ctas_per_sm)
+    return tiles * _across(problem, gemm) / (device.sm_count * gemm.ctas_per_sm)
 
 
 def _options(problem: GemmProblem, name: str, gemm: GroupedConfig, device: Device) -> list[cost.Option]:
     """The one schedule, or none for sizes that the kernel cannot take."""
     (m, n, k, experts), groups = problem.sizes, _groups(problem, gemm)
-    counts = ((experts + 1) * (k if problem.b.is_transposed else n), m, groups.most_tiles * _across(problem))
+    counts = (
+        (experts + 1) * (k if problem.b.is_transposed else n),
+        m,
+        groups.most_tiles * _across(problem, gemm),
+    )
     if max(counts) > slots.LARGEST_COUNT or not (
         slots.can_fuse(problem) and operands.can_reorder(problem, m)
     ):
@@ -112,7 +116,7 @@ def _product(
     device: Device,
     claims: int = NULL,
 ) -> Launch:
-    groups, across = _groups(problem, gemm), _across(problem)
+    groups, across = _groups(problem, gemm), _across(problem, gemm)
     ctas = min(groups.most_tiles * across, device.sm_count * gemm.ctas_per_sm)
     follows = int(bool(problem.groups and problem.groups.follows_a_product))
     work = GroupedWork(

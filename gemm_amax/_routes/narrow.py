@@ -21,6 +21,7 @@ from gemm_amax_kernels.config.narrow import (
     IN_PLACE_TILE_TOKENS,
     MAX_SPLITS,
     PORTABLE_TILE_TOKENS,
+    STACKED_TILE_TOKENS,
     TILE_TOKENS,
     TILE_WEIGHTS,
     NarrowConfig,
@@ -104,6 +105,14 @@ def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     for tile in () if kind.a.rounded_to else tiles:
         gemm = grouped_config(weights, tile, operand, portable=True)
         yield grouped.Listed("grouped narrow, mma.sync", gemm, operands.narrow_pass(kind))
+
+
+def stacked(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    """For large groups on SM100. SM120's tensor cores are no quicker than shared memory is without it."""
+    weights = operands.weights(kind) if kind.groups and not kind.a.rounded_to else None
+    if weights and not weights.is_promoted and operands.exact_type(kind) == BF16:
+        gemm = grouped_config(weights, STACKED_TILE_TOKENS, portable=True, stacked=True)
+        yield grouped.Listed("grouped stacked", gemm, operands.narrow_pass(kind))
 
 
 @functools.cache

@@ -125,8 +125,9 @@ _SM100 = _gpu(
     True,
     _beside_tcgen05(gemv.on_blackwell),
     invariant.on_mma_sync,
-    transposed.on_mma_sync,
+    transposed.on_sm100,
     tcgen05.candidates,
+    narrow.stacked,
     *map(_beside_tcgen05, (narrow.on_mma_sync, dequantizing.candidates)),
 )
 # RTX 50, RTX PRO 6000 and DGX Spark have neither wgmma nor tensor memory.

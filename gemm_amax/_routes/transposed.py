@@ -10,6 +10,7 @@ from gemm_amax._core.route import Candidate
 from gemm_amax._routes import grouped, narrow, wide
 from gemm_amax_kernels.config.formats import FP8_BLOCK
 from gemm_amax_kernels.config.gemm import Epilogue
+from gemm_amax_kernels.config.narrow import STACKED_TILE_TOKENS
 from gemm_amax_kernels.config.schedulers import Scheduler
 from gemm_amax_kernels.config.weights import TransposedWeights
 from gemm_amax_kernels.config.wide import GROUPED_TILE_TOKENS, TRANSPOSED_TILE_TOKENS, WideConfig
@@ -36,3 +37,11 @@ def on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     if kind.b.is_transposed and kind.groups:
         gemm = narrow.grouped_config(TransposedWeights(kind.blocking, kind.b.number), 32, portable=True)
         yield grouped.Listed("grouped narrow, mma.sync, transposed", gemm, None)
+
+
+def on_sm100(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
+    yield from on_mma_sync(kind)
+    if kind.b.is_transposed and kind.groups:
+        weights = TransposedWeights(kind.blocking, kind.b.number)
+        gemm = narrow.grouped_config(weights, STACKED_TILE_TOKENS, portable=True, stacked=True)
+        yield grouped.Listed("grouped stacked, transposed", gemm, None)

@@ -20,6 +20,7 @@ KERNELS = [
     ("grouped narrow, transposed", 64),
     ("grouped wide, transposed", 288),
     ("grouped narrow, mma.sync, transposed", 32),
+    ("grouped stacked, transposed", 128),
 ]
 
 

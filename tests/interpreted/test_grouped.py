@@ -326,6 +326,33 @@ def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, pair, tile, dtyp
     check_terms(blackwell, [3, 0, tile + 1, 1], pair, tile, dtype, "grouped narrow, mma.sync")
 
 
+@pytest.mark.parametrize(
+    ("pair", "dtype", "n"),
+    [
+        ((BF16, "nvfp4"), BF16, 200),
+        pytest.param((BF16, "mxfp4"), F32, 392, marks=SLOW),
+        pytest.param(("mxfp8", "mxfp8_e5m2"), F16, 72, marks=SLOW),
+        pytest.param((BF16, "mxfp8"), BF16, 256, marks=SLOW),
+    ],
+    ids=label,
+)
+def test_two_tiles_of_weights_to_a_stage(blackwell, pair, dtype, n):
+    blackwell.relaxed = Relaxed.NOTHING
+    check_terms(blackwell, [3, 0, 128 + 33], pair, 128, dtype, "grouped stacked", n=n)
+
+
+@SLOW
+def test_two_tiles_of_weights_under_a_gate_as_the_pipeline_wraps(blackwell):
+    blackwell.sm_count = 1
+    a, b, ends = operands([97, 65], "cpu", (BF16, "mxfp4"), n=320, k=672, unused=1)
+    with only_route("grouped stacked"):
+        wide, amax = run(a, b, ends, activation=GPT_OSS)
+        assert_same_bits(
+            run(a, b, ends, activation=GPT_OSS, out_format="mxfp8"), (quantize(wide, "mxfp8"), amax)
+        )
+    check_within(1e-6, (wide, amax), activated(reference(a, b, ends), GPT_OSS))
+
+
 def test_a_layer_on_blackwell(blackwell):
     check_a_layer(blackwell, "mxfp4", None)
 

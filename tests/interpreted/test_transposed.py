@@ -68,8 +68,15 @@ def test_one_matrix_whose_sum_three_clusters_share(hopper):
 @pytest.mark.parametrize(("arch", "format"), cases([("sm_120a", "mxfp8")], ("sm_100a", "sm_120a"), FORMATS))
 def test_on_blackwell_it_needs_no_rule_relaxed(blackwell, arch, format):
     blackwell.arch, blackwell.relaxed, blackwell.sm_count = arch, Relaxed.NOTHING, 1
-    check_groups("cpu", [3, 0, 66], format, n=168, k=160)
-    assert len(kernels(blackwell)) == 1
+    with only_route("grouped narrow, mma.sync, transposed"):
+        check_groups("cpu", [3, 0, 66], format, n=168, k=160)
+
+
+@pytest.mark.parametrize("format", [pytest.param(each, marks=SLOW) for each in FORMATS])
+def test_two_tiles_of_weights_to_a_stage(blackwell, format):
+    blackwell.relaxed, blackwell.sm_count = Relaxed.NOTHING, 1
+    with only_route("grouped stacked, transposed"):
+        check_groups("cpu", [3, 0, 128 + 33], format, n=168, k=288)
 
 
 @pytest.mark.parametrize(

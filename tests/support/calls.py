@@ -140,7 +140,11 @@ def only_route(name, tile=None, splits=None):
         ):
             return usual
         routes = (gemv.candidates, dense.candidates, narrow.candidates, narrow.on_mma_sync, wide.candidates)
-        routes = [transposed.on_mma_sync] if kind.b.is_transposed else (*routes, dequantizing.candidates)
+        routes = (
+            [transposed.on_sm100]
+            if kind.b.is_transposed
+            else (*routes, narrow.stacked, dequantizing.candidates)
+        )
         others = (each for route in routes for each in route(kind))
         own = [each for each in usual if each.name == name] or [each for each in others if each.name == name]
         return [_Steered(each, steer) for each in own if tile is None or each.tile == tile]
@@ -167,6 +171,7 @@ def hoppers_grouped_kernels():
         ("narrow in place", (8, 8), [(torch.bfloat16, "mxfp4"), (torch.bfloat16, "mxfp8")]),
         ("narrow in place paired", (8,), [(torch.bfloat16, "nvfp4")]),
         ("narrow, mma.sync", (16, 8, 32), mixed),
+        ("stacked", (128,) * 3, [mixed[0], (torch.bfloat16, "mxfp8"), mixed[2]]),
         ("wide", (288,) * 3, [(torch.bfloat16, "mxfp8"), ("nvfp4", "nvfp4"), (torch.float16, "mxfp4")]),
         ("narrow fast", (64, 64), fast),
         ("wide fast", (288, 288), fast),

@@ -22,6 +22,8 @@ SMALL_SHARED_BYTES = 99 * 1024  # all that SM120 gives a CTA, and under half of 
 _SM_SHARED_BYTES = 228 * 1024  # on Hopper
 OWN_TABLE_BYTES = 1024 * ENTRY_BYTES
 FAST_TILE_TOKENS = 64
+STACKED_TILE_TOKENS = 128
+STACKED_REGISTERS = (40, 232)  # of a producer's thread and of a consumer's
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class NarrowConfig(GemmConfig):
     A `portable` kernel runs on every architecture: it has no wgmma, and fits SM120's shared memory. One that
     is `in_place` reads the caller's bfloat16 A. In a grouped kernel, a second CTA on the SM does what a
     second consumer group would, and also hides the first one's epilogue. `paired` is quicker if the tiles
-    are few, or if their rows end inside a fetch of L2's.
+    are few, or if their rows end inside a fetch of L2's. A portable one that is `stacked` has two tiles of
+    weights in each stage, and needs more shared memory than SM120's.
     """
 
     weights: Weights
@@ -43,6 +46,7 @@ class NarrowConfig(GemmConfig):
     portable: bool = False
     in_place: bool = False
     paired: bool = False
+    stacked: bool = False
     scheduler: Scheduler = field(default=Scheduler.SPLIT_K, kw_only=True)
 
     mainloop: ClassVar[str] = "narrow"
@@ -52,6 +56,7 @@ class NarrowConfig(GemmConfig):
     @property
     def options(self) -> str:
         variant = "_portable" * self.portable + "_in_place" * self.in_place + "_paired" * self.paired
+        variant += "_stacked" * self.stacked
         return f"{self.weights.name}_{self.operand.name}_{self.tile_tokens}{variant}"
 
     @property
@@ -66,6 +71,10 @@ class NarrowConfig(GemmConfig):
     @property
     def uses_wgmma(self) -> bool:
         return not self.portable and self.tile_tokens > 8
+
+    @property
+    def weight_tiles(self) -> int:
+        return 1 + self.stacked
 
     @property
     def has_own_table(self) -> bool:
@@ -104,7 +113,8 @@ class NarrowConfig(GemmConfig):
 
     @property
     def threads(self) -> int:
-        return 32 * (self.consumer_warps + 1 + self.helper_warps)
+        """Stacked consumers take registers from the producer, for which that needs a whole warpgroup."""
+        return 32 * (self.consumer_warps + (4 if self.stacked else 1 + self.helper_warps))
 
     @property
     def note_readers(self) -> int:
@@ -129,7 +139,7 @@ class NarrowConfig(GemmConfig):
         """Of sums, which pass through shared memory at a time: what the registers have room for."""
         if self.is_fast:
             return 16 * self.consumer_groups
-        return 16 if self.tile_tokens in (32, 48) else self.tile_tokens
+        return {32: 16, 48: 16, STACKED_TILE_TOKENS: 32}.get(self.tile_tokens, self.tile_tokens)
 
     @property
     def token_bytes(self) -> int:
@@ -154,11 +164,11 @@ class NarrowConfig(GemmConfig):
 
         A grouped kernel is slower with more than four a consumer group: they only queue up at the memory.
         """
-        whole = SMALL_SHARED_BYTES if self.portable else SHARED_BYTES // self.ctas_per_sm
+        is_small = self.portable and not self.stacked
+        whole = SMALL_SHARED_BYTES if is_small else SHARED_BYTES // self.ctas_per_sm
         room = whole - BARRIER_BYTES - self.sums_bytes - self.table_bytes
-        each = (
-            room // (self.token_bytes + self.weight_bytes + self.weights.scale_bytes) // self.consumer_groups
-        )
+        stage = self.token_bytes + self.weight_tiles * (self.weight_bytes + self.weights.scale_bytes)
+        each = room // stage // self.consumer_groups
         return self.consumer_groups * (min(each, 4) if self.is_grouped else each)
 
     @property
@@ -173,11 +183,11 @@ class NarrowConfig(GemmConfig):
 
     @property
     def scale_offset(self) -> int:
-        return self.weight_offset + self.stages * self.weight_bytes
+        return self.weight_offset + self.stages * self.weight_tiles * self.weight_bytes
 
     @property
     def barrier_offset(self) -> int:
-        return self.scale_offset + self.stages * self.weights.scale_bytes
+        return self.scale_offset + self.stages * self.weight_tiles * self.weights.scale_bytes
 
     @property
     def sums_offset(self) -> int:

@@ -42,6 +42,7 @@ class WideConfig(GemmConfig):
 
     mainloop: ClassVar[str] = "wide"
     ctas_per_sm: ClassVar[int] = 1
+    weight_tiles: ClassVar[int] = 1
     sums_offset: ClassVar[int] = 0  # A fused epilogue's lines of sums lie in C's staging.
     block_lines: ClassVar[int] = 128  # of an MXFP8 C at a time, one for each thread of a warpgroup
 

@@ -17,13 +17,13 @@ from cutlass import Constexpr, Float32, GridConstant, Int32
 from gemm_amax_kernels.arch import barriers, tma
 from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Finish, Matrix, Sizes
-from gemm_amax_kernels.config.narrow import CONSUMER_GROUP_WARPS, TILE_K, NarrowConfig
+from gemm_amax_kernels.config.narrow import CONSUMER_GROUP_WARPS, STACKED_REGISTERS, TILE_K, NarrowConfig
 from gemm_amax_kernels.config.schedulers import GroupedWork, Scheduler, SplitKWork
 from gemm_amax_kernels.epilogue import amax, transposed
 from gemm_amax_kernels.epilogue import narrow as split_sums
 from gemm_amax_kernels.formats import folding
 from gemm_amax_kernels.gemm import roles
-from gemm_amax_kernels.mainloop.narrow import consumer_groups, exact, fast, load, promoted
+from gemm_amax_kernels.mainloop.narrow import consumer_groups, exact, fast, load, promoted, stacked
 from gemm_amax_kernels.mainloop.narrow.load import Sources
 from gemm_amax_kernels.scheduler import split_k
 from gemm_amax_kernels.scheduler.grouped import dynamic, notes
@@ -95,7 +95,10 @@ def produce(
     sizes: Sizes,
     work: Work,
 ) -> None:
-    if warp == config.consumer_warps or cutlass.const_expr(config.is_grouped and not config.helper_warps):
+    if cutlass.const_expr(config.stacked):
+        cute.arch.setmaxregister_decrease(STACKED_REGISTERS[0])
+    is_alone = cutlass.const_expr(config.is_grouped and config.threads == 32 * (config.consumer_warps + 1))
+    if warp == config.consumer_warps or cutlass.const_expr(is_alone):
         with cute.arch.elect_one():
             SCHEDULERS[config.scheduler].produce(config, tiles, load.load_tile, sources, sizes, work)
     else:
@@ -150,6 +153,9 @@ def compute_groups(
         dynamic.wait_and_let_start()
     if config.is_fast:
         fast.compute_tiles(config, finish, sizes, work, warp)
+    elif config.stacked:
+        cute.arch.setmaxregister_increase(STACKED_REGISTERS[1])
+        stacked.compute_tiles(config, finish, sizes, work, warp)
     else:
         compute_tiles(config, sources.a, finish, sizes, work, warp)
 

@@ -148,15 +148,17 @@ def _load_weights(
     policy: Int64 | None = None,
 ) -> None:
     """The stage is full when they have come, and `more` bytes. A portable copy takes no `policy` for L2."""
-    stage, full = layout.stage(config, state), layout.pipeline(config).full(state)
+    format, full = format_of(config.weights), layout.pipeline(config).full(state)
     weight_bytes = config.weight_bytes + (0 if config.weights.gathers_scales else config.weights.scale_bytes)
-    barriers.arrive_expecting(full, weight_bytes + more)
-    boxes = format_of(config.weights).boxes(tile, k_tile, sources.sizes)
-    for source, at, target in zip(sources.weight_maps, boxes, (stage.weights, stage.scales), strict=False):
-        if config.portable:
-            tma.load_locally(source, at, target, full)
-        else:
-            tma.load(source, at, target, full, policy=policy)
+    targets = [layout.stage(config, state, nth)[1:] for nth in range(config.weight_tiles)]
+    barriers.arrive_expecting(full, config.weight_tiles * weight_bytes + more)
+    for nth, places in enumerate(targets):
+        boxes = format.boxes(layout.nth_tile(tile, nth), k_tile, sources.sizes)
+        for source, at, target in zip(sources.weight_maps, boxes, places, strict=False):
+            if config.portable:
+                tma.load_locally(source, at, target, full)
+            else:
+                tma.load(source, at, target, full, policy=policy)
 
 
 def help(

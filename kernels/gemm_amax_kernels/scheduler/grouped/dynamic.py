@@ -102,7 +102,7 @@ def _find_tile(
     entry, across = divide(number, work.across)
     expert, first_line, end_line = tables.find(table, entry)
     start = Int32(0) if config.weights.is_transposed else expert * sizes.n
-    weight_row = (start & -TILE_WEIGHTS) + across * TILE_WEIGHTS
+    weight_row = (start & -TILE_WEIGHTS) + across * (config.weight_tiles * TILE_WEIGHTS)
     has_weights = (expert < sizes.l) & (weight_row - start < sizes.n)
     k_tiles = ptx.select(has_weights, ceil_div(sizes.k, TILE_K), Int32(0))
     return WorkTile.in_group(expert, first_line, end_line, weight_row, weight_row - start, k_tiles)
