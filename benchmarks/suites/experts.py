@@ -92,6 +92,22 @@ def _grouped_gemm(model: Model, fast: bool, device: torch.device) -> list[Produc
     return [partial(product, weight.tensor()) for weight in mixtures.weights(model, MXFP4, device)]
 
 
+def _as_on_sm100(model: Model, device: torch.device) -> list[Product]:
+    """Its kernels for plain rows have only `mma.sync`, so Hopper can run them."""
+    from gemm_amax import _routes
+    from gemm_amax._core.problem import GemmProblem
+
+    arch = _routes.supported_device(device, "the benchmark").arch
+
+    def change(kind: GemmProblem, usual: _routes.Offer) -> _routes.Offer:
+        return _routes.candidates("sm_100a", kind) if arch == "sm_90a" else usual
+
+    def steered(product: Product, ends: Tensor) -> products.Layer:
+        return _routes.replaced(arch, GemmProblem, change)(product(ends))
+
+    return [partial(steered, product) for product in _grouped_gemm(model, False, device)]
+
+
 def _grouped_mm(model: Model, device: torch.device) -> list[Product]:
     def product(matrices: Tensor, ends: Tensor) -> products.Layer:
         return lambda x: mixtures.grouped_mm(x, matrices, ends)
@@ -132,6 +148,9 @@ def _products(
         theirs = partial(trial, partial(_humming, model, fast, device), humming_layers.tolerance(fast))
         yield Contender(recipe.name, ours, (BFLOAT16, peer))
         yield Contender(peer, theirs, source=humming_layers.SOURCE)
+    if tokens in MANY:
+        as_on_sm100 = partial(trial, partial(_as_on_sm100, model, device), oracle.TOLERANCE)
+        yield Contender("MXFP4, on SM100's kernels", as_on_sm100, (BFLOAT16,))
     yield Contender(
         BFLOAT16, partial(trial, partial(_grouped_mm, model, device), oracle.TOLERANCE), source=TORCH
     )
