@@ -10,7 +10,7 @@ from transformers.quantizers.auto import register_quantizer
 from gemm_amax.hf import _methods, _reopen, _save, _save_pretrained
 from gemm_amax.hf._config import METHOD, AsStored, BlockScaledConfig
 from gemm_amax.hf._load import Loader
-from gemm_amax.nn import dequantize_model
+from gemm_amax.nn import _adapters, dequantize_model
 from gemm_amax_kernels.config.formats import FORMATS
 
 
@@ -74,8 +74,19 @@ class Quantizer(HfQuantizer):
         return _save_pretrained.prepared_for(model)
 
 
+def _load_adapter(model: Any, *arguments: Any, **keywords: Any) -> Any:
+    """To peft, an adapter that is loaded for training looks like a new one."""
+    _adapters.check_not_on_disk(model)
+    return type(model).load_adapter(model, *arguments, **keywords)
+
+
 # transformers refuses these casts once a model `is_quantized`. They leave our layers' values alone.
-_METHODS: _methods.Functions = {"half": nn.Module.half, "float": nn.Module.float, **_save_pretrained.METHODS}
+_METHODS: _methods.Functions = {
+    "half": nn.Module.half,
+    "float": nn.Module.float,
+    "load_adapter": _load_adapter,
+    **_save_pretrained.METHODS,
+}
 
 
 def attach(model: nn.Module, quantizer: Quantizer | None = None) -> bool:

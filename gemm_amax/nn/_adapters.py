@@ -109,7 +109,7 @@ def _check_merge(tuner: Any) -> None:
 def _inject_adapter(tuner: Any, model: nn.Module, adapter_name: str, *others: Any, **options: Any) -> None:
     experts, config = [each for each in model.modules() if _stems(each)], tuner.peft_config[adapter_name]
     if config.inference_mode:
-        _check_not_on_disk(model)
+        check_not_on_disk(model)
     if experts and config.peft_type != "LORA" and not config.inference_mode:
         _check_other_tuner(config, model)
     with contextlib.ExitStack() as stack:
@@ -149,7 +149,7 @@ def _idle_names(config: Any, model: nn.Module) -> list[str]:
     return sorted(target for target in meant if not any(name.endswith(f".{target}") for name in names))
 
 
-def _check_not_on_disk(model: nn.Module) -> None:
+def check_not_on_disk(model: nn.Module) -> None:
     """transformers would leave a saved adapter's factors unread there, and peft fails on our checkpoints."""
     if "disk" in (getattr(model, "hf_device_map", None) or {}).values() and any(
         map(_is_quantized, model.modules())

@@ -191,5 +191,8 @@ def test_a_saved_adapter_is_refused_on_a_model_with_layers_on_disk(tmp_path):
     options = {"device_map": PARTLY_ON_DISK, "offload_folder": tmp_path / "disk"}
     with pytest.raises(ValueError, match='has layers on "disk"'):
         hf.from_pretrained(tmp_path / "lora", **options)
-    with pytest.raises(ValueError, match='has layers on "disk"'):
-        hf.from_pretrained(tmp_path / "base", **options).load_adapter(tmp_path / "lora")
+    for trains in (False, True):
+        with pytest.raises(ValueError, match='has layers on "disk"'):
+            hf.from_pretrained(tmp_path / "base", **options).load_adapter(
+                tmp_path / "lora", is_trainable=trains
+            )
