@@ -40,7 +40,7 @@ def _check(seconds: float) -> None:
         if torch.cuda.is_available()
         else torch.device("cpu")
     )
-    print("\nTimes are for eager calls with warm caches, and include the host's.\n", flush=True)
+    print("\nOn a GPU, times are from CUDA graphs, with K = 8192 and nothing left in L2.\n", flush=True)
     try:
         faults = report.check(device, seconds)
     except RuntimeError as error:
@@ -84,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     build.add_argument(
         "--arch", choices=ARCHS, nargs="+", action="extend", help="default: this machine's GPU"
     )
-    check = commands.add_parser("check", help="run and time every route of this device; takes about a minute")
+    check = commands.add_parser("check", help="run and time every route of this device; takes some minutes")
     check.add_argument(
         "--time-limit",
         type=float,

@@ -130,6 +130,8 @@ class BlockScaled(WeightFormat[_Offsets, list[LaneRow]]):
         return LaneRow(words, *memory.load("global", scales, self._lane_scale_bytes, exists))
 
     def has_small_scales(self, rows: list[LaneRow]) -> Boolean:
+        if decoding.has_converter(self.weights, BF16):  # to which all scales are alike
+            return Boolean(True)
         return decoding.has_small_scales([row.codes for row in rows], self._lane_blocks)
 
     def decode(self, loaded: list[LaneRow], operand: Number, how: Decoding) -> Iterator[Fragment]:
@@ -137,9 +139,13 @@ class BlockScaled(WeightFormat[_Offsets, list[LaneRow]]):
         in_bfloat16 = functools.partial(decoding.scale, are_small=how is Decoding.SMALL_SCALES)
         scale = float16.scale if operand == F16 else in_bfloat16
         for halves in [(0, 1)] if together else [(0,), (1,)]:
-            decoded = scale(
-                self.weights, self._pairs(words_of(loaded, halves), operand), self._codes(loaded, halves[0])
-            )
+            if decoding.has_converter(self.weights, operand):
+                decoded = decoding.converted(
+                    self.weights, words_of(loaded, halves), self._codes(loaded, halves[0])
+                )
+            else:
+                pairs = self._pairs(words_of(loaded, halves), operand)
+                decoded = scale(self.weights, pairs, self._codes(loaded, halves[0]))
             for first in range(0, len(decoded[0]), _HALF_PAIRS):
                 yield [pairs[first : first + _HALF_PAIRS] for pairs in decoded]
 

@@ -7,8 +7,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Uint32
 
-from gemm_amax_kernels.arch import convert, ptx
-from gemm_amax_kernels.config.formats import BF16, E4M3, E8M0, F16, Number
+from gemm_amax_kernels.arch import convert, ptx, target
+from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, E8M0, F16, Number
 from gemm_amax_kernels.config.weights import ScaledWeights
 
 Blocks = list[list[Uint32]]  # some pairs of each
@@ -83,9 +83,35 @@ def scale(weights: ScaledWeights, blocks: Blocks, codes: list[Code], are_small: 
     if weights.has_a_branch(BF16):
         return (_scale_small if are_small else _scale_tiny_pairs)(blocks, [code.alone() for code in codes])
     decode = (
-        _two_powers if weights.blocking.scale == E8M0 else functools.partial(_two_fractions, weights.gain)
+        _two_powers
+        if weights.blocking.scale == E8M0
+        else functools.partial(_two_fractions, TINY[BF16].exponent - weights.gain)
     )
     return times(blocks, [each for two in map(decode, codes[::2], codes[1::2]) for each in apart(two)])
+
+
+def has_converter(weights: ScaledWeights, operand: Number) -> bool:
+    return weights.element == E2M1 and operand == BF16 and target.has_fp4_converter()
+
+
+def converted(weights: ScaledWeights, words: list[list[Uint32]], codes: list[Code]) -> Blocks:
+    """`tiny_pairs` and `scale` in one, by Blackwell's converter, which can also apply an E8M0 scale."""
+    paired = [list(map(_four_apart, block)) for block in words]
+    if weights.blocking.scale == E8M0:
+        twice = [convert.permute(code.word, code.word, 0x11 * code.byte) for code in codes]
+        return [_convert(block, scales) for block, scales in zip(paired, twice, strict=True)]
+    twos = map(functools.partial(_two_fractions, -weights.gain), codes[::2], codes[1::2])
+    return times(list(map(_convert, paired)), [each for two in twos for each in apart(two)])
+
+
+def _four_apart(word: Uint32) -> Uint32:
+    """The converter pairs neighbours, and the tokens' order does not. So 0x76543210 becomes 0x73516240."""
+    return _merge(word << 12, _merge(word >> 12, word, 0x0000F0F0), 0x0F0F0000)
+
+
+def _convert(words: list[Uint32], scales: Uint32 | None = None) -> list[Uint32]:
+    of_words = [convert.e2m1_to_bf16x2(word, scales) for word in words]
+    return [pairs[byte] for pairs in of_words for byte in (0, 2, 1, 3)]
 
 
 def _two_powers(first: Code, second: Code) -> Uint32:
@@ -101,9 +127,9 @@ def two_bytes(first: Code, second: Code) -> Uint32:
     return convert.permute(first.word, second.word, first.byte | 4 + second.byte << 4)
 
 
-def _two_fractions(gain: int, first: Code, second: Code) -> Uint32:
-    """E4M3 scales, times what makes up for tiny pairs."""
-    factor = (127 + TINY[BF16].exponent - gain << 7) * BOTH_HALVES
+def _two_fractions(lift: int, first: Code, second: Code) -> Uint32:
+    """E4M3 scales, times 2^lift."""
+    factor = (127 + lift << 7) * BOTH_HALVES
     return convert.multiply_bf16x2(convert.to_bf16x2([two_bytes(first, second)], E4M3)[0], factor)
 
 
