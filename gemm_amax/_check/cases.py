@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemm_amax._api import ops
+from gemm_amax._api import backward, ops
 from gemm_amax._api.activation import Gated, activate
 from gemm_amax._api.experts import Experts, routed
 from gemm_amax._api.experts.layer import Matrix, Settings
@@ -134,6 +134,24 @@ def _experts(a_kind: str, b_kind: str, rows: int, precision: str, setting: Setti
     )
 
 
+def _gradient(format: str, rows: int, has_groups: bool, setting: Setting) -> Trial:
+    """dY·W. Of three experts, the second is idle, and the third starts inside an atom."""
+    (device, size, source), rows = setting, rows or setting.size // 2
+    shape = (3, size // 2 + 40, size) if has_groups else (size, size)
+    operands: Any = (_normal(source, rows, size), *_operand(source, format, *shape))
+    grad, b, w = (each.to(device) for each in operands)
+    grad, cut = grad[:, : shape[-2]].contiguous(), rows // 3
+    ends = torch.tensor([cut, cut, rows], dtype=torch.int32, device=device) if has_groups else None
+    pairs = [(grad[:cut], w[0]), (grad[cut:], w[2])] if has_groups else [(grad, w)]
+    narrow = [(x, each.bfloat16()) for x, each in pairs]
+    return Trial(
+        functools.partial(backward.input_gradient, grad, b, ends),
+        torch.cat([x.double() @ each.double() for x, each in pairs]),
+        IN_BFLOAT16,
+        lambda: [x @ each for x, each in narrow],
+    )
+
+
 def _layer(setting: Setting) -> Trial:
     """One token, with two of three experts. Three of its steps may round to bfloat16."""
     device, size, source = setting
@@ -247,6 +265,18 @@ CASES = [
         functools.partial(_product, gate=Gated("relu")),
         ("mxfp8", "mxfp4", 520, "fast"),
         ("fp8_block", "fp8_block", 520, "fast"),
+    ),
+    *(
+        Case(
+            f"gradient of {rows or 'many'} {what}, {format}",
+            GemmProblem,
+            functools.partial(_gradient, format, rows, what == "grouped"),
+        )
+        for what, format, rows in (
+            ("rows", "nvfp4", MANY),
+            ("grouped", "mxfp4", MANY),
+            ("grouped", "mxfp8", 100),
+        )
     ),
     Case("many rows, fp4 in E8M0 blocks of 16", GemmProblem, _blocks_of_16),
     Case("a layer of experts, 1 token", GemmProblem, _layer),

@@ -65,7 +65,7 @@ def check(device: torch.device, seconds: float, cases: Sequence[Case] = CASES) -
         if outcome.status != "not taken":
             untried.pop(name, None)
             faults += outcome.status != "ok"
-            print(f"{name:<32}{case.name:<42}{outcome.status:<8}{outcome.detail}", flush=True)
+            print(f"{name:<38}{case.name:<42}{outcome.status:<8}{outcome.detail}", flush=True)
     for name in untried:
-        print(f"{name:<74}UNTRIED it took none of the cases")
+        print(f"{name:<80}UNTRIED it took none of the cases")
     return faults + len(untried)

@@ -139,6 +139,7 @@ class Listed:
     name: str
     gemm: GroupedConfig
     rewriting: TokensConfig | RowsConfig | None
+    most_rows: float = math.inf
     takes_a_bound = True
 
     @property
@@ -152,7 +153,7 @@ class Listed:
 
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
         m = problem.sizes.m
-        if not (options := _options(problem, self.name, self.gemm, device)):
+        if m > self.most_rows or not (options := _options(problem, self.name, self.gemm, device)):
             return None
         return cost.total(options, [operands.rewriting(problem, m, BF16)] if self.rewriting else [], device)
 

@@ -16,7 +16,7 @@ from gemm_amax._core import cost
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import GemmProblem
 from gemm_amax._core.route import Candidate
-from gemm_amax._routes import grouped, narrow, wide
+from gemm_amax._routes import narrow, wide
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.weights import TILE_K, TILE_WEIGHTS
 from gemm_amax_kernels.config.wide import CHUNKED_TILE_TOKENS
@@ -27,10 +27,8 @@ def candidates(kind: GemmProblem, mma_sync: bool = False) -> Iterator[Candidate[
     offered: list[Any] = [*narrow.candidates(kind, mma_sync)]
     serial = [each for each in offered if each.gemm.consumer_groups == 1]
     for each in serial:
-        if isinstance(each, (grouped.InPlace, grouped.Listed)):
-            yield InOrder(each, serial[0].gemm.ctas_per_sm)
-        else:
-            yield InOrder(each if each.gemm.in_place else dataclasses.replace(each, most_rows=math.inf))
+        unlimited = each if each.gemm.in_place else dataclasses.replace(each, most_rows=math.inf)
+        yield InOrder(unlimited, serial[0].gemm.ctas_per_sm) if each.gemm.is_grouped else InOrder(unlimited)
     offered = [*wide.candidates(kind)] if kind.is_basic and not mma_sync else []
     for each in offered:
         is_chunkable = isinstance(each, wide.StreamK) and each.tile == CHUNKED_TILE_TOKENS

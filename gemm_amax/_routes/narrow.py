@@ -102,9 +102,10 @@ def _grouped_on_mma_sync(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
     tiles = [8] if weights.has_outliers(operand) else _for_its_type(kind, (8, 16, 32))
     if weights.is_promoted and operand != BF16:  # 32 tokens would lack the registers
         tiles = [16]
+    most_rows = math.inf if kind.groups else _MOST_ROWS_ON_MMA_SYNC
     for tile in () if kind.a.rounded_to else tiles:
         gemm = grouped_config(weights, tile, operand, portable=True)
-        yield grouped.Listed("grouped narrow, mma.sync", gemm, operands.narrow_pass(kind))
+        yield grouped.Listed("grouped narrow, mma.sync", gemm, operands.narrow_pass(kind), most_rows)
 
 
 def stacked(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:

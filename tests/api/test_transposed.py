@@ -15,13 +15,6 @@ from tests.support.transposed import FORMATS, check_extreme_scales, check_groups
 
 BF16 = torch.bfloat16
 ROUNDED = 2.0**-8  # a weight that has been dequantized to bfloat16
-KERNELS = [
-    ("grouped narrow, transposed", 32),
-    ("grouped narrow, transposed", 64),
-    ("grouped wide, transposed", 288),
-    ("grouped narrow, mma.sync, transposed", 32),
-    ("grouped stacked, transposed", 128),
-]
 
 
 @pytest.fixture
@@ -84,12 +77,7 @@ def test_the_op_refuses_what_a_kernel_would_read_past(shape, ends, message, devi
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "name", "tile"),
-    [
-        (format, *each)
-        for format in FORMATS
-        for each in KERNELS
-        if (format, each) != ("fp8_block", KERNELS[0])
-    ],
+    [(format, *each) for format in FORMATS for each in transposed.grouped_kernels(format)],
 )
 def test_each_grouped_kernel(hopper, format, name, tile):
     with only_route(name, tile):

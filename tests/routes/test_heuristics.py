@@ -23,7 +23,7 @@ from gemm_amax._routes import dense, static, tcgen05
 from gemm_amax._routes.table import kinds
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
-from gemm_amax_kernels.config.arguments import Sizes, Strides
+from gemm_amax_kernels.config.arguments import Activation, Sizes, Strides
 from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP8
 from tests.support.calls import compiled, forget_plans
 from tests.support.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
@@ -103,6 +103,9 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
             gemm(x, q, activation="relu")
             gemm(x, q, precision="invariant")
             run_experts(stack([q]), x)
+            trained = x.clone().requires_grad_()
+            for c, _ in (gemm(trained, q), grouped_gemm(trained, stack([q]), torch.tensor([32]).int())):
+                c.backward(torch.ones_like(c))
             for weight, subnormals in itertools.product((torch.uint8, torch.float8_e4m3fn), (False, True)):
                 matmul_fp8(x, x.to(weight), torch.ones(32), 32, subnormals=subnormals)
     for wide, narrow in [*((torch.float32, each) for each in FLOATS), (torch.bfloat16, torch.bfloat16)]:
@@ -288,3 +291,16 @@ def test_the_driver_counts_resident_clusters():
     gpu = device.inspect(torch.device("cuda", 0))
     for cluster in [(2, 2), (4, 2), (4, 4)]:
         assert gpu.sm_count // 2 < resident_clusters(gpu, cluster) * cluster[0] * cluster[1] <= gpu.sm_count
+
+
+@pytest.mark.parametrize("arch", ["sm_100a", "sm_120a"])
+def test_on_blackwell_only_experts_take_mma_sync_at_any_size(arch):
+    """One large matrix under an activation is left to cuBLAS and a pass."""
+    sizes, strides = Sizes(4096, 4096, 4096, 1), ProductStrides(*[Strides(8192, 2**25)] * 3)
+    gated = Epilogue(BF16, Amax.FRESH, activation=Activation(1))
+    for groups in (None, Grouping()):
+        problem = GemmProblem(
+            sizes, strides, Operand(BF16), Operand.of(FORMATS["mxfp8"]), gated, groups=groups
+        )
+        chosen = _routes.planner(arch, problem).choose(problem, device.Device(arch, "a stand-in", 132))
+        assert bool(chosen) == bool(groups)

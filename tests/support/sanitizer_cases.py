@@ -18,7 +18,7 @@ from tests.api import test_grouped
 from tests.api.test_activation import BOUND as ACTIVATION_BOUND
 from tests.kernels import test_fused
 from tests.nn import test_experts as test_nn_experts
-from tests.support import activated_rows, few_rows, fp8_block, quantized, sm120, trained_experts
+from tests.support import activated_rows, few_rows, fp8_block, quantized, sm120, trained_experts, transposed
 from tests.support.activations import GPT_OSS, activated
 from tests.support.calls import (
     choosing_experts,
@@ -157,8 +157,8 @@ def run_operators():
 
 
 def run_quantizers():
-    for format, shape, dtype, transposed in QUANTIZE_CASES:
-        print("quantize", format, shape, dtype, transposed, flush=True)
+    for format, shape, dtype, is_transposed in QUANTIZE_CASES:
+        print("quantize", format, shape, dtype, is_transposed, flush=True)
         x = quantized.varied(*shape, dtype=dtype)
         q = quantize(copy_to(x.mT.contiguous().mT if transposed else x, "cuda"), format)
         expected = quantized.quantize(x, format)
@@ -307,6 +307,16 @@ def run_fp8_block():
             fp8_block.check_product(a, b, ends, precision="fast", **options)
 
 
+def run_transposed():
+    for index, format in enumerate(transposed.FORMATS):
+        for name, tile in transposed.grouped_kernels(format):
+            print(name, tile, format, flush=True)
+            with only_route(name, tile):
+                transposed.check_groups("cuda", [3, 0, tile + 5], format, n=680, k=160)
+        with only_route("wide, transposed", (128, 208, 256)[index % 3]):
+            transposed.check_groups("cuda", 261, format, n=680, k=288)
+
+
 def run_sm120():
     with sm120.forced(capabilities().architecture):
         for case in [*sm120.OPERATOR_CASES, *CASES[7:10]]:
@@ -348,6 +358,7 @@ def main():
         run_fused_kernels()
         run_outliers()
         run_fp8_block()
+        run_transposed()
         with only_route("wide in chunks"):
             run_gemms([WIDE_CASES[0][0]], "invariant", quantized.check_result)
     run_sm120()

@@ -11,6 +11,13 @@ FORMATS = (*quantized.ALL_FORMATS, fp8_block.FORMAT)
 HALF_A_BIT = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-24}
 
 
+def grouped_kernels(format):
+    """The names and tiles of those that run on Hopper."""
+    tiles = {"narrow": (64,) if format == fp8_block.FORMAT else (32, 64), "wide": (288,)}
+    tiles |= {"narrow, mma.sync": (32,), "stacked": (128,)}
+    return [(f"grouped {name}, transposed", tile) for name in tiles for tile in tiles[name]]
+
+
 def weight(shape, format, device, global_scales=None):
     if format == fp8_block.FORMAT:
         return fp8_block.operand(shape, device)

@@ -129,7 +129,9 @@ def run(
     places = list(itertools.product(*map(range, counts)))
     knows = 0 if launch.starts_early else EARLIER_GRIDS
     memory.overlap.begin_launch(launch.starts_early)
-    for place in rng.sample(places, len(places)):
+    # A cluster that waits for another's flag relies on those of lower numbers having started.
+    waits = any(op.opcode.startswith("ld.acquire") for op in code)
+    for place in places if waits else rng.sample(places, len(places)):
         size = math.prod(launch.cluster)
         cluster = Cluster(size, launch.shared_bytes, launch.parameters, memory, relaxed, rng)
         warps = [

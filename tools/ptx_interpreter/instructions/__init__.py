@@ -5,6 +5,7 @@ from tools.ptx_interpreter.instructions import (  # noqa: F401
     barriers,
     control,
     conversions,
+    flags,
     loads,
     mma,
     tensor_memory,
