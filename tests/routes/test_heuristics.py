@@ -24,7 +24,7 @@ from gemm_amax._routes.table import kinds
 from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 from gemm_amax_kernels.config.arguments import Activation, Sizes, Strides
-from gemm_amax_kernels.config.formats import BF16, E4M3, FORMATS, MXFP8
+from gemm_amax_kernels.config.formats import BF16, E4M3, F16, F32, FORMATS, MXFP8
 from tests.support.calls import compiled, forget_plans
 from tests.support.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
 from tests.support.quantized import FLOATS
@@ -304,3 +304,18 @@ def test_on_blackwell_only_experts_take_mma_sync_at_any_size(arch):
         )
         chosen = _routes.planner(arch, problem).choose(problem, device.Device(arch, "a stand-in", 132))
         assert bool(chosen) == bool(groups)
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast", "invariant"])
+def test_a_kernel_takes_experts_of_every_kind_and_size(loaded, precision):
+    """Nothing else would, on a GPU."""
+    _, arch = loaded
+    gpu, epilogue = device.Device(arch, "a stand-in", 132), Epilogue(F32, Amax.FRESH)
+    for name, format in FORMATS.items():
+        rows = [Operand(BF16), Operand(F16), *(Operand.of(FORMATS[each]) for each in PARTNERS[name])]
+        for a, m, n, k in itertools.product(rows, (1, 65, 10**6), (4, 2880), (32, 1440, 8192)):
+            lines = (k * a.number.bits // 8, k * format.element.bits // 8, 4 * n)
+            strides = ProductStrides(*(Strides(line, 2**40) for line in lines))
+            sizes, b = Sizes(m, n, k, 7), Operand.of(format)
+            problem = GemmProblem(sizes, strides, a, b, epilogue, precision, groups=Grouping())
+            assert _routes.planner(arch, problem).choose(problem, gpu), problem
