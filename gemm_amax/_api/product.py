@@ -48,7 +48,7 @@ class Options(NamedTuple):
     groups: Grouping | None = None
 
 
-def _extent(factor: TensorDesc | None, is_of_experts: bool = False) -> Extent:
+def extent_of(factor: TensorDesc | None, is_of_experts: bool = False) -> Extent:
     if factor is None or factor.numel == 1:
         return Extent.ONE if factor else Extent.ABSENT
     return Extent.EACH_EXPERT if is_of_experts and factor.shape[1:] == (1, 1) else Extent.EACH_ROW
@@ -58,7 +58,7 @@ def _kind(arch: str, options: Options, a_dtype: torch.dtype, a_global: Extent, *
     """From the descriptions of B's global scale, alpha and the bias."""
     (b_global, alpha, bias, *_), format = others, FORMATS.get(options.out_format or "")
     output = format.element if format else formats.number_of(options.out_dtype)
-    factors = (a_global, _extent(b_global, bool(options.groups)), options.has_factor, _extent(alpha))
+    factors = (a_global, extent_of(b_global, bool(options.groups)), options.has_factor, extent_of(alpha))
     bias = bias and formats.number_of(bias.dtype)
     epilogue = Epilogue(output, options.amax, *factors, bias, options.activation, format)
 
@@ -183,7 +183,7 @@ def _template_and_a(signature: Signature, options: Options) -> tuple[Template, T
     if options.a_format:
         sfa, a_global = describe(sfa_fields), describe(global_fields)
         validation.check_parts("a", FORMATS[options.a_format], a, sfa, a_global)
-    return remember(Template, (b, sfb, *others), options, a.dtype, _extent(a_global)), a, sfa, a_global
+    return remember(Template, (b, sfb, *others), options, a.dtype, extent_of(a_global)), a, sfa, a_global
 
 
 def prepare(signature: Signature, options: Options) -> Product:

@@ -15,6 +15,7 @@ from gemm_amax import _routes
 from gemm_amax._api import batching, quantizers
 from gemm_amax._api.arguments import WIDE_DTYPES
 from gemm_amax._api.parts import Parts
+from gemm_amax._api.product import extent_of
 from gemm_amax._core import formats
 from gemm_amax._core.plan import Plan, remember
 from gemm_amax._core.problem import (
@@ -41,12 +42,13 @@ def multiply(passed: Passed, format: str) -> Tensor:
     device = _routes.supported_device(b.device, "the backward pass")
     if not (grad.numel() and b.numel()):
         return grad.new_zeros((len(grad), weights.k))
+    extent = extent_of(describe(passed[1][4]), is_of_experts=offs is not None)
     if offs is None:
-        is_as_kernels_take_it = grad.dtype == torch.bfloat16 and _extent(weights) != Extent.EACH_ROW
-        c = _by_a_kernel(grad, weights, None, grad.dtype, device) if is_as_kernels_take_it else None
+        is_as_kernels_take_it = grad.dtype == torch.bfloat16 and extent != Extent.EACH_ROW
+        c = _by_a_kernel(grad, weights, extent, None, grad.dtype, device) if is_as_kernels_take_it else None
         return _by_dequantizing(grad, weights) if c is None else c
     if device.arch != CPU:
-        return _by_groups_on_a_gpu(grad, weights, offs.contiguous(), device)
+        return _by_groups_on_a_gpu(grad, weights, extent, offs.contiguous(), device)
     c = grad.new_zeros((len(grad), weights.k))
     for expert, rows in batching.on_the_host(offs, len(grad)):
         c[rows] = _by_dequantizing(grad[rows], weights.take(expert))
@@ -80,20 +82,20 @@ def _by_dequantizing(grad: Tensor, weights: Parts) -> Tensor:
     return sums.to(grad.dtype)
 
 
-def _by_groups_on_a_gpu(grad: Tensor, weights: Parts, offs: Tensor, device: Device) -> Tensor:
+def _by_groups_on_a_gpu(grad: Tensor, weights: Parts, extent: Extent, offs: Tensor, device: Device) -> Tensor:
     """The kernels take bfloat16. Any other gradient goes through them in two parts, which keep 16 bits."""
 
     def product(a: Tensor, dtype: torch.dtype) -> Tensor:
-        if (c := _by_a_kernel(a, weights, offs, dtype, device)) is None:
+        if (c := _by_a_kernel(a, weights, extent, offs, dtype, device)) is None:
             raise NotImplementedError(f"the sizes {tuple(weights.elements.shape)} are beyond the kernels")
         return c
 
     values = grad
-    if (whole := weights.whole) is not None and _extent(weights) == Extent.EACH_ROW:  # so along the sum
+    if (whole := weights.whole) is not None and extent == Extent.EACH_ROW:  # so along the sum
         experts = batching.expert_of_each_row(batching.sensible_ends(offs, len(grad)), len(grad))
         factors = whole.expand(*weights.elements.shape[:-1], 1)[..., 0]
         values = factors.index_select(0, experts.clamp_(max=len(offs) - 1)).mul_(grad)
-        weights = weights._replace(whole=None)
+        weights, extent = weights._replace(whole=None), Extent.ABSENT
     high = values.bfloat16()
     if grad.dtype == torch.bfloat16:
         return product(high, grad.dtype)
@@ -101,18 +103,12 @@ def _by_groups_on_a_gpu(grad: Tensor, weights: Parts, offs: Tensor, device: Devi
     return product(high, torch.float32).add_(product(low, torch.bfloat16)).to(grad.dtype)
 
 
-def _extent(weights: Parts) -> Extent:
-    if (whole := weights.whole) is None or whole.numel() == 1:
-        return Extent.ABSENT if whole is None else Extent.ONE
-    return Extent.EACH_EXPERT if whole.shape[1:] == (1, 1) else Extent.EACH_ROW
-
-
 def _by_a_kernel(
-    a: Tensor, weights: Parts, offs: Tensor | None, dtype: torch.dtype, device: Device
+    a: Tensor, weights: Parts, extent: Extent, offs: Tensor | None, dtype: torch.dtype, device: Device
 ) -> Tensor | None:
     b, sfb, whole, format = weights
     sizes = Sizes(len(a), weights.k, a.shape[1], 1 if offs is None else len(b))
-    if not (plan := remember(_plan, sizes, format, _extent(weights), offs is not None, dtype, device)):
+    if not (plan := remember(_plan, sizes, format, extent, offs is not None, dtype, device)):
         return None
     if padding := -sizes.k % (ALIGNMENT // a.itemsize):
         a = formats.pad(a, (padding,))

@@ -74,11 +74,8 @@ def _only(
     def candidates(kind: GemmProblem) -> Iterable[Candidate[GemmProblem]]:
         has_choices = kind.groups and kind.groups.choices
         fits = (kind.precision == "invariant") == is_invariant and (takes_choices or not has_choices)
-        return (
-            route(kind)
-            if fits and not kind.b.is_transposed and kind.a.rounded_to != FORMATS[FP8_BLOCK.name]
-            else ()
-        )
+        is_apart = kind.b.is_transposed or kind.a.rounded_to == FORMATS[FP8_BLOCK.name]
+        return route(kind) if fits and not is_apart else ()
 
     return candidates
 

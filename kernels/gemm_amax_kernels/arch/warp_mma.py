@@ -21,6 +21,12 @@ def accumulators(n: int) -> cute.Tensor:
     return cute.make_rmem_tensor(n // 8 * SUMS, Float32)
 
 
+def clear(acc: cute.Tensor) -> None:
+    """After `fill`, LLVM would keep the sums in pairs of 64 bits, and ptxas move each in every k-tile."""
+    for index in range(cute.size(acc)):
+        acc[index] = 0.0
+
+
 def _offset(lane: Int32) -> Int32:
     return memory.swizzled(lane & 7, (lane >> 3) * CHUNK_BYTES)
 

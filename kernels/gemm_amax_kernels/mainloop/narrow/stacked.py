@@ -37,7 +37,8 @@ def compute_tiles(
         tile = notes.read(config, index)
         k_tiles, count = cute.arch.make_warp_uniform(tile.k_tiles), transposed.count_lines(accs[0], tile)
         own = exact.in_tile(config, offsets, tile, sizes)
-        _clear(accs)
+        for each in cutlass.range_constexpr(config.weight_tiles):
+            warp_mma.clear(accs[each])
         for k_tile in cutlass.range(k_tiles, unroll=1):
             _multiply_k_tile(config, accs, first_state + k_tile, sizes.k - k_tile * TILE_K, own, count)
         tile = notes.take(config, index)  # again, because the main loop has no registers to keep it in
@@ -58,12 +59,6 @@ def compute_tiles(
 def _with_scales(config: NarrowConfig, finish: Finish) -> Finish:
     """The tokens' scales of one carry a gain, which would otherwise multiply the sums as a vector."""
     return finish._replace(terms=finish.terms._replace(a_rows=Int64(1))) if config.gain else finish
-
-
-def _clear(accs: list[cute.Tensor]) -> None:
-    """One by one. LLVM would keep a vector in pairs of 64 bits, and ptxas then move each in every k-tile."""
-    for acc, index in itertools.product(accs, range(cute.size(accs[0]))):
-        acc[index] = 0.0
 
 
 def _move_up(accs: list[cute.Tensor]) -> None:

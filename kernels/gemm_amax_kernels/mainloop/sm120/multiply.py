@@ -6,7 +6,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
-from gemm_amax_kernels.arch import convert, memory, ptx, scaled_mma
+from gemm_amax_kernels.arch import convert, memory, ptx, scaled_mma, warp_mma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, SWIZZLE_BYTES
 from gemm_amax_kernels.arch.scaled_mma import K_BYTES, Fragment
 from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, ATOM_ROWS, E5M2, Number, ceil_div
@@ -34,18 +34,12 @@ def accumulate(
     flavours: Flavours,
 ) -> None:
     """The types are part of the instruction, so there is a loop for each pair of them."""
-    _clear(acc)
+    warp_mma.clear(acc)
     offsets = _find_offsets(config, tile, warp)
     for index in cutlass.range_constexpr(len(config.elements)):
         if _are(config.elements[index], flavours):
             for k_tile in cutlass.range(tile.k_tiles, unroll=1):
                 _take_stage(config, config.elements[index], acc, first_state + k_tile, offsets, k_tile, k)
-
-
-def _clear(acc: cute.Tensor) -> None:
-    """After `fill`, LLVM would pair the sums in 64 bits, and ptxas would move each one in every k-tile."""
-    for index in range(cute.size(acc)):
-        acc[index] = 0.0
 
 
 def _are(elements: tuple[Number, Number], flavours: Flavours) -> cutlass.Boolean:
