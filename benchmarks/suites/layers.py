@@ -17,9 +17,9 @@ WITH_HUMMING = (NVFP4, MXFP4)
 
 @kept
 def _humming_layers(
-    model: Model, format: Format, fp8: bool, device: torch.device
+    model: Model, ms: tuple[int, ...], format: Format, device: torch.device
 ) -> list[list[products.Layer]]:
-    tuned = partial(humming_layers.Tuned, ms=FAST if fp8 else (*FEW, *SOME, *MANY), fp8=fp8)
+    tuned = partial(humming_layers.Tuned, ms=ms, fp8=ms == FAST)
     copies = products.rotating(products.weights(model.projections, format, device), tuned)
     humming_layers.compile_together(copies[0])
     return copies
@@ -28,7 +28,8 @@ def _humming_layers(
 def _humming(model: Model, m: int, format: Format, fp8: bool, device: torch.device) -> Contender:
     def make() -> Trial:
         values = [weight.values for weight in products.weights(model.projections, format, device)]
-        copies = _humming_layers(model, format, fp8, device)
+        ms = FAST if fp8 else next(each for each in (FEW, SOME, MANY) if m in each)
+        copies = _humming_layers(model, ms, format, device)
         return products.on_plain_rows(copies, values, m, humming_layers.tolerance(fp8))
 
     return Contender(humming_layers.name(format, fp8), make, source=humming_layers.SOURCE)

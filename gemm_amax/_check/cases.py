@@ -248,6 +248,7 @@ CASES = [
         ("bfloat16", "fp8_block", 20, "exact"),
         ("bfloat16", "nvfp4", 200, "invariant"),
         ("mxfp8", "mxfp8", 520, "fast"),
+        ("fp8_block", "fp8_block", 40, "fast"),
         ("fp8_block", "fp8_block", 520, "fast"),
     ),
     *_products(

@@ -1,4 +1,4 @@
-"""`precision="fast"` for two operands in "fp8_block": the dense kernel multiplies them as they are stored."""
+"""`precision="fast"` for two operands in "fp8_block": they are multiplied as they are stored."""
 
 import functools
 from collections.abc import Iterator
@@ -12,18 +12,22 @@ from gemm_amax._core import cost
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import GemmProblem, Operand
 from gemm_amax._core.route import Candidate
-from gemm_amax._routes import dense, grouped, operands, slots
+from gemm_amax._routes import dense, grouped, narrow, operands, slots
 from gemm_amax._routes.slots import NULL
 from gemm_amax._routes.static import Shape
 from gemm_amax_kernels.config.arguments import Schedule
 from gemm_amax_kernels.config.dense import DenseConfig
-from gemm_amax_kernels.config.formats import E4M3, FP8_BLOCK, WIDE, ceil_div
+from gemm_amax_kernels.config.formats import BF16, E4M3, FP8_BLOCK, WIDE, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
+from gemm_amax_kernels.config.narrow import NarrowConfig
 from gemm_amax_kernels.config.passes import ClearConfig, TableConfig
-from gemm_amax_kernels.config.schedulers import Groups, Scheduler, StaticGroupedWork
+from gemm_amax_kernels.config.schedulers import Groups, Scheduler, SplitKWork, StaticGroupedWork, Work
+from gemm_amax_kernels.config.weights import Fp8BlockWeights
 
 STORED = Operand(E4M3, FP8_BLOCK)
 _WIDTHS, _FUSED_WIDTHS = (256, 128, 64), (256, 128)
+_MORE_WIDTHS = (192, 160, 96)  # for bfloat16, the commonest C. They fill the last wave better.
+_NARROW_TILES = (32, 64, 128)
 _config = functools.partial(DenseConfig, operand=E4M3, have_scales=True)
 
 
@@ -35,11 +39,13 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
             gemm = _config(None, width, scheduler=Scheduler.STATIC_GROUPED, epilogue=Epilogue.FUSED)
             yield Grouped(width, gemm)
     elif kind.is_basic and kind.epilogue.output in WIDE:
-        for width in _WIDTHS:
+        for width in _WIDTHS + _MORE_WIDTHS * (kind.epilogue.output == BF16):
             yield Static("dense fp8_block", width, _config(kind.epilogue.output, width))
     else:
         for width in _FUSED_WIDTHS:
             yield Static("fused dense fp8_block", width, _config(None, width, epilogue=Epilogue.FUSED))
+    for tile in _NARROW_TILES if kind.is_basic else ():
+        yield SplitK(tile, NarrowConfig(Fp8BlockWeights(), tile, E4M3))
 
 
 def _filling(problem: GemmProblem, gemm: DenseConfig, device: Device) -> cost.Effort:
@@ -49,10 +55,35 @@ def _filling(problem: GemmProblem, gemm: DenseConfig, device: Device) -> cost.Ef
     return cost.Effort("dense fp8_block, filling", waves, k / FP8_BLOCK.size, -m % gemm.tile_m, launches=0)
 
 
+def _launches(problem: GemmProblem, gemm: KernelConfig, work: Work, device: Device) -> Plan:
+    """Only a fresh amax needs a launch before the product."""
+    product, amax = operands.as_stored(problem, gemm, work), slots.amax_to_clear(problem.epilogue)
+    return Launches(device, [(ClearConfig(), amax, NULL), product] if amax else [product])
+
+
+@dataclass(frozen=True)
+class SplitK:
+    """For few rows, or few tiles."""
+
+    tile: int
+    gemm: NarrowConfig
+    name, takes_a_bound = "narrow fp8_block", True
+
+    @property
+    def kernels(self) -> list[KernelConfig]:
+        return [ClearConfig(), self.gemm]
+
+    def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
+        return cost.total(
+            narrow.splits_of(problem, f"{self.name} {self.tile}", self.tile, 0, device), [], device
+        )
+
+    def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:
+        return _launches(problem, self.gemm, SplitKWork(splits, 0), device)
+
+
 @dataclass(frozen=True)
 class Static:
-    """Only a fresh amax needs a launch before it."""
-
     name: str
     tile: int
     gemm: DenseConfig
@@ -70,11 +101,9 @@ class Static:
         return cost.total(options, [_filling(problem, self.gemm, device)], device)
 
     def plan(self, problem: GemmProblem, cluster: Shape, device: Device) -> Plan:
-        product = operands.as_stored(
-            problem, self.gemm, dense.schedule(problem.sizes, self.tile, cluster, device)
+        return _launches(
+            problem, self.gemm, dense.schedule(problem.sizes, self.tile, cluster, device), device
         )
-        amax = slots.amax_to_clear(problem.epilogue)
-        return Launches(device, [(ClearConfig(), amax, NULL), product] if amax else [product])
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,13 @@ def splits_of_k(
     return cost.ranked(options, device)
 
 
+def splits_of(problem: GemmProblem, row: str, tile: int, reordered: int, device: Device) -> list[cost.Option]:
+    """`reordered` counts the tokens that the kernel brings into order by itself."""
+    m, n, k, l = problem.sizes
+    tiles = ceil_div(m, tile) * ceil_div(n, TILE_WEIGHTS) * l
+    return splits_of_k(row, tiles, ceil_div(k, TILE_K), reordered, l * operands.weight_bytes(problem), device)
+
+
 @dataclass(frozen=True)
 class SplitK:
     """With no pass `before` it, the kernel reads A where it lies."""
@@ -165,16 +172,16 @@ class SplitK:
         return cost.least(f"{self.name} {self.tile}", problem.sizes, self.tile, device)
 
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
-        m, n, k, l = problem.sizes
+        m, _, k, l = problem.sizes
         if m > self.most_rows or not self._fits(problem):
             return None
-        tiles = ceil_div(m, self.tile) * ceil_div(n, TILE_WEIGHTS) * l
-        reordered = 0 if self.before or problem.b.deepspeed else m  # by the kernel itself
-        counts = (tiles, ceil_div(k, TILE_K), reordered, l * operands.weight_bytes(problem))
+        reordered = 0 if self.before or problem.b.deepspeed else m
         before = [cost.of_a_pass(3 * l * m * k, f"{self.name}, reading A")]
         if not self.before and problem.epilogue.amax == Amax.FRESH:
             before.append(cost.Effort(f"{self.name}, clearing amax"))
-        return cost.total(splits_of_k(f"{self.name} {self.tile}", *counts, device), before, device)
+        return cost.total(
+            splits_of(problem, f"{self.name} {self.tile}", self.tile, reordered, device), before, device
+        )
 
     def plan(self, problem: GemmProblem, splits: int, device: Device) -> Plan:
         tokens, deepspeed = (

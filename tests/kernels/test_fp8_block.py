@@ -37,14 +37,36 @@ def test_dense(tile, cluster):
             check_product(a, b, precision="fast", out_dtype=dtype, bias=bias)
 
 
-@pytest.mark.parametrize("tile", [64, 128, 256])
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=label)
+@pytest.mark.parametrize("tile", [96, 160, 192])
+def test_tiles_that_start_inside_an_atom(tile, cluster):
+    a, bias = tokens((1300, 1000), FORMAT, "cuda"), normal(3402).cuda()
+    with only_route("dense fp8_block", tile, cluster):
+        for sharing in SHARING:
+            b = operand((3402, 1000), "cuda", **sharing)
+            check_product(a, b, precision="fast", out_dtype=BF16)
+            check_product(a, b, precision="fast", out_dtype=BF16, bias=bias)
+
+
+@pytest.mark.parametrize("tile", [64, 96, 128, 160, 192, 256])
 def test_one_scale_that_differs_is_seen(tile):
     a, shared = tokens((100, 256), FORMAT, "cuda"), operand((250, 256), "cuda", 128)
     with only_route("dense fp8_block", tile):
         for row in (0, 1, 2, 31, 32, 64, 127, 128, 190, 249):
             scales = shared.scales
             scales[row, 1] *= 50
-            check_product(a, type(a).from_plain(shared.data, scales, FORMAT), precision="fast")
+            b = type(a).from_plain(shared.data, scales, FORMAT)
+            check_product(a, b, precision="fast", out_dtype=BF16)
+
+
+@pytest.mark.parametrize("splits", [1, 3, 8])
+@pytest.mark.parametrize("tile", [32, 64, 128])
+def test_narrow(tile, splits):
+    with only_route("narrow fp8_block", tile, splits):
+        for batch, m, k in (((), 1, 1024), ((), 300, 2600), ((2,), 45, 1000)):
+            a, b = tokens((*batch, m, k), FORMAT, "cuda"), operand((*batch, 392, k), "cuda")
+            check_product(a, b, precision="fast")
+            check_product(a, b, precision="fast", bias=normal(392).cuda(), out_dtype=BF16)
 
 
 @pytest.mark.parametrize("tile", [128, 256])

@@ -120,6 +120,9 @@ EXPERTS_CASES = [(1, 3, "nvfp4", None), (37, 2, "mxfp4", "mxfp8"), (70, 2, "mxfp
 FP8_BLOCK_CASES = [
     ("dense fp8_block", 256, "fp8_block", 133, 128),
     ("dense fp8_block", 64, "fp8_block", 133, 1),
+    ("dense fp8_block", 160, "fp8_block", 133, 128),
+    ("dense fp8_block", 96, "fp8_block", 133, 1),
+    ("narrow fp8_block", 64, "fp8_block", 69, 128),
     ("fused dense fp8_block", 128, "fp8_block", 133, 128),
     ("grouped dense fp8_block", 256, "fp8_block", 163, 128),
     ("gemv", (8, 16), torch.bfloat16, 3, 128),

@@ -1,5 +1,6 @@
 """What is fixed when the dense kernels are compiled, and the shared-memory plan that follows from it."""
 
+import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -60,8 +61,9 @@ class DenseConfig(GemmConfig):
         """Of a warp. One makes room for a fourth stage, which gains 5% on an H200.
 
         A grouped kernel's lines of sums leave none, so it holds a whole tile for TMA to store at leisure.
+        Two cannot take turns at an odd number of boxes.
         """
-        if not self.have_scales or self.tile_n < 256:
+        if not self.have_scales or self.tile_n == self.span:
             return 2
         return 4 if self.is_grouped else 1
 
@@ -81,7 +83,17 @@ class DenseConfig(GemmConfig):
 
     @property
     def b_atoms(self) -> int:
-        return self.have_scales * ceil_div(self.tile_n, ATOM_ROWS)
+        return self.have_scales * ceil_div(self.tile_n + ATOM_ROWS - self.span, ATOM_ROWS)
+
+    @property
+    def span(self) -> int:
+        """So many rows of B have their scales in one atom, wherever the tile starts."""
+        return math.gcd(self.tile_n, ATOM_ROWS)
+
+    @property
+    def mma_width(self) -> int:
+        """With scales, a k-tile's sums need registers beside the totals."""
+        return self.tile_n if self.tile_n < 2 * ATOM_ROWS else ATOM_ROWS
 
     @property
     def scale_bytes(self) -> int:

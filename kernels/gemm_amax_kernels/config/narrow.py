@@ -61,7 +61,13 @@ class NarrowConfig(GemmConfig):
 
     @property
     def is_fast(self) -> bool:
-        return self.operand == E4M3
+        """Whether it folds. Promoted weights go to the FP8 tensor cores as they are stored."""
+        return self.operand == E4M3 and not self.weights.is_promoted
+
+    @property
+    def token_lines(self) -> int:
+        """Swizzled ones, of a token in a stage."""
+        return self.operand.bits // 8
 
     @property
     def gain(self) -> int:

@@ -4,6 +4,7 @@ Each warp stores its own rows from its own buffers, so the warps of an epilogue 
 each other. Lane 0 talks to TMA, because a bulk group belongs to the thread that committed it.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import cutlass.cute as cute
@@ -25,7 +26,7 @@ class Boxes(NamedTuple):
 
     @property
     def line_bytes(self) -> int:
-        return min(self.longest_line, self.tile_n * self.output.bits // 8)
+        return math.gcd(self.longest_line, self.tile_n * self.output.bits // 8)
 
     @property
     def columns(self) -> int:

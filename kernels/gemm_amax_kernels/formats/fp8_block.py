@@ -5,7 +5,7 @@ registers for those. It takes a scale's `exponent` for an MXFP8 scale, and keeps
 rest, the `fraction`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import cutlass.cute as cute
@@ -30,11 +30,16 @@ def row_scales(loaded: list[LaneRow]) -> list[Float32]:
     return [row.codes.bitcast(Float32) for row in loaded]
 
 
-def promote(acc: cute.Tensor, partial: cute.Tensor, rows: list[Float32], columns: dict | None = None) -> None:
+def promote(
+    acc: cute.Tensor,
+    partial: cute.Tensor,
+    rows: list[Float32],
+    columns: Callable[[int], Float32] | None = None,
+) -> None:
     """Add `partial` times the scales of its rows, and any of its `columns`, from the thread's first on."""
     for index in range(cute.size(acc)):
         row, column = wgmma.offset(index)
-        factor = convert.multiply(rows[row // 8], columns[column]) if columns else rows[row // 8]
+        factor = convert.multiply(rows[row // 8], columns(column)) if columns else rows[row // 8]
         acc[index] = _fma(partial[index], factor, acc[index])
 
 

@@ -23,7 +23,7 @@ from gemm_amax_kernels.mainloop.dense.multiply import operand_pipeline
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _ATOM_LINES = ATOM_BYTES // CHUNK_BYTES  # Line i has the scales of rows i, i + 32, i + 64 and i + 96.
-_EARLY_LINES = 4  # of scales, which are read while the MMAs run. On an H200 that gains 5%.
+_VALUE_REGISTERS = 208  # What the sums leave of them takes scales, which are read while the MMAs run.
 _DESCRIBED_CHUNKS = 2**14  # An MMA's descriptor has no bits for the CTA's rank, which an address has.
 
 
@@ -33,7 +33,8 @@ class _Places(NamedTuple):
     base: Int32  # of shared memory. The others are those of the first stage.
     tokens: Int32  # the warpgroup's, in chunks from the stage's start
     token_scales: list[Int32]  # of the thread's upper and lower row
-    weight_scales: Int32  # of the tile's first row of B
+    weight_scales: Int32  # the first atom of B
+    first_row: Int32  # the tile's, in that atom
     empty: Int32  # the barrier of the CTA that this lane tells, or 0
 
 
@@ -77,7 +78,8 @@ def _find_places(config: DenseConfig, tile: WorkTile, warp: Int32, ctas: Int32) 
         cute.arch.make_warp_uniform(memory.shared_base()),
         cute.arch.make_warp_uniform((warp >> 2) * (wgmma.ROWS * LINE_BYTES // CHUNK_BYTES)),
         [cute.arch.shuffle_sync(each, lane) for each in scales],
-        cute.arch.make_warp_uniform(of_b + memory.scale_offset(tile.n, Int32(0))),
+        cute.arch.make_warp_uniform(of_b),
+        cute.arch.make_warp_uniform(tile.n) & (ATOM_ROWS - config.span),
         cute.arch.shuffle_sync(ptx.select(lane < ctas, empty, Int32(0)), lane),
     )
 
@@ -113,55 +115,63 @@ def promote(
 def _shared_k_tile(
     config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn, products: list[Float32]
 ) -> tuple[_Turn, Boolean, list[Float32]]:
-    partial, following = wgmma.accumulators(min(config.tile_n, ATOM_ROWS)), turn.next(config, places)
-    for atom in range(config.b_atoms):
-        is_last = atom == config.b_atoms - 1
-        _start(config, partial, places, turn, atom)
+    partial, following = wgmma.accumulators(config.mma_width), turn.next(config, places)
+    for part in range(0, config.tile_n, config.mma_width):
+        is_last = part + config.mma_width == config.tile_n
+        _start(config, partial, places, turn, part)
         if is_last:
             seen = _look_at(config, places, following)
         wgmma.wait(0)
         if is_last:
             _release(places, turn)
-        for index in range(cute.size(partial)):
-            _add(acc, atom, partial, index, products[4 * atom + index % 4])
+        for span in range(part, part + config.mma_width, config.span):
+            is_later = places.first_row + span >= ATOM_ROWS
+            own = [ptx.select(is_later, *pair) for pair in zip(products[-4:], products[:4], strict=True)]
+            for index in range(span // 2, (span + config.span) // 2):
+                _add(acc, partial, index, own[index % 4])
     return following, *seen
 
 
 def _any_k_tile(config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn) -> _Turn:
     """Each line of an atom that the thread reads serves two sums in every 32 columns."""
-    partial, following = wgmma.accumulators(min(config.tile_n, ATOM_ROWS)), turn.next(config, places)
-    tokens, size = _token_scales(config, places, turn), _line_bytes(config)
-    lines = [eight + odd for eight in range(0, _ATOM_LINES, 8) for odd in (0, 1)]
-    for atom in range(config.b_atoms):
-        first = _atom(config, places, turn, atom) + wgmma.first_of_thread()[1] * CHUNK_BYTES
-        _start(config, partial, places, turn, atom)
-        early = {line: _read(first + line * CHUNK_BYTES, size) for line in lines[:_EARLY_LINES]}
-        if atom == config.b_atoms - 1:
+    partial, following = wgmma.accumulators(config.mma_width), turn.next(config, places)
+    tokens, size = _token_scales(config, places, turn), 4 * config.span // _ATOM_LINES
+    spare_bytes = 4 * (_VALUE_REGISTERS - cute.size(acc) - cute.size(partial))
+    for part in range(0, config.tile_n, config.mma_width):
+        lines = {
+            (span, line): _span(config, places, turn, span)
+            + (wgmma.first_of_thread()[1] + line) * CHUNK_BYTES
+            for span in range(part, part + config.mma_width, config.span)
+            for line in range(_ATOM_LINES)
+            if line % 8 < 2
+        }
+        _start(config, partial, places, turn, part)
+        early = {key: _read(lines[key], size) for key in list(lines)[: spare_bytes // size]}
+        if part + config.mma_width == config.tile_n:
             _await(config, places, following)
         wgmma.wait(0)
-        for line in lines:
-            weights = early.get(line) or _read(first + line * CHUNK_BYTES, size)
-            for index in range(cute.size(partial)):
+        for (span, line), address in lines.items():
+            weights = early.get((span, line)) or _read(address, size)
+            for index in range(config.span // 2):
                 lower, column = wgmma.offset(index)
                 if column % _ATOM_LINES == line:
                     factor = convert.multiply(tokens[lower // 8], weights[column // _ATOM_LINES])
-                    _add(acc, atom, partial, index, factor)
+                    _add(acc, partial, span // 2 + index, factor)
     cute.arch.sync_warp()
     _release(places, turn)
     return following
 
 
-def _start(config: DenseConfig, partial: cute.Tensor, places: _Places, turn: _Turn, atom: int) -> None:
-    """The MMAs for the rows of B that have their scales in one of the stage's atoms."""
-    weights = (config.a_bytes + atom * ATOM_ROWS * LINE_BYTES) // CHUNK_BYTES
-    chunks = turn.chunks + places.tokens, turn.chunks + weights
+def _start(config: DenseConfig, partial: cute.Tensor, places: _Places, turn: _Turn, row: int) -> None:
+    """The MMAs for the tile's rows of B from this one on."""
+    chunks = turn.chunks + places.tokens, turn.chunks + (config.a_bytes + row * LINE_BYTES) // CHUNK_BYTES
     wgmma.multiply_shared(config.operand, partial, Int32(0), Int32(0), False, chunks)
 
 
-def _add(acc: cute.Tensor, atom: int, partial: cute.Tensor, index: int, factor: Float32) -> None:
+def _add(acc: cute.Tensor, partial: cute.Tensor, index: int, factor: Float32) -> None:
     """It stays before the MMAs that reuse `partial`."""
-    at = atom * cute.size(partial) + index
-    (acc[at],) = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", partial[index], factor, acc[at])
+    own = partial[index % cute.size(partial)]
+    (acc[index],) = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", own, factor, acc[index])
 
 
 def _await(config: DenseConfig, places: _Places, turn: _Turn) -> None:
@@ -181,13 +191,14 @@ def _token_scales(config: DenseConfig, places: _Places, turn: _Turn) -> list[Flo
     return [_read(place + turn.stage * config.scale_bytes, 4)[0] for place in places.token_scales]
 
 
-def _atom(config: DenseConfig, places: _Places, turn: _Turn, atom: int) -> Int32:
+def _atom(config: DenseConfig, places: _Places, turn: _Turn, atom: Int32 | int) -> Int32:
     return places.weight_scales + turn.stage * config.scale_bytes + atom * ATOM_BYTES
 
 
-def _line_bytes(config: DenseConfig) -> int:
-    """Those that are the tile's, in each line of an atom."""
-    return 4 * min(config.tile_n, ATOM_ROWS) // _ATOM_LINES
+def _span(config: DenseConfig, places: _Places, turn: _Turn, span: int) -> Int32:
+    """Where the scale of that row of the tile is."""
+    row = places.first_row + span
+    return _atom(config, places, turn, row >> 7) + memory.scale_offset(row, Int32(0))
 
 
 def _look_at(config: DenseConfig, places: _Places, turn: _Turn) -> tuple[Boolean, list[Float32]]:
@@ -201,7 +212,7 @@ def _look_at(config: DenseConfig, places: _Places, turn: _Turn) -> tuple[Boolean
     for atom in (_atom(config, places, turn, each) for each in range(config.b_atoms)):
         pair = [_read(atom + line * CHUNK_BYTES, 4)[0] for line in (0, 1)]
         wanted = ptx.select(lane & 1 == 0, *pair).bitcast(Uint32)
-        for bits in memory.load("shared", atom + lane * CHUNK_BYTES, _line_bytes(config)):
+        for bits in memory.load("shared", atom + lane * CHUNK_BYTES, CHUNK_BYTES):
             differences |= bits ^ wanted
         products += [convert.multiply(token, weight) for token in tokens for weight in pair]
     return cute.arch.vote_all_sync((differences == 0) & (turn.left > 0)), products

@@ -7,10 +7,8 @@ from cutlass import Int32
 from gemm_amax_kernels.arch import memory
 from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import LINE_BYTES
-from gemm_amax_kernels.config.narrow import TILE_K, TILE_WEIGHTS, NarrowConfig
+from gemm_amax_kernels.config.narrow import TILE_WEIGHTS, NarrowConfig
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
-
-LINES_PER_K_TILE = 2 * TILE_K // LINE_BYTES  # of a 16-bit token
 
 
 class Stage(NamedTuple):

@@ -33,7 +33,7 @@ class Sources(NamedTuple):
 
 def _follows_a_pass(config: NarrowConfig) -> bool:
     """Whether A is the matrix that a pass has made, and not the caller's."""
-    return not config.helper_warps
+    return not config.helper_warps and config.token_lines > 1
 
 
 def register_budget(config: NarrowConfig) -> dict[str, tuple]:
@@ -50,7 +50,8 @@ def describe(
     if isinstance(work, GroupedWork):
         sizes, line_bytes = sizes.as_one_matrix(), work.token_bytes
     else:
-        line_bytes = 2 * (ceil_div(sizes.k, TILE_K) * TILE_K if _follows_a_pass(config) else sizes.k)
+        k = ceil_div(sizes.k, TILE_K) * TILE_K if _follows_a_pass(config) else sizes.k
+        line_bytes = config.operand.bits // 8 * k
     extents = (line_bytes, sizes.m, sizes.l)
     tokens = (
         None
@@ -114,8 +115,8 @@ def _load_stage(config: NarrowConfig, sources: Sources, tile: WorkTile, nth: Int
     landed = (layout.landings if config.in_place else layout.pipeline)(config).full(state)
     if config.in_place:
         barriers.arrive_expecting(landed, config.token_bytes)
-    for line in range(layout.LINES_PER_K_TILE):
-        at = ((k_tile * layout.LINES_PER_K_TILE + line) * LINE_BYTES, tile.m, tile.batch)
+    for line in range(config.token_lines):
+        at = ((k_tile * config.token_lines + line) * LINE_BYTES, tile.m, tile.batch)
         copy = tma.load_locally if config.portable else tma.load
         copy(sources.token_map, at, layout.token_line(config, state, line), landed)
     return None

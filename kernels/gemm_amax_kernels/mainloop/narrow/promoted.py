@@ -1,8 +1,11 @@
 """The main loop for weights whose scales multiply each k-tile's sums.
 
-If A has such scales too, a pass has made float16 of its bare elements, and its scales are read in place.
+If A has such scales too, they are read in place. For an exact product a pass has made float16 of its bare
+elements. For a fast one, the FP8 tensor cores read both operands from the stage, and nothing is decoded.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cutlass
@@ -10,8 +13,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
 from gemm_amax_kernels.arch import barriers, memory, ptx, wgmma
+from gemm_amax_kernels.arch.memory import LINE_BYTES
 from gemm_amax_kernels.config.arguments import Matrix, Sizes
-from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, F16, ceil_div
+from gemm_amax_kernels.config.formats import ATOM_BLOCKS, ATOM_BYTES, BF16, E4M3, ceil_div
 from gemm_amax_kernels.config.narrow import TILE_K, NarrowConfig
 from gemm_amax_kernels.formats import fp8_block
 from gemm_amax_kernels.formats.interface import Decoding
@@ -29,7 +33,7 @@ class _Scales(NamedTuple):
 
 def locate(config: NarrowConfig, a: Matrix, sizes: Sizes, tile: WorkTile, first_state: Int32) -> list[Int64]:
     """The scales of those tokens, for state 0. They are null if A has none."""
-    if config.operand != F16:
+    if config.operand == BF16:
         return []
     blocks, first = ATOM_BLOCKS * ceil_div(sizes.k, TILE_K), tile.m + cute.arch.lane_idx()
     rows = [cutlass.min(first + later, sizes.m - 1) for later in range(0, config.tile_tokens, 32)]
@@ -70,6 +74,12 @@ def _k_tile(
     layout.pipeline(config).wait_full(state)
     loaded = format.read(stage.weights, stage.scales, Int32(TILE_K), offsets[0])
     scales = _Scales(fp8_block.row_scales(loaded), tokens)
+    if config.operand == E4M3:
+        _finish(config, acc, partial, state - 1, places, earlier, follows_one)
+        warpgroup = cute.arch.make_warp_uniform(cute.arch.warp_idx() >> 2)
+        weights = stage.weights + warpgroup * (wgmma.ROWS * LINE_BYTES)
+        wgmma.multiply_shared(E4M3, partial, weights, stage.tokens, accumulate=False)
+        return scales
     for line, rows in enumerate(format.decode(loaded, config.operand, Decoding.IN_HALVES)):
         if line == 0 and _overlaps(config):
             _finish(config, acc, partial, state - 1, places, earlier, follows_one)
@@ -94,29 +104,22 @@ def _finish(
     arrives = None if config.has_own_table else (cute.arch.lane_idx() == 0) & exists
     barriers.arrive(layout.pipeline(config).empty(state), when=arrives)
     if places:
-        _promote(config, acc, partial, scales, places[0] != 0)
+        _promote(acc, partial, scales, places[0] != 0)
     else:
         fp8_block.promote(acc, partial, scales.weights)
 
 
 @cute.jit
-def _promote(
-    config: Constexpr[NarrowConfig],
-    acc: cute.Tensor,
-    partial: cute.Tensor,
-    scales: _Scales,
-    has_both: Boolean,
-) -> None:
+def _promote(acc: cute.Tensor, partial: cute.Tensor, scales: _Scales, has_both: Boolean) -> None:
     if has_both:
-        fp8_block.promote(acc, partial, scales.weights, _of_columns(config, scales.tokens))
+        fp8_block.promote(acc, partial, scales.weights, _of_columns(scales.tokens))
     else:
         fp8_block.promote(acc, partial, scales.weights)
 
 
-def _of_columns(config: NarrowConfig, tokens: list[Uint32]) -> dict[int, Float32]:
+def _of_columns(tokens: list[Uint32]) -> Callable[[int], Float32]:
+    """Each is shuffled only when it is needed, which spares registers."""
     first = wgmma.first_of_thread()[1]
-    return {
-        column: cute.arch.shuffle_sync(tokens[column // 32], first + column % 32).bitcast(Float32)
-        for column in range(config.tile_tokens)
-        if column % 8 < 2
-    }
+    return functools.cache(
+        lambda column: cute.arch.shuffle_sync(tokens[column // 32], first + column % 32).bitcast(Float32)
+    )
