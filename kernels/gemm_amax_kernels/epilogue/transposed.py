@@ -101,19 +101,11 @@ def store_batches(
                 if index == candidate:
                     _leave_lines(config, acc, rows, candidate)
             _sync_consumer_warps()
-            own, batch = _own_warp(config) * share, _batch(config, tile, index, count)
+            # If a branch on the warp might diverge, ptxas keeps the next main loop out of uniform registers.
+            own = cute.arch.make_warp_uniform(cute.arch.warp_idx()) * share
+            batch = _batch(config, tile, index, count)
             largest = amax.of([largest, lines.store(share, batch, own, finish, whole, sizes)])
     return largest
-
-
-def _own_warp(config: NarrowConfig | WideConfig) -> Int32:
-    """If a branch on it might diverge, ptxas keeps the next main loop out of uniform registers.
-
-    The exact narrow loops of two CTAs to an SM do not mind, and do without the shuffle.
-    """
-    if isinstance(config, NarrowConfig) and not config.is_fast and config.ctas_per_sm == 2:
-        return cute.arch.thread_idx()[0] >> 5
-    return cute.arch.make_warp_uniform(cute.arch.warp_idx())
 
 
 def _sync_consumer_warps() -> None:

@@ -104,7 +104,7 @@ def _finish(
     arrives = None if config.has_own_table else (cute.arch.lane_idx() == 0) & exists
     barriers.arrive(layout.pipeline(config).empty(state), when=arrives)
     if places:
-        _promote(acc, partial, scales, places[0] != 0)
+        _promote(acc, partial, scales, cute.arch.vote_all_sync(places[0] != 0))
     else:
         fp8_block.promote(acc, partial, scales.weights)
 
