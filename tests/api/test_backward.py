@@ -153,7 +153,8 @@ def test_torchs_transforms(device):
     b, (a, bias) = weight(device), leaves(device, 2, 5)
     product = dense(b, out_dtype=F32)
     check(torch.vmap(product, in_dims=(0, None)), oracle(b), a, bias)
-    expected = torch.autograd.grad(product(a, bias).sum(), (a, bias))
+    # A transform may differentiate the gradient, so it multiplies by the dequantized weight, with no kernel.
+    expected = a.new_ones(2, 5, N) @ b.dequantize(BF16), torch.full_like(bias, 2 * 5)
     assert_same_bits(
         torch.func.grad(lambda *x: product(*x).sum(), (0, 1))(a.detach(), bias.detach()), expected
     )

@@ -121,7 +121,7 @@ FP8_BLOCK_CASES = [
     ("dense fp8_block", 256, "fp8_block", 133, 128),
     ("dense fp8_block", 64, "fp8_block", 133, 1),
     ("dense fp8_block", 160, "fp8_block", 133, 128),
-    ("dense fp8_block", 96, "fp8_block", 133, 1),
+    ("dense fp8_block", 192, "fp8_block", 133, 1),
     ("narrow fp8_block", 64, "fp8_block", 69, 128),
     ("fused dense fp8_block", 128, "fp8_block", 133, 128),
     ("grouped dense fp8_block", 256, "fp8_block", 163, 128),
@@ -163,12 +163,12 @@ def run_quantizers():
     for format, shape, dtype, is_transposed in QUANTIZE_CASES:
         print("quantize", format, shape, dtype, is_transposed, flush=True)
         x = quantized.varied(*shape, dtype=dtype)
-        q = quantize(copy_to(x.mT.contiguous().mT if transposed else x, "cuda"), format)
+        q = quantize(copy_to(x.mT.contiguous().mT if is_transposed else x, "cuda"), format)
         expected = quantized.quantize(x, format)
         expected.check(q.to("cpu"))
         assert_identical(q.dequantize(dtype).cpu().double(), expected.dequantize(dtype))
         if format == "nvfp4":
-            q = quantize(copy_to(x.mT.contiguous().mT if transposed else x, "cuda"), format, per_row=True)
+            q = quantize(copy_to(x.mT.contiguous().mT if is_transposed else x, "cuda"), format, per_row=True)
             expected = quantized.quantize_rows(x, format)
             expected.check(q.to("cpu"))
             assert_identical(q.dequantize(dtype).cpu().double(), expected.dequantize(dtype))
