@@ -36,7 +36,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--models", nargs="+", choices=weights.NAMES, default=weights.NAMES, metavar="NAME")
     add("--format", choices=weights.SCHEMES, default="mxfp4", help="gpt-oss is MXFP4 in any case")
-    add("--share", type=float, default=0.5, help="of each model's blocks and vocabulary (default: 0.5)")
+    add("--share", type=float, default=1.0, help="of each model's blocks and vocabulary (default: all)")
     add("--options", type=json.loads, default={}, metavar="JSON", help="more arguments for vllm.LLM")
     add("--start-seconds", type=float, help="engines that take longer to start are left out")
     return parser.parse_args(argv)

@@ -15,8 +15,8 @@ SAME_WEIGHTS = 2.0**-7
 
 
 @torch.no_grad()
-def logits(model):
-    return model(TOKENS.to(model.device), use_cache=False).logits.cpu()
+def logits(model, tokens=TOKENS):
+    return model(tokens.to(model.device), use_cache=False).logits.cpu()
 
 
 def loss(model):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from tests.support.models import error, layers, logits
+from tests.support.models import TOKENS, error, layers, logits
 
 # Without the first five, vLLM probes a public address, listens on every interface and reports usage.
 ENVIRONMENT = {
@@ -72,12 +72,12 @@ def _serve(engine, folder, settings, **options):
     return Served(engine.log_probabilities(llm), llm.apply_model(engine.methods)[-1], engine.lines)
 
 
-def distance(log_probabilities, model):
+def distance(log_probabilities, model, tokens=TOKENS):
     """From those of a transformers model, relative to how much the tokens' differ.
 
     It leaves out the worst of the 18 places: in bfloat16, a router may break one near tie the other way.
     """
-    pair = torch.tensor(log_probabilities), logits(model).float()
+    pair = torch.tensor(log_probabilities), logits(model, tokens).float()
     actual, expected = ((each - each.mean(-1, keepdim=True)).flatten(0, 1) for each in pair)
     kept = (actual - expected).norm(dim=-1).argsort()[:-1]
     return error(actual[kept], expected[kept]) if actual.isfinite().all() else torch.inf
