@@ -26,8 +26,8 @@ from gemm_amax_kernels.config.weights import Fp8BlockWeights
 
 STORED = Operand(E4M3, FP8_BLOCK)
 _WIDTHS, _FUSED_WIDTHS = (256, 128, 64), (256, 128)
-_MORE_WIDTHS = (192, 160, 96)  # for bfloat16, the commonest C. They fill the last wave better.
-_NARROW_TILES = (32, 64, 128)
+_MORE_WIDTHS = (192, 160)  # for bfloat16, the commonest C. They fill the last wave better.
+_NARROW_TILES = (32, 64)
 _config = functools.partial(DenseConfig, operand=E4M3, have_scales=True)
 
 

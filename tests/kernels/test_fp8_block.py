@@ -38,7 +38,7 @@ def test_dense(tile, cluster):
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=label)
-@pytest.mark.parametrize("tile", [96, 160, 192])
+@pytest.mark.parametrize("tile", [160, 192])
 def test_tiles_that_start_inside_an_atom(tile, cluster):
     a, bias = tokens((1300, 1000), FORMAT, "cuda"), normal(3402).cuda()
     with only_route("dense fp8_block", tile, cluster):
@@ -48,7 +48,7 @@ def test_tiles_that_start_inside_an_atom(tile, cluster):
             check_product(a, b, precision="fast", out_dtype=BF16, bias=bias)
 
 
-@pytest.mark.parametrize("tile", [64, 96, 128, 160, 192, 256])
+@pytest.mark.parametrize("tile", [64, 128, 160, 192, 256])
 def test_one_scale_that_differs_is_seen(tile):
     a, shared = tokens((100, 256), FORMAT, "cuda"), operand((250, 256), "cuda", 128)
     with only_route("dense fp8_block", tile):
@@ -60,7 +60,7 @@ def test_one_scale_that_differs_is_seen(tile):
 
 
 @pytest.mark.parametrize("splits", [1, 3, 8])
-@pytest.mark.parametrize("tile", [32, 64, 128])
+@pytest.mark.parametrize("tile", [32, 64])
 def test_narrow(tile, splits):
     with only_route("narrow fp8_block", tile, splits):
         for batch, m, k in (((), 1, 1024), ((), 300, 2600), ((2,), 45, 1000)):

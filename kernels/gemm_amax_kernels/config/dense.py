@@ -45,7 +45,8 @@ class DenseConfig(GemmConfig):
     # The producer's warpgroup gives its registers to the two that hold accumulators.
     producer_registers: ClassVar[int] = 40
     consumer_registers: ClassVar[int] = 232
-    note_readers: ClassVar[int] = consumer_warps
+    note_readers: ClassVar[int] = consumer_warps + 1
+    summary_bytes: ClassVar[int] = 128  # after a stage's scales. TMA needs the next ones aligned so.
     warp_rows: ClassVar[int] = 16
     warp_lines: ClassVar[int] = 8  # of sums at a time, in a fused epilogue
     box_line_bytes: ClassVar[int] = 128  # of C
@@ -100,6 +101,10 @@ class DenseConfig(GemmConfig):
         return (self.a_atoms + self.b_atoms) * ATOM_BYTES
 
     @property
+    def scale_pitch(self) -> int:
+        return self.scale_bytes + self.have_scales * self.summary_bytes
+
+    @property
     def barrier_bytes(self) -> int:
         return 512 if self.have_scales else 64 if self.is_fused else 256
 
@@ -120,7 +125,7 @@ class DenseConfig(GemmConfig):
         reserved = (
             self.consumer_warps * self.staging_bytes_per_warp + self.tile_n * TERM_BYTES + self.barrier_bytes
         )
-        return (self.most_shared_bytes - reserved) // (self.stage_bytes + self.scale_bytes)
+        return (self.most_shared_bytes - reserved) // (self.stage_bytes + self.scale_pitch)
 
     @property
     def staging_offset(self) -> int:
@@ -132,7 +137,7 @@ class DenseConfig(GemmConfig):
 
     @property
     def terms_offset(self) -> int:
-        return self.scale_offset + self.stages * self.scale_bytes
+        return self.scale_offset + self.stages * self.scale_pitch
 
     @property
     def barrier_offset(self) -> int:

@@ -22,7 +22,7 @@ from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.epilogue import amax, dense_fused, staging
 from gemm_amax_kernels.epilogue import dense as epilogue
 from gemm_amax_kernels.gemm import roles
-from gemm_amax_kernels.mainloop.dense import load, multiply, scaled
+from gemm_amax_kernels.mainloop.dense import load, multiply, scaled, summaries
 from gemm_amax_kernels.mainloop.dense.load import Maps
 from gemm_amax_kernels.scheduler import static
 from gemm_amax_kernels.scheduler.grouped import notes
@@ -81,8 +81,9 @@ def kernel(
         multiply.operand_pipeline(config).init(1, config.consumer_warps * _ctas(schedule_of(work)))
         if cutlass.const_expr(config.have_scales):
             notes.init(config)
+            summaries.init(config)
         cute.arch.mbarrier_init_fence()
-    barriers.sync_cluster()
+    barriers.sync_shared_memory()
     cute.arch.griddepcontrol_wait()  # All that has overlapped the end of the pass that prepares the operands.
     if cutlass.const_expr(config.have_scales):
         cute.arch.griddepcontrol_launch_dependents()
@@ -107,6 +108,9 @@ def produce(
     if warp == config.consumer_warps:
         with cute.arch.elect_one():
             load.load_tiles(config, maps, scheduler)
+    if cutlass.const_expr(config.have_scales):  # noqa: SIM102, as only this one is known when compiling
+        if warp == config.consumer_warps + 1:
+            summaries.write_all(config)
 
 
 def consume(

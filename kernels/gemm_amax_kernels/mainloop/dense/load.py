@@ -12,7 +12,7 @@ from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Matrix, Schedule, Sizes
 from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, FP8_BLOCK
-from gemm_amax_kernels.mainloop.dense import multiply, scaled
+from gemm_amax_kernels.mainloop.dense import multiply, summaries
 from gemm_amax_kernels.scheduler.grouped import notes
 from gemm_amax_kernels.scheduler.work_tile import PersistentScheduler, WorkTile
 
@@ -73,7 +73,8 @@ def load_tiles(config: Constexpr[DenseConfig], maps: Maps, scheduler: Persistent
 
 def _load_scales(config: DenseConfig, maps: Maps, tile: WorkTile, k_tile: Int32, state: Int32) -> None:
     """The whole atoms that the tile's rows lie in. They are too small to be worth sharing."""
-    sides = zip(maps[2:], (tile.m, tile.n), scaled.stage_scales(config, state), strict=True)
-    for source, row, target in sides:
+    pipeline = multiply.operand_pipeline(config)
+    targets = summaries.stage_scales(config, pipeline.stage(state))
+    for source, row, target in zip(maps[2:], (tile.m, tile.n), targets, strict=True):
         at = (k_tile * (ATOM_BYTES // tma.RUN_UNIT), Uint32(row) // ATOM_ROWS, tile.batch)
-        tma.load_locally(source, at, target, multiply.operand_pipeline(config).full(state))
+        tma.load_locally(source, at, target, pipeline.full(state))

@@ -1,10 +1,11 @@
 """The main loop for "fp8_block": each k-tile's sums are added in float32, times their two rows' scales.
 
-A thread has two rows of A, and a pair of neighbouring rows of B in every eight. In a model's weight 128 rows
-share a scale, or every other row does if two weights are interleaved. Then four products of scales serve all
-of a thread's sums, and each sum takes one FMA. Nothing has to say so beforehand: each warp looks at the next
-k-tile's scales while its MMAs run. From the first that differ, a second loop takes over, in which each sum
-takes a multiplication more. Both give the same bits.
+A thread has two rows of A, and a pair of neighbouring rows of B in every eight. While the `summaries` say
+that rows of B share their scales, four products of scales serve a span's sums, and each sum takes one FMA.
+From the first k-tile where they do not, a second loop takes over, in which each sum takes a multiplication
+more. Both give the same bits.
+
+The MMAs and TMA take nearly all of shared memory's bandwidth, so each load of scales here costs time.
 """
 
 from typing import NamedTuple
@@ -18,11 +19,11 @@ from gemm_amax_kernels.arch.barriers import BARRIER_BYTES
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, F32
-from gemm_amax_kernels.mainloop.dense import totals
+from gemm_amax_kernels.mainloop.dense import summaries, totals
 from gemm_amax_kernels.mainloop.dense.multiply import operand_pipeline
+from gemm_amax_kernels.mainloop.dense.summaries import ATOM_LINES
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-_ATOM_LINES = ATOM_BYTES // CHUNK_BYTES  # Line i has the scales of rows i, i + 32, i + 64 and i + 96.
 _VALUE_REGISTERS = 208  # What the sums leave of them takes scales, which are read while the MMAs run.
 _DESCRIBED_CHUNKS = 2**14  # An MMA's descriptor has no bits for the CTA's rank, which an address has.
 
@@ -30,7 +31,7 @@ _DESCRIBED_CHUNKS = 2**14  # An MMA's descriptor has no bits for the CTA's rank,
 class _Places(NamedTuple):
     """All go through a shuffle, or the compiler would work them out again in each k-tile."""
 
-    base: Int32  # of shared memory. The others are those of the first stage.
+    base: Int32  # of shared memory. The other addresses are those of the first stage.
     tokens: Int32  # the warpgroup's, in chunks from the stage's start
     token_scales: list[Int32]  # of the thread's upper and lower row
     weight_scales: Int32  # the first atom of B
@@ -60,15 +61,8 @@ class _Turn(NamedTuple):
         )
 
 
-def stage_scales(config: DenseConfig, state: Int32) -> tuple[Int32, Int32]:
-    """Where its atoms of A and of B are."""
-    stage = operand_pipeline(config).stage(state)
-    a = memory.shared_base() + config.scale_offset + stage * config.scale_bytes
-    return a, a + config.a_atoms * ATOM_BYTES
-
-
 def _find_places(config: DenseConfig, tile: WorkTile, warp: Int32, ctas: Int32) -> _Places:
-    lane, (of_a, of_b) = cute.arch.lane_idx(), stage_scales(config, Int32(0))
+    lane, (of_a, of_b) = cute.arch.lane_idx(), summaries.stage_scales(config, 0)
     row = (tile.m & (ATOM_ROWS - 1)) + warp * config.warp_rows + wgmma.first_of_thread()[0]
     scales = [
         of_a + memory.scale_offset(each, Int32(0)) + (each >> 7) * ATOM_BYTES for each in (row, row + 8)
@@ -100,22 +94,27 @@ def promote(
     has_rows = tile.m_end - tile.m > (warp >> 2) * wgmma.ROWS
     if cute.arch.make_warp_uniform(Int32(has_rows & (k_tiles > 0))) == 0:
         for state in cutlass.range(first, first + k_tiles, unroll=1):
-            pipeline.wait_full(state)
+            b_scales = summaries.stage_scales(config, pipeline.stage(state))[1]
+            barriers.wait(summaries.written_barrier(config, b_scales), pipeline.phase(state))
+            barriers.arrive(summaries.read_barrier(config, b_scales))
             pipeline.release_in_cluster(state, ctas)
     else:
         places = _find_places(config, tile, warp, ctas)
         turn = _Turn.at(config, places, k_tiles, pipeline.stage(first), pipeline.phase(first))
-        are_shared, products = _look_at(config, places, turn)
+        are_shared, scales = _look_at(config, places, turn)
         while are_shared:
-            turn, are_shared, products = _shared_k_tile(config, acc, places, turn, products)
+            turn, are_shared, scales = _shared_k_tile(config, acc, places, turn, scales)
         while turn.left > 0:
             turn = _any_k_tile(config, acc, places, turn)
 
 
 def _shared_k_tile(
-    config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn, products: list[Float32]
+    config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn, scales: list[Float32]
 ) -> tuple[_Turn, Boolean, list[Float32]]:
     partial, following = wgmma.accumulators(config.mma_width), turn.next(config, places)
+    tokens, weights = scales[:2], scales[2:]
+    pairs = zip(weights[::2], weights[1::2], strict=True)
+    products = [[convert.multiply(token, weight) for token in tokens for weight in pair] for pair in pairs]
     for part in range(0, config.tile_n, config.mma_width):
         is_last = part + config.mma_width == config.tile_n
         _start(config, partial, places, turn, part)
@@ -123,26 +122,23 @@ def _shared_k_tile(
             seen = _look_at(config, places, following)
         wgmma.wait(0)
         if is_last:
-            _release(places, turn)
-        for span in range(part, part + config.mma_width, config.span):
-            is_later = places.first_row + span >= ATOM_ROWS
-            own = [ptx.select(is_later, *pair) for pair in zip(products[-4:], products[:4], strict=True)]
-            for index in range(span // 2, (span + config.span) // 2):
-                _add(acc, partial, index, own[index % 4])
+            _release(config, places, turn)
+        for index in range(part // 2, (part + config.mma_width) // 2):
+            _add(acc, partial, index, products[2 * index // config.span][index % 4])
     return following, *seen
 
 
 def _any_k_tile(config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn) -> _Turn:
     """Each line of an atom that the thread reads serves two sums in every 32 columns."""
     partial, following = wgmma.accumulators(config.mma_width), turn.next(config, places)
-    tokens, size = _token_scales(config, places, turn), 4 * config.span // _ATOM_LINES
+    tokens, size = _token_scales(config, places, turn), 4 * config.span // ATOM_LINES
     spare_bytes = 4 * (_VALUE_REGISTERS - cute.size(acc) - cute.size(partial))
     for part in range(0, config.tile_n, config.mma_width):
         lines = {
-            (span, line): _span(config, places, turn, span)
+            (span, line): summaries.scale_of(_weight_scales(config, places, turn), places.first_row + span)
             + (wgmma.first_of_thread()[1] + line) * CHUNK_BYTES
             for span in range(part, part + config.mma_width, config.span)
-            for line in range(_ATOM_LINES)
+            for line in range(ATOM_LINES)
             if line % 8 < 2
         }
         _start(config, partial, places, turn, part)
@@ -154,11 +150,10 @@ def _any_k_tile(config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _T
             weights = early.get((span, line)) or _read(address, size)
             for index in range(config.span // 2):
                 lower, column = wgmma.offset(index)
-                if column % _ATOM_LINES == line:
-                    factor = convert.multiply(tokens[lower // 8], weights[column // _ATOM_LINES])
+                if column % ATOM_LINES == line:
+                    factor = convert.multiply(tokens[lower // 8], weights[column // ATOM_LINES])
                     _add(acc, partial, span // 2 + index, factor)
-    cute.arch.sync_warp()
-    _release(places, turn)
+    _release(config, places, turn)
     return following
 
 
@@ -175,10 +170,12 @@ def _add(acc: cute.Tensor, partial: cute.Tensor, index: int, factor: Float32) ->
 
 
 def _await(config: DenseConfig, places: _Places, turn: _Turn) -> None:
-    barriers.wait(places.base + config.barrier_offset + turn.stage * BARRIER_BYTES, turn.phase)
+    barriers.wait(summaries.written_barrier(config, _weight_scales(config, places, turn)), turn.phase)
 
 
-def _release(places: _Places, turn: _Turn) -> None:
+def _release(config: DenseConfig, places: _Places, turn: _Turn) -> None:
+    barriers.arrive(summaries.read_barrier(config, _weight_scales(config, places, turn)))
+    cute.arch.sync_warp()
     barrier = places.empty + turn.stage * BARRIER_BYTES
     ptx.emit("mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when=places.empty != 0)
 
@@ -188,31 +185,16 @@ def _read(address: Int32, size: int) -> list[Float32]:
 
 
 def _token_scales(config: DenseConfig, places: _Places, turn: _Turn) -> list[Float32]:
-    return [_read(place + turn.stage * config.scale_bytes, 4)[0] for place in places.token_scales]
+    return [_read(place + turn.stage * config.scale_pitch, 4)[0] for place in places.token_scales]
 
 
-def _atom(config: DenseConfig, places: _Places, turn: _Turn, atom: Int32 | int) -> Int32:
-    return places.weight_scales + turn.stage * config.scale_bytes + atom * ATOM_BYTES
-
-
-def _span(config: DenseConfig, places: _Places, turn: _Turn, span: int) -> Int32:
-    """Where the scale of that row of the tile is."""
-    row = places.first_row + span
-    return _atom(config, places, turn, row >> 7) + memory.scale_offset(row, Int32(0))
+def _weight_scales(config: DenseConfig, places: _Places, turn: _Turn) -> Int32:
+    return places.weight_scales + turn.stage * config.scale_pitch
 
 
 def _look_at(config: DenseConfig, places: _Places, turn: _Turn) -> tuple[Boolean, list[Float32]]:
-    """Whether there is such a k-tile, and each row of B has the scale of its atom's first or second row.
-
-    With that come the products: for each atom, of the upper and the lower row with an even and an odd column.
-    """
+    """Whether there is such a k-tile, with shared scales. With that come the tokens' two, and the summary."""
     _await(config, places, turn)
-    lane, tokens = cute.arch.lane_idx(), _token_scales(config, places, turn)
-    differences, products = Uint32(0), []
-    for atom in (_atom(config, places, turn, each) for each in range(config.b_atoms)):
-        pair = [_read(atom + line * CHUNK_BYTES, 4)[0] for line in (0, 1)]
-        wanted = ptx.select(lane & 1 == 0, *pair).bitcast(Uint32)
-        for bits in memory.load("shared", atom + lane * CHUNK_BYTES, CHUNK_BYTES):
-            differences |= bits ^ wanted
-        products += [convert.multiply(token, weight) for token in tokens for weight in pair]
-    return cute.arch.vote_all_sync((differences == 0) & (turn.left > 0)), products
+    weights = summaries.read(config, _weight_scales(config, places, turn))
+    are_shared = cute.arch.vote_all_sync((weights[0] == weights[0]) & (turn.left > 0))
+    return are_shared, [*_token_scales(config, places, turn), *weights]
