@@ -39,7 +39,8 @@ def regrets(records: Sequence[Record], table: Table) -> list[float]:
 def fitted(records: Sequence[Record], table: Table, iterations: int = 600) -> dict[str, Constants]:
     """By descent from `table`, on the logarithms of the times, and mostly on their order within a problem.
 
-    A constant that is 0 stays so, and so does all of a row that was not timed.
+    A constant that is 0 stays so, and so does all of a row that was not timed. `memory` stays too, since it
+    stands for cards with slower memory than the one that was timed.
     """
     options = [(index, option) for index, record in enumerate(records) for option in record["options"]]
     efforts = [(place, each) for place, (_, option) in enumerate(options) for each in option["efforts"]]
@@ -75,6 +76,7 @@ def fitted(records: Sequence[Record], table: Table, iterations: int = 600) -> di
         optimizer.zero_grad()
         (misfit.sum() + 0.5 * (changes**2).sum()).backward()
         optimizer.step()
+        changes.data[:, Constants._fields.index("memory")] = 0
     values = (start * changes.detach().exp()).tolist()
     return {
         name: Constants(*(float(f"{x:.4g}") for x in row)) for name, row in zip(names, values, strict=True)

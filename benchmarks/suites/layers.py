@@ -70,6 +70,6 @@ SUITE = Suite(
         Kind("200 to 2048 rows", _exact, DENSE, MANY),
         Kind("128 to 4096 rows", _fast, DENSE, FAST),
         Kind("FP8 block, 1 to 64 rows", fp8_block.layers, fp8_block.MODELS, (1, 16, 64)),
-        Kind("FP8 block, 256 to 4096 rows", fp8_block.layers, fp8_block.MODELS, (256, 4096)),
+        Kind("FP8 block, 256 to 4096 rows", fp8_block.layers, fp8_block.MODELS, (256, 1024, 4096)),
     ],
 )

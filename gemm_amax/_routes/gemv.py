@@ -67,7 +67,7 @@ def _options(
     options, on_an_sm = [], ceil_div(ctas, device.sm_count)
     for slices in _SLICES:
         if slices <= k_tiles and (warps := slices * addends) <= MAX_WARPS:
-            own, rounds = ceil_div(k_tiles, slices), max(on_an_sm / (MAX_WARPS // warps), 1)
+            own, rounds = ceil_div(k_tiles, slices), ceil_div(on_an_sm, MAX_WARPS // warps)
             waves = ceil_div(on_an_sm * warps, _SCHEDULERS)
             options.append((slices, [cost.Effort(row, waves, own, tokens, rounds, rounds * own, read)]))
     return cost.ranked(options, device)

@@ -56,7 +56,7 @@ def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
         # A fused epilogue and outliers do not both fit beside the most accumulators.
         for tile in [each for each in tiles if each < 256 or not (is_fused and weights.has_outliers(mma))]:
             gemm = config(tile, epilogue=Epilogue.FUSED if is_fused else Epilogue.PLAIN)
-            rows = (f"{name} fp{kind.b.number.bits} {tile}", *stores)
+            rows = (f"{name} fp{kind.b.number.bits}{'_block' * has_fractions} {tile}", *stores)
             yield StreamK(
                 "fused " * is_fused + name,
                 tile,

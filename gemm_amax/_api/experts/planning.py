@@ -18,7 +18,7 @@ from gemm_amax_kernels.config.formats import FORMATS
 
 # A call's numbers: null, the tokens, the choices, the given addresses, the intermediate ones, and y's.
 FIRST_GIVEN = 3
-_ROUTING_MICROSECONDS = 2.0  # what sorting and combining add to few tokens, on an H200
+_ROUTING_MICROSECONDS = 3.5  # what sorting and combining add to few tokens, on an H200
 
 
 class Value(NamedTuple):
