@@ -5,7 +5,7 @@
 
 The producer waits until the consumer warps of every CTA it writes to have left a stage. The consumer warps
 wait until all of a stage's bytes have landed. While they store one tile, the producer fills the pipeline for
-the next.
+the next. For "fp8_block" one more warp stands between the two, and writes `summaries` of the scales.
 """
 
 from typing import Any

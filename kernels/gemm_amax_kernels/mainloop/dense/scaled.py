@@ -196,5 +196,6 @@ def _look_at(config: DenseConfig, places: _Places, turn: _Turn) -> tuple[Boolean
     """Whether there is such a k-tile, with shared scales. With that come the tokens' two, and the summary."""
     _await(config, places, turn)
     weights = summaries.read(config, _weight_scales(config, places, turn))
-    are_shared = cute.arch.vote_all_sync((weights[0] == weights[0]) & (turn.left > 0))
+    is_a_number = weights[0] == weights[0]
+    are_shared = cute.arch.vote_all_sync(is_a_number & (turn.left > 0))
     return are_shared, [*_token_scales(config, places, turn), *weights]
