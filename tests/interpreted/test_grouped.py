@@ -289,7 +289,8 @@ def test_with_no_k_each_group_gets_its_bias(hopper):
 
 
 def check_a_layer(gpu, format, activations):
-    layer, call = layers.make(format, experts=3, activations=activations), layers.routed("cpu", 3, experts=3)
+    """It has more choices than the GEMV kernel takes."""
+    layer, call = layers.make(format, experts=3, activations=activations), layers.routed("cpu", 33, experts=3)
     with torch.no_grad():
         layers.assert_close(layer(*call), layers.reference(layer, *call))
     assert len(kernels(gpu)) == 2
