@@ -50,13 +50,14 @@ def test_tiles_that_start_inside_an_atom(tile, cluster):
 
 @pytest.mark.parametrize("tile", [64, 128, 160, 192, 256])
 def test_one_scale_that_differs_is_seen(tile):
+    dtype = BF16 if tile in (160, 192) else torch.float32  # Those two store nothing else.
     a, shared = tokens((100, 256), FORMAT, "cuda"), operand((250, 256), "cuda", 128)
     with only_route("dense fp8_block", tile):
         for row in (0, 1, 2, 31, 32, 64, 127, 128, 190, 249):
             scales = shared.scales
             scales[row, 1] *= 50
             b = type(a).from_plain(shared.data, scales, FORMAT)
-            check_product(a, b, precision="fast", out_dtype=BF16)
+            check_product(a, b, precision="fast", out_dtype=dtype)
 
 
 @pytest.mark.parametrize("splits", [1, 3, 8])
