@@ -29,6 +29,11 @@ from gemm_amax_kernels.config.formats import FORMATS
 _LIBRARY = torch.library.Library("gemm_amax", "DEF")
 
 
+def _getter(indices: list[int]) -> Callable[[Any], Any]:
+    """For one index, `itemgetter` would give the item bare."""
+    return operator.itemgetter(*indices) if indices[1:] else lambda arguments: (arguments[indices[0]],)
+
+
 def define(
     schema: str, implementation: Callable[..., Any], fake: Callable[..., Any], shortcut: Any = None
 ) -> Callable[..., Any]:
@@ -39,10 +44,8 @@ def define(
     name = _LIBRARY.define(schema)
     parameters = re.findall(r"(\w+)\?? (\w+)[,)]", schema)
     names = [parameter for kind, parameter in parameters if kind == "Tensor"]
-    tensors_of = operator.itemgetter(*(i for i, (kind, _) in enumerate(parameters) if kind == "Tensor"))
-    others = [i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"]
-    # For one index, `itemgetter` would give the item bare.
-    others_of = operator.itemgetter(*others) if others[1:] else lambda arguments: (arguments[others[0]],)
+    tensors_of = _getter([i for i, (kind, _) in enumerate(parameters) if kind == "Tensor"])
+    others_of = _getter([i for i, (kind, _) in enumerate(parameters) if kind != "Tensor"])
 
     def dispatched(*arguments: Any) -> Any:
         return implementation(gate.admit(names, tensors_of(arguments)), *others_of(arguments))
@@ -76,6 +79,12 @@ def _fake_quantize(values: Tensor, format: str, rounding: str, amax: Any, per_ro
     return quantizers.empty_parts(values, quantizers.part_shapes(values.shape, FORMATS[format], per_row))
 
 
+def _fake_quantize_both_ways(values: Tensor, format: str) -> tuple[Tensor, ...]:
+    return tuple(
+        values.new_empty(shape, dtype=torch.uint8) for shape in quantizers.both_shapes(values.shape, format)
+    )
+
+
 def _fake_dequantize(elements: Tensor, scales: Tensor, whole: Any, format: str, dtype: torch.dtype) -> Tensor:
     k = elements.shape[-1] * formats.per_item(FORMATS[format].element)
     return elements.new_empty((*elements.shape[:-1], k), dtype=dtype)
@@ -102,6 +111,11 @@ quantize = define(
     "quantize(Tensor x, str format, str rounding, Tensor? amax, bool per_row) -> (Tensor, Tensor, Tensor)",
     quantizers.quantize,
     _fake_quantize,
+)
+quantize_both_ways = define(
+    "quantize_both_ways(Tensor x, str format) -> (Tensor, Tensor, Tensor, Tensor)",
+    quantizers.quantize_both_ways,
+    _fake_quantize_both_ways,
 )
 dequantize = define(
     "dequantize(Tensor data, Tensor scales, Tensor? global_scale, str format, ScalarType dtype) -> Tensor",

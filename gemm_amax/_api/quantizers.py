@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from api_base import checks, gate
+from api_base.device import CPU
 from api_base.gate import Passed, Signature
 from api_base.tensors import ALIGNMENT, TensorDesc, aligned, describe
 from gemm_amax import _routes
@@ -148,6 +150,42 @@ def quantize(passed: Passed, format: str, rounding: str, per_row: bool = False) 
     if per_row and amax is not None:  # the op can be called directly, and its kernel would read on
         amax = as_row_values("amax", amax, values).contiguous()
     return remember(_quantizer, signature[0], format, rounding, per_row).run(values, amax)
+
+
+def both_shapes(shape: Sequence[int], format: str) -> Shapes:
+    """Of the elements and the scales of a matrix, and then of its transpose."""
+    checks.one_of("format", format, [name for name, each in FORMATS.items() if each.element.bits == 8])
+    checks.require(len(shape) == 2, "x", "a matrix", f"shape {tuple(shape)}")
+    return (*part_shapes(shape, FORMATS[format])[:2], *part_shapes(shape[::-1], FORMATS[format])[:2])
+
+
+def _plan_both_ways(fields: tuple, format: str) -> tuple[Shapes, Plan | None]:
+    """There is a plan only if a kernel can read the matrix where it lies."""
+    values = describe(fields)
+    shapes, reading = both_shapes(values.shape, format), _in_place(values)
+    device = _routes.supported_device(values.device, "quantize")
+    if not (values.numel and reading) or reading.transposed or device.arch == CPU:
+        return shapes, None
+    strides = Strides(Bytes(reading.line * values.dtype.itemsize), Bytes(0))
+    (rows, k), number = values.shape, formats.number_of(values.dtype)
+    problem = QuantizeProblem(
+        (rows, k, 1), strides, number, False, FORMATS[format], Rounding.UP, both_ways=True
+    )
+    return shapes, _routes.plan(problem, device)
+
+
+def quantize_both_ways(passed: Passed, format: str) -> tuple[torch.Tensor, ...]:
+    """Of (values,). The parts that `both_shapes` lists have the bits that `quantize` gives."""
+    (values,), signature, _ = passed
+    shapes, plan = remember(_plan_both_ways, signature[0], format)
+    if plan is None:
+        both = (
+            quantize(gate.admit(("x", "amax"), (each, None)), format, "UP") for each in (values, values.t())
+        )
+        return tuple(part for parts in both for part in parts[:2])
+    parts = tuple(values.new_empty(shape, dtype=torch.uint8) for shape in shapes)
+    plan.run((values, *parts))
+    return parts
 
 
 def _dequantizing_plan(signature: Signature, format_name: str, dtype: torch.dtype) -> tuple[Plan, bool]:

@@ -195,7 +195,8 @@ class Buffers(NamedTuple):
 class QuantizeProblem(NamedTuple):
     """It runs on (values, amax, elements, scales, global scale). Transposed values are not K-major.
 
-    With `per_row`, amax and the global scale are contiguous, with one value for each row.
+    With `per_row`, amax and the global scale are contiguous, with one value for each row. `both_ways` is for
+    a GPU, and runs on (values, elements, scales, and those two of the transpose).
     """
 
     sizes: tuple[int, int, int]  # all rows, K, and the rows of one matrix
@@ -206,6 +207,7 @@ class QuantizeProblem(NamedTuple):
     rounding: Rounding
     per_row: bool = False
     rows_per_scale: int = 1  # or an atom's, counted through all matrices
+    both_ways: bool = False
 
 
 class DequantizeProblem(NamedTuple):

@@ -55,18 +55,22 @@ def schedule(sizes: Sizes, width: int, cluster: Shape, device: Device) -> Schedu
     return static.schedule(sizes, (_TILE_M, width), cluster, resident_clusters(device, cluster))
 
 
-@functools.lru_cache(1024)  # many M have the same count of tiles
-def ranked_clusters(
-    row: str, sizes: Sizes, width: int, hint: Shape | None, slabs: float, device: Device
-) -> list[cost.Option]:
-    """Of equals, the cluster with fewer tiles outside C, which TMA is slow to fill with zeros.
+def schedules(sizes: Sizes, width: int, hint: Shape | None, device: Device) -> list[Schedule]:
+    """First the cluster with fewer tiles outside C, which TMA is slow to fill with zeros.
 
     Then the one that shares the wider operand, which saves the most traffic from L2.
     """
     clusters = [(2, 1) if hint[0] > 1 else (1, min(hint[1], 2))] if hint else [(2, 1), (1, 2), (1, 1)]
-    schedules = [schedule(sizes, width, cluster, device) for cluster in clusters]
+    found = [schedule(sizes, width, cluster, device) for cluster in clusters]
+    return sorted(found, key=lambda each: each.cluster_tiles * each.ctas)
+
+
+@functools.lru_cache(1024)  # many M have the same count of tiles
+def _ranked_clusters(
+    row: str, sizes: Sizes, width: int, hint: Shape | None, slabs: float, device: Device
+) -> list[cost.Option]:
     options = []
-    for each in sorted(schedules, key=lambda each: each.cluster_tiles * each.cluster_m * each.cluster_n):
+    for each in schedules(sizes, width, hint, device):
         waves = slabs * ceil_div(each.cluster_tiles, each.clusters)
         options.append((each[:2], [cost.Effort(row, waves, sizes.k / TILE_K, launches=slabs)]))
     return cost.ranked(options, device)
@@ -95,7 +99,7 @@ class Decoded:
             return None
         m, n, k, l = sizes = problem.sizes
         moved = l * (n + (m if problem.a.blocking else 0)) * k * (problem.b.number.bits + BF16.bits) / 8
-        options = ranked_clusters(
+        options = _ranked_clusters(
             f"dense {self.tile}", whole_tiles(sizes), self.tile, problem.tiling.cluster, 1, device
         )
         return cost.total(options, [cost.of_a_pass(moved)], device)
@@ -143,7 +147,7 @@ class Folded:
         """For slabs of so many rows."""
         sizes = whole_tiles(problem.sizes._replace(n=rows))
         row = f"{self.name.removeprefix('fused ')} {self.tile}"
-        return ranked_clusters(row, sizes, self.tile, None, problem.sizes.n / rows, device)
+        return _ranked_clusters(row, sizes, self.tile, None, problem.sizes.n / rows, device)
 
     def cost(self, problem: GemmProblem, device: Device) -> cost.Cost | None:
         m, n, k, l = problem.sizes

@@ -16,7 +16,7 @@ from gemm_amax._core import cost
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import GemmProblem
 from gemm_amax._core.route import Candidate
-from gemm_amax._routes import narrow, wide
+from gemm_amax._routes import narrow, stream_k, wide
 from gemm_amax_kernels.config.formats import ceil_div
 from gemm_amax_kernels.config.weights import TILE_K, TILE_WEIGHTS
 from gemm_amax_kernels.config.wide import CHUNKED_TILE_TOKENS
@@ -73,7 +73,7 @@ class InOrder(NamedTuple):
             return None if is_ragged and gemm.ctas_per_sm != self.ctas_per_sm else whole
         chunks = count_chunks(problem, device)
         if isinstance(self.candidate, wide.StreamK):
-            own = next(each for each in whole.options if each.schedule[1] == wide.Sharing())
+            own = next(each for each in whole.options if each.schedule[1] == stream_k.Sharing())
             return cost.total([own._replace(schedule=(*own.schedule, chunks))], whole.before, device)
         return cost.total([each for each in whole.options if each.schedule == chunks], whole.before, device)
 

@@ -7,7 +7,7 @@ from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import DequantizeProblem, QuantizeProblem
 from gemm_amax._core.route import Untimed
 from gemm_amax_kernels.config.arguments import ScaleRule
-from gemm_amax_kernels.config.quantize import DequantizeConfig, QuantizeConfig, QuantizeInput
+from gemm_amax_kernels.config.quantize import BothWaysConfig, DequantizeConfig, QuantizeConfig, QuantizeInput
 
 # The kernels round both up to whole tiles, in 32 bits.
 LARGEST_SIZE = 2**31 - 256
@@ -22,6 +22,7 @@ def _check_limits(rows: int, k: int) -> None:
 
 def quantizers(kind: QuantizeProblem, native_fp4: bool) -> list[Untimed]:
     kernel = QuantizeConfig(kind.format, kind.number, kind.transposed, native_fp4, kind.per_row)
+    kernel = BothWaysConfig(kind.format, kind.number) if kind.both_ways else kernel
 
     def plan(problem: QuantizeProblem, device: Device) -> Plan:
         _check_limits(*problem.sizes[:2])

@@ -205,4 +205,6 @@ def kinds() -> Iterator[AnyProblem]:
         yield DequantizeProblem(ANY, None, format, number)
         for is_transposed, per_row in itertools.product((False, True), (False, format.has_global_scale)):
             yield QuantizeProblem(ANY, ANY, number, is_transposed, format, Rounding.UP, per_row)
+        if format.element.bits == 8:
+            yield QuantizeProblem(ANY, ANY, number, False, format, Rounding.UP, both_ways=True)
     yield from routing.kinds()

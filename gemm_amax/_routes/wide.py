@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from api_base.device import Device
 from api_base.kernel import KernelConfig
@@ -12,13 +11,14 @@ from gemm_amax._core import cost
 from gemm_amax._core.plan import Plan
 from gemm_amax._core.problem import Amax, GemmProblem, Tiling
 from gemm_amax._core.route import Candidate
-from gemm_amax._routes import grouped, operands, slots
+from gemm_amax._routes import grouped, operands, slots, stream_k
+from gemm_amax._routes.stream_k import Grid
 from gemm_amax_kernels.config.arguments import Bytes
 from gemm_amax_kernels.config.formats import BF16, E2M1, E4M3, MXFP8, ceil_div
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.passes import TokensConfig
 from gemm_amax_kernels.config.rows import RowsConfig
-from gemm_amax_kernels.config.schedulers import Scheduler, Shares, StreamKWork
+from gemm_amax_kernels.config.schedulers import Scheduler, StreamKWork, partial_bytes
 from gemm_amax_kernels.config.weights import ScaledWeights
 from gemm_amax_kernels.config.wide import (
     BF16_TILE_TOKENS,
@@ -29,11 +29,7 @@ from gemm_amax_kernels.config.wide import (
     TILE_TOKENS,
     TILE_WEIGHTS,
     WideConfig,
-    partial_bytes,
 )
-
-_LEAVING = 0.0105  # µs for each token of a tile, in which a CTA writes its partial sums
-_BAND_TILES = 8
 
 
 def candidates(kind: GemmProblem) -> Iterator[Candidate[GemmProblem]]:
@@ -72,54 +68,11 @@ def _stores(kind: GemmProblem) -> list[str]:
     return ["wide, amax"] * bool(kind.epilogue.amax) + [f"wide, {bits}-bit C"] * (bits != 16)
 
 
-class Grid(NamedTuple):
-    token_tiles: int
-    weight_pairs: int
-    k_tiles: int
-    cluster_tiles: int
-
-
-class Sharing(NamedTuple):
-    """Stream-K `groups`, whose `members` share some cluster `tiles`. The last has `lead` k-tiles more."""
-
-    groups: int = 0
-    members: int = 1
-    tiles: int = 0
-    lead: int = 0
-
-
-def sharings(grid: Grid, clusters: int, lead: int) -> Iterator[Sharing]:
-    """Ways to deal with a last wave that would leave clusters idle."""
-    yield Sharing()
-    if rest := grid.cluster_tiles % clusters:
-        if (members := min(clusters // rest, grid.k_tiles - lead)) > 1:
-            yield Sharing(rest, members, 1, lead)
-        if clusters % rest and rest * grid.k_tiles >= clusters:
-            yield Sharing(1, clusters, rest)
-
-
-def share_out(grid: Grid, sharing: Sharing, clusters: int) -> Shares:
-    groups, members, tiles, lead = sharing
-    whole, sharers, span = grid.cluster_tiles - groups * tiles, groups * members, tiles * grid.k_tiles
-    used = max(min(whole, clusters), sharers)
-    return Shares(used, *grid[:3], whole, sharers, members, span, *divmod(span - lead, members), _BAND_TILES)
-
-
 @functools.lru_cache(4096)  # many M have the same count of tiles
 def _options(rows: tuple[str, ...], tile: int, grid: Grid, read: int, device: Device) -> list[cost.Option]:
     clusters, options = device.sm_count // PAIR, []
-    for sharing in sorted(sharings(grid, clusters, round(tile * _LEAVING / cost.CONSTANTS[rows[0]].k_tile))):
-        groups, members, tiles, lead = sharing
-        waves = ceil_div(grid.cluster_tiles - groups * tiles, clusters)
-        k_tiles, partials = float(waves * grid.k_tiles), 0
-        if groups:
-            waves += 1
-            k_tiles += (
-                (grid.k_tiles - lead) / members if tiles == 1 else ceil_div(tiles * grid.k_tiles, members)
-            )
-            partials = members - 1 if tiles == 1 else ceil_div(members, tiles)
-        loop = cost.Effort(rows[0], waves, k_tiles / waves, 0, int(groups > 0), partials, read)
-        stores = [cost.Effort(row, waves, 0, tile, launches=0) for row in rows[1:]]
+    for sharing, loop in stream_k.efforts(rows[0], tile, grid, clusters, read):
+        stores = [cost.Effort(row, loop.waves, 0, tile, launches=0) for row in rows[1:]]
         options.append(((grid, sharing, clusters), [loop, *stores]))
     return cost.ranked(options, device)
 
@@ -159,7 +112,7 @@ class StreamK:
 
     def plan(self, problem: GemmProblem, schedule: tuple, device: Device) -> Plan:
         """The schedule has the arguments of `share_out`, and then any count of chunks."""
-        epilogue, shares = problem.epilogue, share_out(*schedule[:3])
+        epilogue, shares = problem.epilogue, stream_k.share_out(*schedule[:3])
         tokens = operands.rewritten(problem, self.before, operands.order_for(self.gemm), device.sm_count)
         work = StreamKWork(
             tokens.strides.line, Bytes(WORKSPACE + tokens.workspace_bytes), shares, *schedule[3:]

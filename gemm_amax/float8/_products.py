@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from api_base import torch_compat
+from gemm_amax._api import ops
 from gemm_amax._api.gemm import gemm
 from gemm_amax._api.quantize import quantize
 from gemm_amax._routes.reference import quantize as reference
@@ -39,10 +40,28 @@ def _quantized(values: Tensor, cast: Cast) -> BlockScaledTensor:
     return quantize(values, cast.format, rows_per_scale=cast.block[0])
 
 
+def _casts_of_the_gradient(dy: Tensor, for_input: Product, for_weight: Product) -> list[BlockScaledTensor]:
+    """For both products, in one pass over it. There are none unless both have the same blocks of one row."""
+    cast = for_input.a
+    if cast != for_weight.a or cast.kind != "blockwise" or cast.block[0] > 1 or for_input.emulate:
+        return []
+    parts = ops.quantize_both_ways(dy, cast.format)
+    sides = zip(parts[::2], parts[1::2], dy.shape[::-1], strict=True)
+    return [
+        BlockScaledTensor(elements, scales, None, cast.format, k, dy.dtype) for elements, scales, k in sides
+    ]
+
+
 def multiply(
-    product: Product, a: Tensor, a_dim: int, b: Tensor | Scaled, b_dim: int, bias: Tensor | None = None
+    product: Product,
+    a: Tensor,
+    a_dim: int,
+    b: Tensor | Scaled,
+    b_dim: int,
+    bias: Tensor | None = None,
+    cast_a: BlockScaledTensor | None = None,
 ) -> Tensor:
-    """Contract `a_dim` of one matrix with `b_dim` of another, into `a`'s dtype. `b` may be cast already."""
+    """Contract `a_dim` of one matrix with `b_dim` of another, into `a`'s dtype. Each may be cast already."""
     left = a if a_dim == 1 else a.t()
     right = b.data if isinstance(b, Scaled) else b
     right = right if b_dim == 1 else right.t()
@@ -60,7 +79,7 @@ def multiply(
         c = _float32_mm(_rounded(left, product.a), _rounded(right, product.b))
         return (c if bias is None else c + bias).to(a.dtype)
     else:
-        blocks = _quantized(left, product.a), _quantized(right, product.b)
+        blocks = _quantized(left, product.a) if cast_a is None else cast_a, _quantized(right, product.b)
         return gemm(*blocks, bias=bias, out_dtype=a.dtype, precision="fast" if product.fast else "exact")[0]
     return c if bias is None else c + bias
 
@@ -114,8 +133,15 @@ class LinearFunction(torch.autograd.Function):
         x, weight, scale = ctx.saved_tensors
         _, for_input, for_weight = products(ctx.config)
         dy, dx, dw = _as_matrix(grad), None, None
+        has_both = weight is not None and x is not None
+        casts = (
+            _casts_of_the_gradient(dy, for_input, for_weight) if has_both else []
+        )  # each freed once it is used
         if weight is not None:
-            dx = _with_leading(multiply(for_input, dy, 1, _weight_operand(weight, scale), 0), grad)
+            operand = _weight_operand(weight, scale)
+            dx = _with_leading(
+                multiply(for_input, dy, 1, operand, 0, None, casts.pop(0) if casts else None), grad
+            )
         if x is not None:
-            dw = multiply(for_weight, dy, 0, _as_matrix(x), 0)
+            dw = multiply(for_weight, dy, 0, _as_matrix(x), 0, None, casts.pop(0) if casts else None)
         return dx, dw, dy.sum(0) if ctx.needs_input_grad[2] else None, None, None, None

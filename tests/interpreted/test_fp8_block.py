@@ -1,12 +1,12 @@
-"""The kernels that decode "fp8_block", as they are compiled for Blackwell and for Hopper."""
+"""The kernels for "fp8_block", as they are compiled for Blackwell and for Hopper."""
 
 import pytest
 import torch
 
 from gemm_amax import Gated, quantize
 from gemm_amax_kernels.config.gemm import GemmConfig
-from tests.support import fp8_block
-from tests.support.calls import only_route
+from tests.support import both_ways, fp8_block
+from tests.support.calls import on_the_scaled_kernel, only_route
 from tests.support.cases import assert_identical
 from tests.support.fp8_block import FORMAT, check_product, check_the_range_of_scales, operand, tokens, values
 from tests.support.quantized import label, normal, varied
@@ -57,3 +57,24 @@ def test_quantize_and_dequantize_on_blackwell(blackwell, rows_per_scale):
 def test_the_range_of_scales_on_hopper(hopper):
     with only_route("narrow", 32):
         check_the_range_of_scales(35, FORMAT, "cpu")
+
+
+@pytest.mark.parametrize("format", both_ways.FORMATS[:2])
+def test_both_ways_on_blackwell(blackwell, format):
+    both_ways.check_both_ways(varied(131, 168).bfloat16(), format)
+    assert blackwell.configs[-1].name.endswith("both_ways")
+
+
+@pytest.mark.parametrize(("cluster", "way"), [((1, 1), -1), pytest.param((2, 1), 1, marks=SLOW)], ids=label)
+def test_hopper_shares_out_k_and_clears_amax_in_one_launch(hopper, cluster, way):
+    with on_the_scaled_kernel(64, cluster, way):
+        check_product(tokens((20, 520), FORMAT, "cpu"), operand((40, 520), "cpu", 128), precision="fast")
+    (trace,) = hopper.traces
+    assert trace.count("st.release")
+
+
+@SLOW
+def test_the_edges_of_groups_on_hopper(hopper):
+    a, b = tokens((45, 260), FORMAT, "cpu"), operand((3, 72, 260), "cpu", 128)
+    with only_route("grouped scaled", 128, 2):
+        check_product(a, b, [3, 3, 40], precision="fast", out_dtype=BF16)

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from gemm_amax._routes import wide
+from gemm_amax._routes import stream_k
 from gemm_amax_kernels.config.gemm import GemmConfig
 from tests.interpreted.edits import editing, replace
 from tests.support import transposed
@@ -60,7 +60,7 @@ def test_one_matrix(hopper, format, tile):
 
 def test_one_matrix_whose_sum_three_clusters_share(hopper):
     hopper.sm_count = 6
-    with only_route("wide, transposed", 128, (wide.Grid(1, 1, 5, 1), wide.Sharing(1, 3, 1), 3)):
+    with only_route("wide, transposed", 128, (stream_k.Grid(1, 1, 5, 1), stream_k.Sharing(1, 3, 1), 3)):
         check_groups("cpu", 5, "mxfp4", n=520, k=64)
     assert hopper.traces[-1].count("st.release")
 

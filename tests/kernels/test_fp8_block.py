@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gemm_amax import Gated, gemm
-from tests.support.calls import on_the_wide_kernel, only_route
+from tests.support.calls import on_the_scaled_kernel, on_the_wide_kernel, only_route
 from tests.support.fp8_block import FORMAT, check_product, check_the_range_of_scales, operand, tokens
 from tests.support.quantized import label, normal
 
@@ -27,10 +27,10 @@ EPILOGUES = [
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=label)
 @pytest.mark.parametrize("tile", [64, 128, 256])
-def test_dense(tile, cluster):
+def test_scaled(tile, cluster):
     """There are more tiles than SMs, and the last ones are ragged."""
     a, bias = tokens((1300, 1000), FORMAT, "cuda"), normal(3402).cuda()
-    with only_route("dense fp8_block", tile, cluster):
+    with on_the_scaled_kernel(tile, cluster):
         for sharing, dtype in zip(SHARING, (torch.bfloat16, torch.float16, torch.float32), strict=True):
             b = operand((3402, 1000), "cuda", **sharing)
             check_product(a, b, precision="fast")
@@ -41,18 +41,52 @@ def test_dense(tile, cluster):
 @pytest.mark.parametrize("tile", [160, 192])
 def test_tiles_that_start_inside_an_atom(tile, cluster):
     a, bias = tokens((1300, 1000), FORMAT, "cuda"), normal(3402).cuda()
-    with only_route("dense fp8_block", tile, cluster):
+    with on_the_scaled_kernel(tile, cluster):
         for sharing in SHARING:
             b = operand((3402, 1000), "cuda", **sharing)
             check_product(a, b, precision="fast", out_dtype=BF16)
             check_product(a, b, precision="fast", out_dtype=BF16, bias=bias)
 
 
+@pytest.mark.parametrize("way", [1, -1])
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=label)
+@pytest.mark.parametrize("tile", [64, 128, 160, 192, 256])
+def test_k_is_shared_out(tile, cluster, way):
+    """With no whole wave, after one, and in a batch. A second call has the same bits."""
+    dtype = BF16 if tile in (160, 192) else torch.float32
+    with on_the_scaled_kernel(tile, cluster, way):
+        for batch, m, n, k in (((), 150, 700, 9000), ((), 1300, 3402, 2600), ((3,), 60, 200, 6000)):
+            a, bias = tokens((*batch, m, k), FORMAT, "cuda"), normal(n).cuda()
+            for sharing in SHARING[::2]:
+                b, options = operand((*batch, n, k), "cuda", **sharing), {"out_dtype": dtype, "bias": bias}
+                c = check_product(a, b, precision="fast", **options)
+                assert torch.equal(c, gemm(a, b, precision="fast", **options)[0])
+
+
+@pytest.mark.parametrize("way", [0, 1])
+def test_a_replayed_graph_starts_each_amax_afresh(way):
+    """The kernel clears it, and leaves its workspace with every flag down."""
+    a, b, alpha = (
+        tokens((300, 2600), FORMAT, "cuda"),
+        operand((2000, 2600), "cuda", 128),
+        torch.ones(1).cuda(),
+    )
+    with on_the_scaled_kernel(64, (2, 1), way):
+        first, graph = gemm(a, b, alpha=alpha, precision="fast"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            c, amax = gemm(a, b, alpha=alpha, precision="fast")
+    for halvings in range(40):
+        alpha.fill_(0.5**halvings)
+        graph.replay()
+        assert torch.equal(c, first[0] * 0.5**halvings)
+        assert amax == first[1] * 0.5**halvings
+
+
 @pytest.mark.parametrize("tile", [64, 128, 160, 192, 256])
 def test_one_scale_that_differs_is_seen(tile):
     dtype = BF16 if tile in (160, 192) else torch.float32  # Those two store nothing else.
     a, shared = tokens((100, 256), FORMAT, "cuda"), operand((250, 256), "cuda", 128)
-    with only_route("dense fp8_block", tile):
+    with only_route("scaled", tile):
         for row in (0, 1, 2, 31, 32, 64, 127, 128, 190, 249):
             scales = shared.scales
             scales[row, 1] *= 50
@@ -72,9 +106,10 @@ def test_narrow(tile, splits):
 
 @pytest.mark.parametrize("tile", [128, 256])
 @pytest.mark.parametrize("epilogue", EPILOGUES, ids=str)
-def test_fused(tile, epilogue):
+@pytest.mark.parametrize("way", [0, 1])
+def test_fused(tile, epilogue, way):
     a, b = tokens((300, 520), FORMAT, "cuda"), operand((576, 520), "cuda", 128, interleaved=True)
-    with only_route("fused dense fp8_block", tile):
+    with on_the_scaled_kernel(tile, (2, 1), way, "fused scaled"):
         check_product(a, b, precision="fast", bias=normal(576).cuda(), **epilogue)
 
 
@@ -84,7 +119,7 @@ def test_fused(tile, epilogue):
 def test_grouped(n, tile, ctas):
     ends = [0, 1, 130, 130, 1500, 1564, 2900, 4000]
     a, b, bias = tokens((4200, 520), FORMAT, "cuda"), operand((8, n, 520), "cuda", 128), normal(8, n).cuda()
-    with only_route("grouped dense fp8_block", tile, ctas):
+    with only_route("grouped scaled", tile, ctas):
         for epilogue in [{"out_dtype": torch.bfloat16}, *EPILOGUES][: 2 if n % 64 else None]:
             check_product(a, b, ends, precision="fast", **epilogue)
             check_product(a, b, ends, precision="fast", bias=bias, alpha=0.5, **epilogue)

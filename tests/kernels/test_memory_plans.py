@@ -49,6 +49,14 @@ def test_hopper_takes_all_the_stages_that_fit():
         assert config.barrier_offset + 16 * config.stages <= config.shared_bytes
 
 
+def test_the_scaled_kernel_has_four_stages_and_room_for_its_notes():
+    for config in gemms("sm_90a", mainloop="scaled"):
+        assert config.stages >= 4
+        assert config.shared_bytes <= CAPACITY < config.shared_bytes + config.stage_bytes + config.scale_pitch
+        notes, words = 4 * (16 + 32), 4 * config.consumer_warps
+        assert config.barrier_offset + 16 * config.stages + notes + words <= config.shared_bytes
+
+
 def test_the_streaming_kernel_has_room_for_its_sums_and_its_barriers():
     configs = gemms("sm_90a", mainloop="narrow", is_grouped=False)
     for config in configs:

@@ -9,7 +9,7 @@ import torch
 from api_base.device import Device
 from gemm_amax import capabilities, gemm, quantize
 from gemm_amax._core.problem import Amax, Epilogue, GemmProblem, Operand
-from gemm_amax._routes import dense, wide
+from gemm_amax._routes import dense, stream_k, wide
 from gemm_amax.nn import BlockScaledLinear
 from gemm_amax_kernels.config.arguments import Sizes
 from gemm_amax_kernels.config.formats import BF16, FORMATS
@@ -136,9 +136,9 @@ def test_shares_cover_every_step_once_and_leave_no_sharer_idle():
         problem = GemmProblem(sizes, None, operand, operand, Epilogue(BF16, Amax.UNWANTED), precision="fast")
         candidate = rng.choice(list(wide.candidates(problem)))
         option = rng.choice(candidate.cost(problem, Device("sm_90a", "a stand-in", sm_count)).options)
-        tile, shares = candidate.tile, wide.share_out(*option.schedule)
-        assert 0 <= shares.token_tiles * tile - sizes.m < tile
-        assert 0 <= shares.weight_pairs * 256 - sizes.n < 256
+        tile, shares = candidate.tile, stream_k.share_out(*option.schedule)
+        assert 0 <= shares.down * tile - sizes.m < tile
+        assert 0 <= shares.across * 256 - sizes.n < 256
         assert 0 <= shares.k_tiles * 128 - sizes.k < 128
         assert shares.sharers <= shares.clusters <= sm_count // 2
         places = (divmod(cluster, shares.members) for cluster in range(shares.sharers + 1))
@@ -146,6 +146,4 @@ def test_shares_cover_every_step_once_and_leave_no_sharer_idle():
             gang * shares.span + each * shares.share + min(each, shares.longer) for gang, each in places
         ]
         assert starts == sorted(set(starts))
-        assert (
-            starts[-1] == (shares.token_tiles * shares.weight_pairs * sizes.l - shares.whole) * shares.k_tiles
-        )
+        assert starts[-1] == (shares.down * shares.across * sizes.l - shares.whole) * shares.k_tiles

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from api_base.occupancy import resident_clusters
 from gemm_amax import GemmAmax, GemmAmaxSm90, GemmAmaxSm100, _routes, gemm_amax_wrapper
 from gemm_amax._core import plan
 from gemm_amax._core.cost import Cost, Option
 from gemm_amax._core.problem import GemmProblem
-from gemm_amax._routes import dense, dequantizing, gemv, narrow, transposed, wide
+from gemm_amax._routes import dense, dequantizing, fp8_block, gemv, narrow, stream_k, transposed, wide
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -63,7 +64,7 @@ def _offering(change):
 
 
 class _Steered(NamedTuple):
-    """A candidate whose cost is `steer(its own cost, problem)`, for the sizes that it takes."""
+    """A candidate whose cost is `steer(its own cost, problem, device)`, for the sizes that it takes."""
 
     candidate: Any
     steer: Any
@@ -76,7 +77,7 @@ class _Steered(NamedTuple):
 
     def cost(self, problem, device):
         cost = self.candidate.cost(problem, device)
-        return cost and self.steer(cost, problem)
+        return cost and self.steer(cost, problem, device)
 
 
 # Hopper's kernels that small products would never get. The names of each, the most wanted first.
@@ -94,7 +95,7 @@ def preferring(kernel):
         if (name := candidate.name.removeprefix("fused ")) not in names:
             return candidate
         head_start = 1e9 * (len(names) - names.index(name))
-        return _Steered(candidate, lambda cost, _: cost._replace(time=cost.time - head_start))
+        return _Steered(candidate, lambda cost, *_: cost._replace(time=cost.time - head_start))
 
     return _offering(lambda kind, usual: list(map(favoured, usual)))
 
@@ -103,11 +104,11 @@ def preferring(kernel):
 def on_the_wide_kernel(tile_tokens, clusters, way):
     """As if the GPU held so many clusters. `way` is an index into the ways of sharing the last wave."""
 
-    def steer(cost, problem):
+    def steer(cost, problem, device):
         m, n, k, l = problem.sizes
         tiles, pairs = math.ceil(m / tile_tokens), math.ceil(n / 256)
-        grid = wide.Grid(tiles, pairs, math.ceil(k / 128), tiles * pairs * l)
-        sharing = list(wide.sharings(grid, clusters, lead=1))[way]
+        grid = stream_k.Grid(tiles, pairs, math.ceil(k / 128), tiles * pairs * l)
+        sharing = list(stream_k.sharings(grid, clusters, lead=1))[way]
         return Cost(0.0, [Option(0.0, (grid, sharing, clusters))])
 
     def change(kind, usual):
@@ -128,9 +129,10 @@ def only_route(name, tile=None, splits=None):
     """
     is_for_basic, met = not name.startswith(("grouped", "fused")), []
 
-    def steer(cost, problem):
+    def steer(cost, problem, device):
         met.append(problem)
-        return cost if splits is None else Cost(0.0, [Option(0.0, splits)])
+        schedule = splits(problem, device) if callable(splits) else splits
+        return cost if schedule is None else Cost(0.0, [Option(0.0, schedule)])
 
     def change(kind, usual):
         if (
@@ -152,6 +154,16 @@ def only_route(name, tile=None, splits=None):
     with _offering(change):
         yield
     assert met, f"no product met {name}"
+
+
+def on_the_scaled_kernel(width, cluster, way=0, name="scaled"):
+    """`way` is an index into the ways of sharing the last wave. 0 is not to."""
+
+    def schedule(problem, device):
+        grid = fp8_block.grid_of(dense.schedule(problem.sizes, width, cluster, device), problem.sizes)
+        return cluster, list(stream_k.sharings(grid, resident_clusters(device, cluster), lead=1))[way]
+
+    return only_route(name, width, schedule)
 
 
 @contextlib.contextmanager

@@ -18,12 +18,22 @@ from tests.api import test_grouped
 from tests.api.test_activation import BOUND as ACTIVATION_BOUND
 from tests.kernels import test_fused
 from tests.nn import test_experts as test_nn_experts
-from tests.support import activated_rows, few_rows, fp8_block, quantized, sm120, trained_experts, transposed
+from tests.support import (
+    activated_rows,
+    both_ways,
+    few_rows,
+    fp8_block,
+    quantized,
+    sm120,
+    trained_experts,
+    transposed,
+)
 from tests.support.activations import GPT_OSS, activated
 from tests.support.calls import (
     choosing_experts,
     hoppers_grouped_kernels,
     native_class,
+    on_the_scaled_kernel,
     on_the_wide_kernel,
     only_route,
     preferring,
@@ -118,13 +128,13 @@ GROUPED_CASES = [
 EXPERTS_CASES = [(1, 3, "nvfp4", None), (37, 2, "mxfp4", "mxfp8"), (70, 2, "mxfp8", None)]
 # The route, its tile, the kind of a, M, and how many rows of b share a scale.
 FP8_BLOCK_CASES = [
-    ("dense fp8_block", 256, "fp8_block", 133, 128),
-    ("dense fp8_block", 64, "fp8_block", 133, 1),
-    ("dense fp8_block", 160, "fp8_block", 133, 128),
-    ("dense fp8_block", 192, "fp8_block", 133, 1),
+    ("scaled", 256, "fp8_block", 133, 128),
+    ("scaled", 64, "fp8_block", 133, 1),
+    ("scaled", 160, "fp8_block", 133, 128),
+    ("scaled", 192, "fp8_block", 133, 1),
     ("narrow fp8_block", 64, "fp8_block", 69, 128),
-    ("fused dense fp8_block", 128, "fp8_block", 133, 128),
-    ("grouped dense fp8_block", 256, "fp8_block", 163, 128),
+    ("fused scaled", 128, "fp8_block", 133, 128),
+    ("grouped scaled", 256, "fp8_block", 163, 128),
     ("gemv", (8, 16), torch.bfloat16, 3, 128),
     ("narrow", 64, "fp8_block", 69, 128),
     ("narrow in place", 16, torch.bfloat16, 9, 128),
@@ -308,6 +318,12 @@ def run_fp8_block():
         options = {"activation": GPT_OSS} if route.startswith("fused") else {"out_dtype": torch.bfloat16}
         with only_route(route, tile):
             fp8_block.check_product(a, b, ends, precision="fast", **options)
+    a, b = fp8_block.tokens((133, 1190), "fp8_block", "cuda"), fp8_block.operand((264, 1190), "cuda", 128)
+    for way in (0, 1):
+        with on_the_scaled_kernel(128, (2, 1), way):
+            fp8_block.check_product(a, b, precision="fast")
+    for format in both_ways.FORMATS[:2]:
+        both_ways.check_both_ways(copy_to(x[1:].bfloat16(), "cuda"), format)
 
 
 def run_transposed():

@@ -55,9 +55,14 @@ def sync_cluster() -> None:
 
 def sync_shared_memory() -> None:
     """`sync_cluster` for shared memory alone, which spares a fence of the whole GPU: 0.3 µs on an H200."""
+    arrive_for_shared_memory()
+    cute.arch.cluster_wait()
+
+
+def arrive_for_shared_memory() -> None:
+    """Its first half."""
     ptx.emit("fence.release.sync_restrict::shared::cta.cluster;")
     cute.arch.cluster_arrive_relaxed()
-    cute.arch.cluster_wait()
 
 
 def meet_cluster() -> None:

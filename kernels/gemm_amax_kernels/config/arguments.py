@@ -124,3 +124,8 @@ class Schedule(NamedTuple):
     cluster_tiles_m: int
     cluster_tiles_n: int
     cluster_tiles: int
+
+    @property
+    def ctas(self) -> int:
+        """Of a cluster."""
+        return self.cluster_m * self.cluster_n

@@ -1,17 +1,13 @@
 """What is fixed when the dense kernels are compiled, and the shared-memory plan that follows from it."""
 
-import math
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from gemm_amax_kernels.config.formats import (
     ATOM_BYTES,
-    ATOM_ROWS,
     BF16,
-    FP8_BLOCK,
     TERM_BYTES,
     Number,
-    ceil_div,
 )
 from gemm_amax_kernels.config.gemm import GemmConfig
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
@@ -27,13 +23,12 @@ class DenseConfig(GemmConfig):
     """Shared memory holds, in order: the operand stages, C's staging, their scales, the terms, the barriers.
 
     A fused epilogue learns C's type at run time. With it, four stages fit only if a warp's last line of sums
-    has no padding, and the barriers no room to spare. Operands that `have_scales` are stored "fp8_block".
+    has no padding, and the barriers no room to spare.
     """
 
     output: Number | None
     tile_n: int
     operand: Number = BF16
-    have_scales: bool = False
     scheduler: Scheduler = field(default=Scheduler.STATIC, kw_only=True)
 
     mainloop: ClassVar[str] = "dense"
@@ -45,28 +40,28 @@ class DenseConfig(GemmConfig):
     # The producer's warpgroup gives its registers to the two that hold accumulators.
     producer_registers: ClassVar[int] = 40
     consumer_registers: ClassVar[int] = 232
-    note_readers: ClassVar[int] = consumer_warps + 1
-    summary_bytes: ClassVar[int] = 128  # after a stage's scales. TMA needs the next ones aligned so.
     warp_rows: ClassVar[int] = 16
-    warp_lines: ClassVar[int] = 8  # of sums at a time, in a fused epilogue
     box_line_bytes: ClassVar[int] = 128  # of C
     most_shared_bytes: ClassVar[int] = SHARED_MEMORY_BYTES
 
     @property
+    def stored_as(self) -> str:
+        return self.operand.name
+
+    @property
     def options(self) -> str:
-        operands = FP8_BLOCK.name if self.have_scales else self.operand.name
-        return f"{operands}_{self.tile_m}x{self.tile_n}" + (f"_{self.output.name}" if self.output else "")
+        output = f"_{self.output.name}" if self.output else ""
+        return f"{self.stored_as}_{self.tile_m}x{self.tile_n}{output}"
 
     @property
     def box_buffers(self) -> int:
-        """Of a warp. One makes room for a fourth stage, which gains 5% on an H200.
+        """Of a warp."""
+        return 2
 
-        A grouped kernel's lines of sums leave none, so it holds a whole tile for TMA to store at leisure.
-        Two cannot take turns at an odd number of boxes.
-        """
-        if not self.have_scales or self.tile_n == self.span:
-            return 2
-        return 4 if self.is_grouped else 1
+    @property
+    def warp_lines(self) -> int:
+        """Of sums at a time, in a fused epilogue."""
+        return 8
 
     @property
     def staging_bytes_per_warp(self) -> int:
@@ -79,22 +74,12 @@ class DenseConfig(GemmConfig):
 
     @property
     def a_atoms(self) -> int:
-        """Of scales, in a stage. A group's tile starts at any row."""
-        return self.have_scales * (1 + self.is_grouped)
+        """Of scales, in a stage. Only subclasses have any."""
+        return 0
 
     @property
     def b_atoms(self) -> int:
-        return self.have_scales * ceil_div(self.tile_n + ATOM_ROWS - self.span, ATOM_ROWS)
-
-    @property
-    def span(self) -> int:
-        """So many rows of B have their scales in one atom, wherever the tile starts."""
-        return math.gcd(self.tile_n, ATOM_ROWS)
-
-    @property
-    def mma_width(self) -> int:
-        """With scales, a k-tile's sums need registers beside the totals."""
-        return self.tile_n if self.tile_n < 2 * ATOM_ROWS else ATOM_ROWS
+        return 0
 
     @property
     def scale_bytes(self) -> int:
@@ -102,11 +87,11 @@ class DenseConfig(GemmConfig):
 
     @property
     def scale_pitch(self) -> int:
-        return self.scale_bytes + self.have_scales * self.summary_bytes
+        return self.scale_bytes
 
     @property
     def barrier_bytes(self) -> int:
-        return 512 if self.have_scales else 64 if self.is_fused else 256
+        return 64 if self.is_fused else 256
 
     @property
     def tile_k(self) -> int:

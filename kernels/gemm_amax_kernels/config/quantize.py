@@ -43,6 +43,20 @@ class QuantizeConfig:
 
 
 @dataclass(frozen=True)
+class BothWaysConfig(QuantizeConfig):
+    """For one matrix with contiguous rows, and an 8-bit format."""
+
+    transposed: bool = False
+    native_fp4: bool = False
+
+    module: ClassVar[str] = "gemm_amax_kernels.passes.both_ways"
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}_both_ways"
+
+
+@dataclass(frozen=True)
 class DequantizeConfig:
     format: Format
     output: Number

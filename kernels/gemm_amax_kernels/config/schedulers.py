@@ -7,6 +7,9 @@ from gemm_amax_kernels.config.arguments import Bytes, Schedule
 from gemm_amax_kernels.config.formats import ceil_div
 
 ENTRY_BYTES = 16  # in the table of a grouped product's tiles
+FLAG_BYTES = 8
+SHARING_WARPS = 8  # of a CTA under stream-K, each with 16 rows of sums
+_LINE_BYTES = 128  # of L2
 
 
 class SplitKWork(NamedTuple):
@@ -15,7 +18,7 @@ class SplitKWork(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Who computes what. A cluster tile is a cluster's two tiles, and has `k_tiles` k-tiles along K.
+    """Who computes what. A cluster tile is the tiles of a cluster's CTAs, and has `k_tiles` k-tiles along K.
 
     The first `whole` cluster tiles go round all `clusters`. The k-tiles of the others are laid end to end,
     and each `members` of the first `sharers` takes `span` of them. In a gang each has `share` k-tiles, the
@@ -23,8 +26,8 @@ class Shares(NamedTuple):
     """
 
     clusters: int
-    token_tiles: int
-    weight_pairs: int
+    down: int
+    across: int
     k_tiles: int
     whole: int
     sharers: int
@@ -42,6 +45,24 @@ class StreamKWork(NamedTuple):
     partials: Bytes
     shares: Shares
     chunks: int = 1  # of K, in a kernel that is `chunked`
+
+
+class StaticStreamKWork(NamedTuple):
+    """Stream-K over the tiles of a `schedule`. For a fresh amax, `cleared` has a flag for each CTA."""
+
+    schedule: Schedule
+    shares: Shares
+    partials: Bytes
+    cleared: Bytes
+
+
+def warp_partial_bytes(width: int) -> int:
+    """A warp's float32 sums, and a line of its own for their flag."""
+    return 4 * 16 * width + _LINE_BYTES
+
+
+def partial_bytes(width: int) -> int:
+    return SHARING_WARPS * warp_partial_bytes(width)
 
 
 class Groups(NamedTuple):
@@ -123,6 +144,7 @@ class Scheduler(Enum):
     STATIC = Schedule
     SPLIT_K = SplitKWork
     STREAM_K = StreamKWork
+    STATIC_STREAM_K = StaticStreamKWork
     GROUPED = GroupedWork
     STATIC_GROUPED = StaticGroupedWork
     SLICED_K = SlicedKWork
@@ -130,4 +152,4 @@ class Scheduler(Enum):
     CHOSEN = ChosenWork
 
 
-Work = Schedule | SplitKWork | StreamKWork | GroupedWork | StaticGroupedWork
+Work = Schedule | SplitKWork | StreamKWork | StaticStreamKWork | GroupedWork | StaticGroupedWork

@@ -26,9 +26,12 @@ class Sm120Config(DenseConfig):
     tile_k: ClassVar[int] = 128
     most_shared_bytes: ClassVar[int] = SMALL_SHARED_BYTES
     barrier_bytes: ClassVar[int] = 64
-    # With the dense kernel's 8 lines of sums, or its boxes of 128 bytes, MXFP8 would have only one stage.
-    warp_lines: ClassVar[int] = 4
     box_line_bytes: ClassVar[int] = 64
+
+    @property
+    def warp_lines(self) -> int:
+        """With the dense kernel's 8 lines of sums, or its boxes of 128 bytes, MXFP8 would have one stage."""
+        return 4
 
     @property
     def options(self) -> str:

@@ -205,12 +205,3 @@ class WideConfig(GemmConfig):
     @property
     def shared_bytes(self) -> int:
         return self.messages_offset + self.messages_bytes
-
-
-def warp_partial_bytes(tile_tokens: int) -> int:
-    """A warp's float32 sums, and a line of its own for their flag."""
-    return 4 * tile_tokens * TILE_WEIGHTS // CONSUMER_WARPS + _LINE_BYTES
-
-
-def partial_bytes(tile_tokens: int) -> int:
-    return CONSUMER_WARPS * warp_partial_bytes(tile_tokens)

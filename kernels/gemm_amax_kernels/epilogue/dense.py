@@ -15,6 +15,7 @@ from gemm_amax_kernels.config.sm120 import Sm120Config
 from gemm_amax_kernels.epilogue import affine, amax, output
 from gemm_amax_kernels.epilogue.staging import Boxes
 from gemm_amax_kernels.scheduler.grouped.static import GroupedScheduler, Scheduler
+from gemm_amax_kernels.scheduler.stream_k import SharingScheduler
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 
@@ -40,7 +41,7 @@ def describe(config: DenseConfig, target: Target, sizes: Sizes) -> TensorMap | N
     return boxes(config)._replace(output=E4M3).describe(target.c, in_bytes, target.strides)
 
 
-def terms_of(scheduler: Scheduler, terms: Affine, tile: WorkTile) -> Affine:
+def terms_of(scheduler: Scheduler | SharingScheduler, terms: Affine, tile: WorkTile) -> Affine:
     if isinstance(scheduler, GroupedScheduler):
         return output.of_expert(terms, tile.group, scheduler.sizes.l, scheduler.work.pitches)
     return terms

@@ -3,15 +3,17 @@
 It computes C and not Cᵀ, so a warp has whole lines, and finishes them without waiting for any other.
 """
 
+from typing import Any
+
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from gemm_amax_kernels.arch import convert, memory, wgmma
+from gemm_amax_kernels.arch import convert, memory, ptx, wgmma
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
 from gemm_amax_kernels.arch.tma import TensorMap
-from gemm_amax_kernels.config.arguments import Finish, Sizes
-from gemm_amax_kernels.config.dense import DenseConfig
+from gemm_amax_kernels.config.arguments import Finish, Sizes, Target
+from gemm_amax_kernels.config.dense import BF16_BYTES, DenseConfig
 from gemm_amax_kernels.config.formats import BF16, F32
 from gemm_amax_kernels.config.narrow import SUMS_PITCH, TILE_WEIGHTS
 from gemm_amax_kernels.epilogue import activation as activations
@@ -22,6 +24,15 @@ from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _CHUNKS = LINE_BYTES // CHUNK_BYTES
 _PLAIN = cases.COMMON.index(cases.Case("", False, BF16))
+
+
+def store(
+    config: DenseConfig, acc: cute.Tensor, finish: Finish, c_map: TensorMap | None, *others: Any
+) -> Float32:
+    """`store_tile`, or that of the plain epilogue if the kernel has no other."""
+    if config.is_fused:
+        return store_tile(config, acc, finish, c_map, *others)
+    return dense.store_tile(config, acc, c_map, *others)
 
 
 @cute.jit
@@ -39,8 +50,14 @@ def store_tile(
     among = cutlass.const_expr(_cases(config))
     found = cases.find(finish, among)
     if cutlass.const_expr(config.is_grouped):
-        if _fits_boxes(config, finish, tile, warp):
+        first_row, is_plain = tile.m + warp * config.warp_rows, cases.find(finish, (_PLAIN,)) == _PLAIN
+        if first_row >= tile.m_end:
+            found = Int32(-1)
+        elif is_plain & _fits_boxes(config, finish.target, tile, first_row):
             largest, found = dense.store_tile(config, acc, c_map, sizes, tile, warp, largest), Int32(-1)
+        elif is_plain:
+            top = _store_directly(acc, finish.target, sizes, tile, first_row)
+            largest, found = amax.of([largest, top]), Int32(-1)
         else:
             staging.drain()
     for index in cutlass.range_constexpr(len(among) + 1):
@@ -54,7 +71,8 @@ def store_tile(
 
 def _cases(config: DenseConfig) -> tuple[int, ...]:
     """An MXFP8 C is common only from MX operands."""
-    return tuple(each for each in cases.OF_ONE_MATRIX if not (config.have_scales and cases.has_scales(each)))
+    is_from_mx = config.mainloop != "scaled"
+    return tuple(each for each in cases.OF_ONE_MATRIX if is_from_mx or not cases.has_scales(each))
 
 
 def _has_four_blocks(config: DenseConfig, case: int) -> bool:
@@ -62,11 +80,26 @@ def _has_four_blocks(config: DenseConfig, case: int) -> bool:
     return cases.has_scales(case) and config.tile_n == 2 * 4 * runs.LENGTH
 
 
-def _fits_boxes(config: DenseConfig, finish: Finish, tile: WorkTile, warp: Int32) -> Boolean:
-    """Whether the warp's part is a plain bfloat16 C, of which TMA would store no row of the next group."""
-    is_whole = (tile.m + (warp + 1) * config.warp_rows <= tile.m_end) & (tile.column >= 0)
-    is_aligned = finish.target.strides.line & (CHUNK_BYTES - 1) == 0
-    return (cases.find(finish, (_PLAIN,)) == _PLAIN) & is_whole & is_aligned
+def _fits_boxes(config: DenseConfig, target: Target, tile: WorkTile, first_row: Int32) -> Boolean:
+    """Whether TMA can store the warp's part, and no row of the next group with it."""
+    is_whole = (first_row + config.warp_rows <= tile.m_end) & (tile.column >= 0)
+    return is_whole & (target.strides.line & (CHUNK_BYTES - 1) == 0)
+
+
+def _store_directly(
+    acc: cute.Tensor, target: Target, sizes: Sizes, tile: WorkTile, first_row: Int32
+) -> Float32:
+    """A plain bfloat16 C at a group's edge. The general code would hold up the CTA for some microseconds."""
+    down, across = wgmma.first_of_thread()
+    row, column, tops = first_row + down, tile.column + across, []
+    start = target.c + Int64(row) * target.strides.line + Int64(column) * BF16_BYTES
+    for index in range(0, cute.size(acc), 2):
+        (lower, later), pair = wgmma.offset(index), [acc[index], acc[index + 1]]
+        is_inside = (row + lower < tile.m_end) & (Uint32(column + later) < Uint32(sizes.n))
+        address = start + lower * target.strides.line + later * BF16_BYTES
+        memory.store("global", address, convert.narrow(pair, BF16), 2 * BF16_BYTES, when=is_inside)
+        tops.append(ptx.select(is_inside, amax.of(pair), Float32(0)))
+    return amax.of(tops)
 
 
 def finish_blocks(

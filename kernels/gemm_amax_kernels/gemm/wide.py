@@ -23,7 +23,7 @@ from gemm_amax_kernels.arch.tma import TensorMap
 from gemm_amax_kernels.config.arguments import Affine, Finish, Matrix, Sizes
 from gemm_amax_kernels.config.gemm import Epilogue
 from gemm_amax_kernels.config.schedulers import GroupedWork, Scheduler, StreamKWork
-from gemm_amax_kernels.config.wide import CONSUMER_WARPS, TILE_K, WideConfig
+from gemm_amax_kernels.config.wide import CONSUMER_WARPS, PAIR, TILE_K, WideConfig
 from gemm_amax_kernels.epilogue import pairs, scouts, staging
 from gemm_amax_kernels.epilogue import wide as plain
 from gemm_amax_kernels.gemm import roles
@@ -31,6 +31,7 @@ from gemm_amax_kernels.mainloop.wide import exact, fast, layout, load, reordered
 from gemm_amax_kernels.mainloop.wide.load import Maps
 from gemm_amax_kernels.scheduler import partials, stream_k
 from gemm_amax_kernels.scheduler.grouped import dynamic, notes
+from gemm_amax_kernels.scheduler.partials import Partials
 
 Work = StreamKWork | GroupedWork
 SCHEDULERS: dict[Scheduler, roles.TileScheduler] = {Scheduler.STREAM_K: stream_k, Scheduler.GROUPED: dynamic}
@@ -155,10 +156,10 @@ def compute_shares(
         state += tile.k_tiles * config.stages_per_k_tile
         tile = stream_k.recall_tile(config, index, tile, sizes)
         if tile.k_end < work.shares.k_tiles:
-            partials.leave(config, acc, work.partials)
+            partials.leave(config, acc, Partials(work.partials, PAIR))
         else:
             fetched = EPILOGUES[config.epilogue].prefetch(config, finish.terms, sizes, tile)
-            partials.reduce(config, acc, work, tile, state)
+            partials.reduce(config, acc, Partials(work.partials, PAIR), work.shares, tile, state)
             EPILOGUES[config.epilogue].store(config, acc, fetched, finish, c_maps, tile, sizes)
 
 

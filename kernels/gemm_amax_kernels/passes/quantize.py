@@ -56,15 +56,19 @@ def launch(
 ) -> None:
     """`amax_word` and `global_scale` are NVFP4's, and `rule` the other formats'."""
     output = QuantizeOutput(elements.toint(), block_scales.toint(), global_scale.toint())
-    tiles = ceil_div(source.rows, ATOM_ROWS) * ceil_div(source.k, TILE_K)
     kernel(config, values.toint(), amax_word.toint(), output, source, rule).launch(
-        grid=(tiles, 1, 1),
-        block=(THREADS, 1, 1),
-        min_blocks_per_mp=config.ctas_per_sm,
-        preferred_smem_carveout=10,
-        smem=ATOM_BYTES * atoms_per_tile(config) + 4 * WARPS,
-        stream=stream,
+        **launch_shape(config, source), stream=stream
     )
+
+
+def launch_shape(config: QuantizeConfig, source: QuantizeInput) -> dict[str, object]:
+    return {
+        "grid": (ceil_div(source.rows, ATOM_ROWS) * ceil_div(source.k, TILE_K), 1, 1),
+        "block": (THREADS, 1, 1),
+        "min_blocks_per_mp": config.ctas_per_sm,
+        "preferred_smem_carveout": 10,
+        "smem": ATOM_BYTES * atoms_per_tile(config) + 4 * WARPS,
+    }
 
 
 @cute.kernel
@@ -77,13 +81,29 @@ def kernel(
     rule: ScaleRule,
 ) -> None:
     cute.arch.griddepcontrol_launch_dependents()  # A pass over the result may come next.
-    tile_row, tile_k = scheduler.divide(cute.arch.block_idx()[0], ceil_div(source.k, TILE_K))
+    quantize_tile(config, values, amax_word, output, source, rule, *own_tile(source))
+
+
+def own_tile(source: QuantizeInput) -> tuple[Int32, Int32]:
+    return scheduler.divide(cute.arch.block_idx()[0], ceil_div(source.k, TILE_K))
+
+
+def quantize_tile(
+    config: QuantizeConfig,
+    values: Int64,
+    amax_word: Int64,
+    output: QuantizeOutput,
+    source: QuantizeInput,
+    rule: ScaleRule,
+    tile_row: Int32,
+    tile_k: Int32,
+) -> None:
     down, across = scheduler.divide(cute.arch.thread_idx()[0], LANES_ALONG_K)
     row = tile_row * ATOM_ROWS + down * config.thread_rows
     k = tile_k * TILE_K + across * config.thread_k
     lines = (load_transposed if config.transposed else load_rows)(config, values, source, row, k)
     wholes = global_scales(config, amax_word, output, source, row, k)
-    if cutlass.const_expr(config.format.blocking.scale == F32):
+    if config.format.blocking.scale == F32:
         factors = choose_float32_scales(config, lines, source, row)
     else:
         factors = choose_scales(config, lines, wholes, rule, source, row, k)

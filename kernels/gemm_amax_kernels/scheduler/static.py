@@ -30,7 +30,7 @@ def find_cluster_coord(schedule: Schedule) -> ClusterCoord:
     rank = cute.arch.block_idx_in_cluster()
     n, m = divide(rank, schedule.cluster_m)
     first_column = (Int32(1) << schedule.cluster_m) - 1
-    everyone = (Int32(1) << (schedule.cluster_m * schedule.cluster_n)) - 1
+    everyone = (Int32(1) << schedule.ctas) - 1
     first_row, _ = divide(everyone, first_column)  # such as 0b1111 / 0b11 = 0b0101
     return ClusterCoord(rank, m, n, first_row << m, first_column << (n * schedule.cluster_m))
 
@@ -77,5 +77,5 @@ class StaticScheduler(NamedTuple):
 
 def launch_shape(schedule: Schedule) -> dict[str, tuple]:
     """The `grid` and `cluster` arguments of a launch."""
-    ctas = schedule.cluster_m * schedule.cluster_n
+    ctas = schedule.ctas
     return {"grid": (schedule.clusters * ctas, 1, 1), "cluster": (ctas, 1, 1)}

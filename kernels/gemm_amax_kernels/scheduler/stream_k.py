@@ -1,10 +1,11 @@
 """Persistent clusters take whole tiles, and cut those of the last wave along K. `partials` adds those up.
 
-Finding a tile takes a chain of divisions. Where the consumer warps have no registers to keep one in, the
-producer, which finds it anyway, leaves them a note in shared memory.
+Finding a tile takes a chain of divisions. Where the wide kernel's consumer warps have no registers to keep
+one in, the producer, which finds it anyway, leaves them a note in shared memory.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import cutlass
 import cutlass.cute as cute
@@ -12,11 +13,11 @@ from cutlass import Constexpr, Int32, Uint32
 
 from gemm_amax_kernels.arch import barriers, memory, ptx
 from gemm_amax_kernels.arch.barriers import Pipeline
-from gemm_amax_kernels.config.arguments import Sizes
-from gemm_amax_kernels.config.schedulers import Shares, StreamKWork
+from gemm_amax_kernels.config.arguments import Schedule, Sizes
+from gemm_amax_kernels.config.schedulers import Shares, StaticStreamKWork, StreamKWork
 from gemm_amax_kernels.config.wide import NOTE_BYTES, NOTES, PAIR, TILE_WEIGHTS, WideConfig
-from gemm_amax_kernels.scheduler.static import divide, place_in_bands
-from gemm_amax_kernels.scheduler.work_tile import WorkTile
+from gemm_amax_kernels.scheduler.static import StaticScheduler, divide, find_cluster_coord, place_in_bands
+from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, TileShape, WorkTile
 
 
 def launch_shape(config: WideConfig, sizes: Sizes, work: StreamKWork) -> dict[str, object]:
@@ -118,23 +119,50 @@ def count_tiles(shares: Shares) -> Int32:
     return _count_whole(shares) + cluster_tiles - divide(start, shares.k_tiles)[0]
 
 
-def _find_tile(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> WorkTile:
-    """A share is taken from its end backwards, so the tile that another cluster waits for comes first."""
+def _find_share(shares: Shares, index: Int32) -> tuple[Int32, Int32, Int32]:
+    """The cluster's `index`-th cluster tile, the first k-tile that it has of that, and how many it has.
+
+    A share is taken from its end backwards, so the tile that another cluster waits for comes first.
+    """
     start, end, cluster_tiles = _own_share(shares)
     back = index - _count_whole(shares)
     shared = cluster_tiles - 1 - back
     cluster_tile = ptx.select(back < 0, own_cluster() + index * shares.clusters, shares.whole + shared)
     first_k_tile = cutlass.max(start - shared * shares.k_tiles, 0)
     end_k_tile = cutlass.min(end - shared * shares.k_tiles, shares.k_tiles)
-    batch, token_tile, weight_pair = _place(shares, cluster_tile)
-    m, n = token_tile * tile_tokens, (weight_pair * PAIR + cute.arch.block_idx_in_cluster()) * TILE_WEIGHTS
     k_begin = ptx.select(back < 0, Int32(0), first_k_tile)
-    return WorkTile.of(
-        batch, m, sizes.m, n, k_begin, ptx.select(back < 0, shares.k_tiles, end_k_tile) - k_begin
-    )
+    return cluster_tile, k_begin, ptx.select(back < 0, shares.k_tiles, end_k_tile) - k_begin
 
 
-def _place(shares: Shares, cluster_tile: Int32) -> tuple[Int32, Int32, Int32]:
+def _find_tile(shares: Shares, sizes: Sizes, tile_tokens: int, index: Int32) -> WorkTile:
     """A band of token tiles meets all the weights before the next starts, and stays in L2 meanwhile."""
-    batch, cluster_tile = divide(cluster_tile, shares.token_tiles * shares.weight_pairs)
-    return batch, *place_in_bands(cluster_tile, shares.token_tiles, shares.weight_pairs, shares.band)
+    cluster_tile, k_begin, k_tiles = _find_share(shares, index)
+    batch, cluster_tile = divide(cluster_tile, shares.down * shares.across)
+    token_tile, weight_pair = place_in_bands(cluster_tile, shares.down, shares.across, shares.band)
+    m, n = token_tile * tile_tokens, (weight_pair * PAIR + cute.arch.block_idx_in_cluster()) * TILE_WEIGHTS
+    return WorkTile.of(batch, m, sizes.m, n, k_begin, k_tiles)
+
+
+class SharingScheduler(NamedTuple):
+    """For the scaled kernel, in the static scheduler's order. `cluster_tiles` counts the cluster's own."""
+
+    work: StaticStreamKWork
+    sizes: Sizes
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.work.schedule
+
+    def cluster_coord(self) -> ClusterCoord:
+        return find_cluster_coord(self.schedule)
+
+    def cluster_tiles(self) -> tuple[Int32, Int32, Int32]:
+        return Int32(0), count_tiles(self.work.shares), Int32(1)
+
+    def tile(self, config: TileShape, cluster_coord: ClusterCoord, cluster_tile: Int32) -> WorkTile:
+        among_all, k_begin, k_tiles = _find_share(self.work.shares, cluster_tile)
+        whole = StaticScheduler(self.schedule, self.sizes).tile(config, cluster_coord, among_all)
+        return whole._replace(k_begin=k_begin, k_tiles=k_tiles)
+
+    def k_range(self, config: TileShape, tile: WorkTile) -> tuple[Int32, Int32]:
+        return tile.k_range(config.tile_k, self.sizes.k)

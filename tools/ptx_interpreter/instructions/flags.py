@@ -10,3 +10,4 @@ _WORD = "gpu.(<space>global)(<count>).(<type>b32|b64)"
 
 instruction(f"ld.acquire.{_WORD}", 2)(loads.load)
 instruction(f"st.(release|relaxed).{_WORD}", 2)(loads.store)
+instruction("fence.acq_rel.gpu", 0)(lambda warp, op: None)

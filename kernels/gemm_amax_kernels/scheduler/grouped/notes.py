@@ -1,4 +1,4 @@
-"""The producer tells the other warps of each tile that it has claimed, by a pipeline of notes."""
+"""The thread that claims or finds a CTA's tiles tells the other warps of each, by a pipeline of notes."""
 
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
@@ -6,12 +6,12 @@ from cutlass import Boolean, Int32, Uint32
 from gemm_amax_kernels.arch import barriers, memory
 from gemm_amax_kernels.arch.barriers import Pipeline
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES
-from gemm_amax_kernels.config.dense import DenseConfig
 from gemm_amax_kernels.config.narrow import NarrowConfig
+from gemm_amax_kernels.config.scaled import ScaledConfig
 from gemm_amax_kernels.config.wide import WideConfig
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
-Config = NarrowConfig | WideConfig | DenseConfig
+Config = NarrowConfig | WideConfig | ScaledConfig
 _NOTES, _NOTE_BYTES = 4, 2 * CHUNK_BYTES
 _NO_TILE = -1  # in place of its k-tiles
 
@@ -34,7 +34,8 @@ def send_the_end(config: Config, index: Int32) -> None:
 
 
 def send(config: Config, index: Int32, tile: WorkTile) -> None:
-    words = list(map(Uint32, (tile.group, tile.m, tile.m_end, tile.n, tile.column, tile.k_tiles)))
+    first, fifth = (tile.group, tile.column) if config.is_grouped else (tile.batch, tile.k_begin)
+    words = list(map(Uint32, (first, tile.m, tile.m_end, tile.n, fifth, tile.k_tiles)))
     _pipeline(config).wait_empty(index)
     memory.store("shared", _note(config, index), words[:4], CHUNK_BYTES)
     memory.store("shared", _note(config, index) + CHUNK_BYTES, words[4:], 8)
@@ -43,7 +44,7 @@ def send(config: Config, index: Int32, tile: WorkTile) -> None:
 
 def read(config: Config, index: Int32) -> WorkTile:
     note = _note(config, index)
-    return WorkTile.in_group(
+    return (WorkTile.in_group if config.is_grouped else WorkTile.of)(
         *map(Int32, memory.load("shared", note, CHUNK_BYTES) + memory.load("shared", note + CHUNK_BYTES, 8))
     )
 
@@ -59,3 +60,8 @@ def take(config: Config, index: Int32) -> WorkTile:
     tile = read(config, index)
     barriers.arrive(_pipeline(config).empty(index))
     return tile
+
+
+def take_uniform(config: Config, index: Int32) -> WorkTile:
+    """`take`, into uniform registers."""
+    return WorkTile(*map(cute.arch.make_warp_uniform, take(config, index)))

@@ -1,4 +1,4 @@
-"""The main loop for "fp8_block": each k-tile's sums are added in float32, times their two rows' scales.
+"""A consumer warpgroup's pass along K: each k-tile's sums are added in float32, times their two rows' scales.
 
 A thread has two rows of A, and a pair of neighbouring rows of B in every eight. While the `summaries` say
 that rows of B share their scales, four products of scales serve a span's sums, and each sum takes one FMA.
@@ -17,14 +17,16 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Uint32
 from gemm_amax_kernels.arch import barriers, convert, memory, ptx, wgmma
 from gemm_amax_kernels.arch.barriers import BARRIER_BYTES
 from gemm_amax_kernels.arch.memory import CHUNK_BYTES, LINE_BYTES
-from gemm_amax_kernels.config.dense import DenseConfig
-from gemm_amax_kernels.config.formats import ATOM_BYTES, ATOM_ROWS, F32
-from gemm_amax_kernels.mainloop.dense import summaries, totals
+from gemm_amax_kernels.config.formats import ATOM_ROWS, F32
+from gemm_amax_kernels.config.scaled import ScaledConfig
+from gemm_amax_kernels.mainloop.dense import totals
 from gemm_amax_kernels.mainloop.dense.multiply import operand_pipeline
-from gemm_amax_kernels.mainloop.dense.summaries import ATOM_LINES
+from gemm_amax_kernels.mainloop.scaled import summaries
+from gemm_amax_kernels.mainloop.scaled.summaries import ATOM_LINES
 from gemm_amax_kernels.scheduler.work_tile import WorkTile
 
 _VALUE_REGISTERS = 208  # What the sums leave of them takes scales, which are read while the MMAs run.
+_MOST_K_TILES = 2**24  # K has 31 bits.
 _DESCRIBED_CHUNKS = 2**14  # An MMA's descriptor has no bits for the CTA's rank, which an address has.
 
 
@@ -48,11 +50,11 @@ class _Turn(NamedTuple):
     chunks: Int32  # the stage's address
 
     @classmethod
-    def at(cls, config: DenseConfig, places: _Places, left: Int32, stage: Int32, phase: Uint32) -> "_Turn":
+    def at(cls, config: ScaledConfig, places: _Places, left: Int32, stage: Int32, phase: Uint32) -> "_Turn":
         first = (places.base >> 4) & (_DESCRIBED_CHUNKS - 1)
         return cls(left, stage, phase, first + stage * (config.stage_bytes // CHUNK_BYTES))
 
-    def next(self, config: DenseConfig, places: _Places) -> "_Turn":
+    def next(self, config: ScaledConfig, places: _Places) -> "_Turn":
         """The last is followed by its own stage, so that there is always a full one to look at."""
         stage = self.stage + Int32(self.left > 1)
         wraps = stage == config.stages
@@ -61,12 +63,10 @@ class _Turn(NamedTuple):
         )
 
 
-def _find_places(config: DenseConfig, tile: WorkTile, warp: Int32, ctas: Int32) -> _Places:
+def _find_places(config: ScaledConfig, tile: WorkTile, warp: Int32, ctas: Int32) -> _Places:
     lane, (of_a, of_b) = cute.arch.lane_idx(), summaries.stage_scales(config, 0)
     row = (tile.m & (ATOM_ROWS - 1)) + warp * config.warp_rows + wgmma.first_of_thread()[0]
-    scales = [
-        of_a + memory.scale_offset(each, Int32(0)) + (each >> 7) * ATOM_BYTES for each in (row, row + 8)
-    ]
+    scales = [summaries.scale_of(of_a, each) for each in (row, row + 8)]
     empty = barriers.in_cta(operand_pipeline(config).empty(0), lane & (ctas - 1))
     return _Places(
         cute.arch.make_warp_uniform(memory.shared_base()),
@@ -80,7 +80,7 @@ def _find_places(config: DenseConfig, tile: WorkTile, warp: Int32, ctas: Int32) 
 
 @cute.jit
 def promote(
-    config: Constexpr[DenseConfig],
+    config: Constexpr[ScaledConfig],
     acc: cute.Tensor,
     first_state: Int32,
     tile: WorkTile,
@@ -102,33 +102,38 @@ def promote(
         places = _find_places(config, tile, warp, ctas)
         turn = _Turn.at(config, places, k_tiles, pipeline.stage(first), pipeline.phase(first))
         are_shared, scales = _look_at(config, places, turn)
+        products = [Float32(0)] * (4 * config.tile_n // config.span)
         while are_shared:
-            turn, are_shared, scales = _shared_k_tile(config, acc, places, turn, scales)
+            turn, products, are_shared, scales = _shared_k_tile(config, acc, places, turn, scales)
+        totals.keep(products, never=k_tiles > _MOST_K_TILES)
         while turn.left > 0:
             turn = _any_k_tile(config, acc, places, turn)
 
 
 def _shared_k_tile(
-    config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn, scales: list[Float32]
-) -> tuple[_Turn, Boolean, list[Float32]]:
+    config: ScaledConfig, acc: cute.Tensor, places: _Places, turn: _Turn, scales: list[Float32]
+) -> tuple[_Turn, list[Float32], Boolean, list[Float32]]:
+    """Returns the next turn, this one's products of scales, and what `_look_at` says of the next."""
     partial, following = wgmma.accumulators(config.mma_width), turn.next(config, places)
     tokens, weights = scales[:2], scales[2:]
     pairs = zip(weights[::2], weights[1::2], strict=True)
-    products = [[convert.multiply(token, weight) for token in tokens for weight in pair] for pair in pairs]
+    products = [convert.multiply(token, weight) for pair in pairs for token in tokens for weight in pair]
     for part in range(0, config.tile_n, config.mma_width):
         is_last = part + config.mma_width == config.tile_n
         _start(config, partial, places, turn, part)
+        if part == 0:
+            _leave_scales(config, places, turn)
         if is_last:
             seen = _look_at(config, places, following)
         wgmma.wait(0)
         if is_last:
             _release(config, places, turn)
         for index in range(part // 2, (part + config.mma_width) // 2):
-            _add(acc, partial, index, products[2 * index // config.span][index % 4])
-    return following, *seen
+            _add(acc, partial, index, products[2 * index // config.span * 4 + index % 4])
+    return following, products, *seen
 
 
-def _any_k_tile(config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _Turn) -> _Turn:
+def _any_k_tile(config: ScaledConfig, acc: cute.Tensor, places: _Places, turn: _Turn) -> _Turn:
     """Each line of an atom that the thread reads serves two sums in every 32 columns."""
     partial, following = wgmma.accumulators(config.mma_width), turn.next(config, places)
     tokens, size = _token_scales(config, places, turn), 4 * config.span // ATOM_LINES
@@ -153,11 +158,12 @@ def _any_k_tile(config: DenseConfig, acc: cute.Tensor, places: _Places, turn: _T
                 if column % ATOM_LINES == line:
                     factor = convert.multiply(tokens[lower // 8], weights[column // ATOM_LINES])
                     _add(acc, partial, span // 2 + index, factor)
+    _leave_scales(config, places, turn)
     _release(config, places, turn)
     return following
 
 
-def _start(config: DenseConfig, partial: cute.Tensor, places: _Places, turn: _Turn, row: int) -> None:
+def _start(config: ScaledConfig, partial: cute.Tensor, places: _Places, turn: _Turn, row: int) -> None:
     """The MMAs for the tile's rows of B from this one on."""
     chunks = turn.chunks + places.tokens, turn.chunks + (config.a_bytes + row * LINE_BYTES) // CHUNK_BYTES
     wgmma.multiply_shared(config.operand, partial, Int32(0), Int32(0), False, chunks)
@@ -169,13 +175,16 @@ def _add(acc: cute.Tensor, partial: cute.Tensor, index: int, factor: Float32) ->
     (acc[index],) = ptx.fetch([Float32], "fma.rn.f32 $0, $1, $2, $3;", own, factor, acc[index])
 
 
-def _await(config: DenseConfig, places: _Places, turn: _Turn) -> None:
+def _await(config: ScaledConfig, places: _Places, turn: _Turn) -> None:
     barriers.wait(summaries.written_barrier(config, _weight_scales(config, places, turn)), turn.phase)
 
 
-def _release(config: DenseConfig, places: _Places, turn: _Turn) -> None:
+def _leave_scales(config: ScaledConfig, places: _Places, turn: _Turn) -> None:
     barriers.arrive(summaries.read_barrier(config, _weight_scales(config, places, turn)))
     cute.arch.sync_warp()
+
+
+def _release(config: ScaledConfig, places: _Places, turn: _Turn) -> None:
     barrier = places.empty + turn.stage * BARRIER_BYTES
     ptx.emit("mbarrier.arrive.shared::cluster.b64 _, [$0];", barrier, when=places.empty != 0)
 
@@ -184,15 +193,15 @@ def _read(address: Int32, size: int) -> list[Float32]:
     return convert.widen(memory.load("shared", address, size), F32)
 
 
-def _token_scales(config: DenseConfig, places: _Places, turn: _Turn) -> list[Float32]:
+def _token_scales(config: ScaledConfig, places: _Places, turn: _Turn) -> list[Float32]:
     return [_read(place + turn.stage * config.scale_pitch, 4)[0] for place in places.token_scales]
 
 
-def _weight_scales(config: DenseConfig, places: _Places, turn: _Turn) -> Int32:
+def _weight_scales(config: ScaledConfig, places: _Places, turn: _Turn) -> Int32:
     return places.weight_scales + turn.stage * config.scale_pitch
 
 
-def _look_at(config: DenseConfig, places: _Places, turn: _Turn) -> tuple[Boolean, list[Float32]]:
+def _look_at(config: ScaledConfig, places: _Places, turn: _Turn) -> tuple[Boolean, list[Float32]]:
     """Whether there is such a k-tile, with shared scales. With that come the tokens' two, and the summary."""
     _await(config, places, turn)
     weights = summaries.read(config, _weight_scales(config, places, turn))

@@ -1,0 +1,1 @@
+"""Hopper's main loop for two operands in "fp8_block", which are multiplied as they are stored."""
