@@ -55,7 +55,7 @@ def test_k_is_shared_out(tile, cluster, way):
     """With no whole wave, after one, and in a batch. A second call has the same bits."""
     dtype = BF16 if tile in (160, 192) else torch.float32
     with on_the_scaled_kernel(tile, cluster, way):
-        for batch, m, n, k in (((), 150, 700, 9000), ((), 1300, 3402, 2600), ((3,), 60, 200, 6000)):
+        for batch, m, n, k in (((), 150, 700, 9000), ((), 1300, 3302, 2600), ((3,), 60, 200, 6000)):
             a, bias = tokens((*batch, m, k), FORMAT, "cuda"), normal(n).cuda()
             for sharing in SHARING[::2]:
                 b, options = operand((*batch, n, k), "cuda", **sharing), {"out_dtype": dtype, "bias": bias}

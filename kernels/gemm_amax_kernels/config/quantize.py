@@ -30,6 +30,11 @@ class QuantizeConfig:
     module: ClassVar[str] = "gemm_amax_kernels.passes.quantize"
     thread_rows: ClassVar[int] = 4
     thread_k: ClassVar[int] = 16
+    turns: ClassVar[int] = 1  # that a CTA takes at its tile, each with its own shared memory and barrier
+
+    @property
+    def turn(self) -> int:
+        return 0
 
     @property
     def ctas_per_sm(self) -> int:
@@ -50,6 +55,11 @@ class BothWaysConfig(QuantizeConfig):
     native_fp4: bool = False
 
     module: ClassVar[str] = "gemm_amax_kernels.passes.both_ways"
+    turns: ClassVar[int] = 2
+
+    @property
+    def turn(self) -> int:
+        return int(self.transposed)
 
     @property
     def name(self) -> str:

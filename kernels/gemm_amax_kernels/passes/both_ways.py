@@ -13,9 +13,7 @@ from cutlass import Constexpr, Int32, Int64
 from gemm_amax_kernels.config.arguments import ScaleRule
 from gemm_amax_kernels.config.quantize import BothWaysConfig, QuantizeInput
 from gemm_amax_kernels.passes import quantize
-from gemm_amax_kernels.passes.quantize import THREADS, QuantizeOutput
-
-_BARRIER = 2
+from gemm_amax_kernels.passes.quantize import QuantizeOutput
 
 
 @cute.jit
@@ -49,7 +47,6 @@ def kernel(
     cute.arch.griddepcontrol_launch_dependents()
     down, across = quantize.own_tile(source)
     quantize.quantize_tile(config, values, Int64(0), rows, source, rule, down, across)
-    cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=THREADS)  # until the scales have left
     transposed = cutlass.const_expr(dataclasses.replace(config, transposed=True))
     flipped = QuantizeInput(source.k, source.rows, source.k, source.strides, Int32(1))
     quantize.quantize_tile(transposed, values, Int64(0), columns, flipped, rule, across, down)

@@ -42,6 +42,11 @@ def atoms_per_tile(config: QuantizeConfig) -> int:
     return TILE_K // config.format.blocking.atom_k
 
 
+def shared_atoms(config: QuantizeConfig, turn: int) -> Int32:
+    """After those of the last turn comes a word for each warp."""
+    return memory.shared_base() + turn * ATOM_BYTES * atoms_per_tile(config)
+
+
 @cute.jit
 def launch(
     config: Constexpr[QuantizeConfig],
@@ -67,7 +72,7 @@ def launch_shape(config: QuantizeConfig, source: QuantizeInput) -> dict[str, obj
         "block": (THREADS, 1, 1),
         "min_blocks_per_mp": config.ctas_per_sm,
         "preferred_smem_carveout": 10,
-        "smem": ATOM_BYTES * atoms_per_tile(config) + 4 * WARPS,
+        "smem": config.turns * ATOM_BYTES * atoms_per_tile(config) + 4 * WARPS,
     }
 
 
@@ -198,7 +203,7 @@ def choose_scales(
     """Leave each row's scale byte in shared memory, and return what its values are to be multiplied by."""
     blocking, factors = config.format.blocking, []
     block, offset = scheduler.divide(k & (TILE_K - 1), blocking.size)
-    first = memory.shared_base() + memory.scale_offset(row, block)
+    first = shared_atoms(config, config.turn) + memory.scale_offset(row, block)
     for index, (largest, whole) in enumerate(zip(row_maxima(config, lines), wholes, strict=True)):
         if blocking.size > config.thread_k:  # the neighbouring lane has the other half of the block
             largest = amax.of([largest, cute.arch.shuffle_sync_bfly(largest, 1)])
@@ -220,18 +225,18 @@ def choose_float32_scales(
     index, largest = lane & (config.thread_rows - 1), maxima[0]
     for later, other in enumerate(maxima[1:], 1):
         largest = ptx.select(index == later, other, largest)
-    bits, factor = scales.float32(shared_by_rows(largest, source.rows_per_scale))
-    place = memory.shared_base() + memory.scale_offset(row + index, Int32(0))
+    bits, factor = scales.float32(shared_by_rows(config, largest, source.rows_per_scale))
+    place = shared_atoms(config, config.turn) + memory.scale_offset(row + index, Int32(0))
     bits = ptx.select(row + index < source.rows, bits, Uint32(0))
     memory.store("shared", place, [bits], 4, when=(lane & config.thread_rows) == 0)
     return [cute.arch.shuffle_sync(factor, lane - index + each) for each in range(config.thread_rows)]
 
 
 @cute.jit
-def shared_by_rows(largest: Float32, rows_per_scale: Int32) -> Float32:
+def shared_by_rows(config: Constexpr[QuantizeConfig], largest: Float32, rows_per_scale: Int32) -> Float32:
     """That of the whole CTA, if its rows share a scale."""
     if rows_per_scale > 1:
-        words, lane = memory.shared_base() + ATOM_BYTES, cute.arch.lane_idx()
+        words, lane = shared_atoms(config, config.turns), cute.arch.lane_idx()
         own = [Uint32(amax.of_warp(largest))]
         memory.store("shared", words + 4 * cute.arch.warp_idx(), own, 4, when=lane == 0)
         cute.arch.barrier(barrier_id=1, number_of_threads=THREADS)
@@ -252,14 +257,14 @@ def store_scales(
     atoms = ceil_div(source.k, config.format.blocking.atom_k)
     first = tile_k * atoms_per_tile(config)
     if cute.arch.make_warp_uniform(cute.arch.warp_idx()) == 0:
-        cute.arch.barrier(barrier_id=0, number_of_threads=THREADS)
+        cute.arch.barrier(barrier_id=2 * config.turn, number_of_threads=THREADS)
         start = output.scales + (Int64(tile_row) * Int64(atoms) + Int64(first)) * ATOM_BYTES
         for atom in cutlass.range_constexpr(atoms_per_tile(config)):
             byte = atom * ATOM_BYTES + cute.arch.lane_idx() * memory.CHUNK_BYTES
-            words = memory.load("shared", memory.shared_base() + byte, memory.CHUNK_BYTES)
+            words = memory.load("shared", shared_atoms(config, config.turn) + byte, memory.CHUNK_BYTES)
             memory.store("global", start + Int64(byte), words, memory.CHUNK_BYTES, when=first + atom < atoms)
     else:
-        cute.arch.barrier_arrive(barrier_id=0, number_of_threads=THREADS)
+        cute.arch.barrier_arrive(barrier_id=2 * config.turn, number_of_threads=THREADS)
 
 
 @cute.jit
