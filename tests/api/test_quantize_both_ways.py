@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from gemm_amax._api import ops
+from gemm_amax.float8 import Float8LinearConfig, convert_to_float8_training
 from tests.support.both_ways import FORMATS, check_both_ways
 from tests.support.quantized import FLOATS, label, varied
 
@@ -34,3 +35,14 @@ def test_refusals(shape, format, message, device):
 def test_opcheck(device):
     results = torch.library.opcheck(ops.quantize_both_ways, (varied(131, 168).to(device), "fp8_block"))
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "blockwise"])
+@pytest.mark.parametrize("needs_dx", [False, True])
+def test_a_backward_pass_uses_it_if_it_has_both_products(recipe, needs_dx, monkeypatch):
+    calls, op = [], ops.quantize_both_ways
+    monkeypatch.setattr(ops, "quantize_both_ways", lambda x, format: calls.append(x.shape) or op(x, format))
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    layer = convert_to_float8_training(torch.nn.Linear(40, 24), config=config)
+    layer(varied(5, 40).requires_grad_(needs_dx)).sum().backward()
+    assert calls == [(5, 24)] * needs_dx

@@ -11,6 +11,7 @@ from api_base.kernel import Kernel
 from api_base.launches import Launches
 from api_base.occupancy import resident_clusters
 from gemm_amax import GemmAmax, _routes, capabilities, gemm, grouped_gemm, quantize, stack
+from gemm_amax._api import ops
 from gemm_amax._api.experts import routed
 from gemm_amax._api.product import for_a_layer
 from gemm_amax._api.quantizers import empty_parts, part_shapes
@@ -25,6 +26,7 @@ from gemm_amax.fp8_gemm import matmul_fp8
 from gemm_amax.nn import BlockScaledExperts, BlockScaledLinear
 from gemm_amax_kernels.config.arguments import Activation, Sizes, Strides
 from gemm_amax_kernels.config.formats import BF16, E4M3, F16, F32, FORMATS, MXFP8
+from tests.support import both_ways
 from tests.support.calls import compiled, forget_plans
 from tests.support.cases import TILES_AND_CLUSTERS, UNPACKED_OUTPUTS, Case, support_table
 from tests.support.quantized import FLOATS
@@ -87,6 +89,8 @@ def test_build_makes_exactly_the_kernels_that_get_loaded(loaded):
         quantize(x.T, format).dequantize(dtype)
         for view in (x, x.T):
             quantize(view, format, per_row=True)
+        if format in both_ways.FORMATS:
+            ops.quantize_both_ways(x, format)
         for activations, precision in itertools.product(PARTNERS[format], ("exact", "fast")):
             BlockScaledLinear(q, activations=activations, precision=precision)(x)
             gemm(quantize(x, activations), q)
@@ -319,3 +323,13 @@ def test_a_kernel_takes_experts_of_every_kind_and_size(loaded, precision):
             sizes, b = Sizes(m, n, k, 7), Operand.of(format)
             problem = GemmProblem(sizes, strides, a, b, epilogue, precision, groups=Grouping())
             assert _routes.planner(arch, problem).choose(problem, gpu), problem
+
+
+@pytest.mark.parametrize("sizes", [(1, 1024, 2048), (16, 1024, 3072), (16, 6144, 4096), (32, 4096, 14336)])
+def test_few_rows_of_fast_block_fp8_stay_on_the_fp8_tensor_cores(configs, sizes):
+    stored, strides = Operand.of(FORMATS["fp8_block"]), ProductStrides(*[Strides(sizes[2], 0)] * 3)
+    problem = GemmProblem(Sizes(*sizes, 1), strides, stored, stored, Epilogue(BF16, Amax.UNWANTED), "fast")
+    chosen = _routes.cheapest(
+        _routes.candidates("sm_90a", problem), problem, device.Device("sm_90a", "", 132)
+    )
+    assert chosen.candidate.gemm.operand == E4M3

@@ -43,6 +43,7 @@ def load_tiles(config: Constexpr[DenseConfig], maps: Maps, scheduler: Persistent
     for cluster_tile in range(first, end, stride):
         tile = scheduler.tile(config, cluster_coord, cluster_tile)
         for k_tile in cutlass.range(tile.k_tiles, unroll=1):
+            multiply.operand_pipeline(config).wait_empty(state)
             load_stage(config, maps, cluster_coord, tile, k_tile, state)
             state += 1
 
@@ -50,12 +51,11 @@ def load_tiles(config: Constexpr[DenseConfig], maps: Maps, scheduler: Persistent
 def load_stage(
     config: DenseConfig, maps: Maps, cluster_coord: ClusterCoord, tile: WorkTile, k_tile: Int32, state: Int32
 ) -> None:
-    """The stage also expects any scales. A cluster has at most two CTAs, so a slice is all or a half."""
+    """Into an empty one, which also expects any scales. A slice is all or a half, as CTAs are one or two."""
     pipeline, k_byte = multiply.operand_pipeline(config), k_tile * LINE_BYTES
     a_slice, b_slice = cluster_coord.n * (config.tile_m // 2), cluster_coord.m * (config.tile_n // 2)
     a_smem, b_smem = multiply.stage(config, state)
     a_at, b_at = (k_byte, tile.m + a_slice, tile.batch), (k_byte, tile.n + b_slice, tile.batch)
-    pipeline.wait_empty(state)
     barriers.arrive_expecting(pipeline.full(state), config.stage_bytes + config.scale_bytes)
     tma.load(maps.a, a_at, a_smem + a_slice * LINE_BYTES, pipeline.full(state), cluster_coord.row)
     tma.load(maps.b, b_at, b_smem + b_slice * LINE_BYTES, pipeline.full(state), cluster_coord.column)
