@@ -80,9 +80,7 @@ def _fake_quantize(values: Tensor, format: str, rounding: str, amax: Any, per_ro
 
 
 def _fake_quantize_both_ways(values: Tensor, format: str) -> tuple[Tensor, ...]:
-    return tuple(
-        values.new_empty(shape, dtype=torch.uint8) for shape in quantizers.both_shapes(values.shape, format)
-    )
+    return quantizers.empty_bytes(values, quantizers.both_shapes(values.shape, format))
 
 
 def _fake_dequantize(elements: Tensor, scales: Tensor, whole: Any, format: str, dtype: torch.dtype) -> Tensor:

@@ -159,6 +159,10 @@ def both_shapes(shape: Sequence[int], format: str) -> Shapes:
     return (*part_shapes(shape, FORMATS[format])[:2], *part_shapes(shape[::-1], FORMATS[format])[:2])
 
 
+def empty_bytes(like: torch.Tensor, shapes: Shapes) -> tuple[torch.Tensor, ...]:
+    return tuple(like.new_empty(shape, dtype=torch.uint8) for shape in shapes)
+
+
 def _plan_both_ways(fields: tuple, format: str) -> tuple[Shapes, Plan | None]:
     """There is a plan only if a kernel can read the matrix where it lies."""
     values = describe(fields)
@@ -183,7 +187,7 @@ def quantize_both_ways(passed: Passed, format: str) -> tuple[torch.Tensor, ...]:
             quantize(gate.admit(("x", "amax"), (each, None)), format, "UP") for each in (values, values.t())
         )
         return tuple(part for parts in both for part in parts[:2])
-    parts = tuple(values.new_empty(shape, dtype=torch.uint8) for shape in shapes)
+    parts = empty_bytes(values, shapes)
     plan.run((values, *parts))
     return parts
 

@@ -40,16 +40,18 @@ def _quantized(values: Tensor, cast: Cast) -> BlockScaledTensor:
     return quantize(values, cast.format, rows_per_scale=cast.block[0])
 
 
-def _casts_of_the_gradient(dy: Tensor, for_input: Product, for_weight: Product) -> list[BlockScaledTensor]:
+def _casts_of_the_gradient(
+    dy: Tensor, for_input: Product, for_weight: Product
+) -> tuple[BlockScaledTensor | None, BlockScaledTensor | None]:
     """For both products, in one pass over it. There are none unless both have the same blocks of one row."""
     cast = for_input.a
     if cast != for_weight.a or cast.kind != "blockwise" or cast.block[0] > 1 or for_input.emulate:
-        return []
-    parts = ops.quantize_both_ways(dy, cast.format)
-    sides = zip(parts[::2], parts[1::2], dy.shape[::-1], strict=True)
-    return [
-        BlockScaledTensor(elements, scales, None, cast.format, k, dy.dtype) for elements, scales, k in sides
-    ]
+        return None, None
+    parts, (tokens, features) = ops.quantize_both_ways(dy, cast.format), dy.shape
+    return (
+        BlockScaledTensor(parts[0], parts[1], None, cast.format, features, dy.dtype),
+        BlockScaledTensor(parts[2], parts[3], None, cast.format, tokens, dy.dtype),
+    )
 
 
 def multiply(
@@ -133,15 +135,13 @@ class LinearFunction(torch.autograd.Function):
         x, weight, scale = ctx.saved_tensors
         _, for_input, for_weight = products(ctx.config)
         dy, dx, dw = _as_matrix(grad), None, None
-        has_both = weight is not None and x is not None
-        casts = (
-            _casts_of_the_gradient(dy, for_input, for_weight) if has_both else []
-        )  # each freed once it is used
+        by_rows = by_columns = None
+        if weight is not None and x is not None:
+            by_rows, by_columns = _casts_of_the_gradient(dy, for_input, for_weight)
         if weight is not None:
-            operand = _weight_operand(weight, scale)
-            dx = _with_leading(
-                multiply(for_input, dy, 1, operand, 0, None, casts.pop(0) if casts else None), grad
-            )
+            dx = multiply(for_input, dy, 1, _weight_operand(weight, scale), 0, cast_a=by_rows)
+            dx = _with_leading(dx, grad)
+        del by_rows  # so that the next product can have its memory
         if x is not None:
-            dw = multiply(for_weight, dy, 0, _as_matrix(x), 0, None, casts.pop(0) if casts else None)
+            dw = multiply(for_weight, dy, 0, _as_matrix(x), 0, cast_a=by_columns)
         return dx, dw, dy.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
