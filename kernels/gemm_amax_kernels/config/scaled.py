@@ -28,7 +28,7 @@ class ScaledConfig(DenseConfig):
 
     @property
     def box_buffers(self) -> int:
-        """One makes room for a stage more, which gains 3 to 5%. Two cannot take turns at an odd count."""
+        """One makes room for a stage more: 3 to 5% on an H200. Two cannot take turns at an odd count."""
         return 2 if self.tile_n == self.span else 1
 
     @property

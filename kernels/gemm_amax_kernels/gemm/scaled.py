@@ -115,7 +115,7 @@ def produce(
         _send_notes(config, scheduler)
         cute.arch.cluster_wait()  # It has needed no barriers but its own.
     elif warp == _PRODUCER:
-        load.load_tiles(config, maps, scheduler)
+        load.load_tiles(config, maps, scheduler.cluster_coord())
     elif warp == _SUMMARIES:
         summaries.write_all(config)
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
@@ -105,4 +106,5 @@ class SwappedScheduler(NamedTuple):
         return self.own._replace(m=self.own.n, n=Int32(0), scale_row=self.own.n)
 
     def k_range(self, config: TileShape, tile: WorkTile) -> tuple[Int32, Int32]:
-        return tile.k_range(config.tile_k, self.k)
+        end_k = cutlass.min(tile.k_end * config.tile_k, self.k)
+        return tile.k_begin * config.tile_k, end_k

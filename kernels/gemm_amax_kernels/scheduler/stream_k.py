@@ -163,6 +163,3 @@ class SharingScheduler(NamedTuple):
         among_all, k_begin, k_tiles = _find_share(self.work.shares, cluster_tile)
         whole = StaticScheduler(self.schedule, self.sizes).tile(config, cluster_coord, among_all)
         return whole._replace(k_begin=k_begin, k_tiles=k_tiles)
-
-    def k_range(self, config: TileShape, tile: WorkTile) -> tuple[Int32, Int32]:
-        return tile.k_range(config.tile_k, self.sizes.k)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Protocol
 
-import cutlass
 from cutlass import Int32
 
 from gemm_amax_kernels.config.arguments import Schedule
@@ -35,11 +34,6 @@ class WorkTile(NamedTuple):
     @property
     def k_end(self) -> Int32:
         return self.k_begin + self.k_tiles
-
-    def k_range(self, tile_k: int, k: Int32) -> tuple[Int32, Int32]:
-        """In elements."""
-        end = cutlass.min(self.k_end * tile_k, k)
-        return self.k_begin * tile_k, end
 
 
 class ClusterCoord(NamedTuple):

@@ -15,7 +15,7 @@ from gemm_amax_kernels.mainloop.dense import load as dense
 from gemm_amax_kernels.mainloop.dense.multiply import operand_pipeline
 from gemm_amax_kernels.mainloop.scaled import summaries
 from gemm_amax_kernels.scheduler.grouped import notes
-from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, PersistentScheduler, WorkTile
+from gemm_amax_kernels.scheduler.work_tile import ClusterCoord, WorkTile
 
 
 class Maps(NamedTuple):
@@ -35,9 +35,12 @@ def describe(config: ScaledConfig, a: Matrix, b: Matrix, sizes: Sizes, schedule:
 
 
 @cute.jit
-def load_tiles(config: Constexpr[ScaledConfig], maps: Maps, scheduler: PersistentScheduler) -> None:
-    """The whole warp runs the loop, so TMA finds its operands in uniform registers. Narrow tiles gain 3%."""
-    cluster_coord, state, index = scheduler.cluster_coord(), Int32(0), Int32(0)
+def load_tiles(config: Constexpr[ScaledConfig], maps: Maps, cluster_coord: ClusterCoord) -> None:
+    """The whole warp runs the loop, so that TMA finds its operands in uniform registers.
+
+    On an H200 that gains 3% for the narrowest tile.
+    """
+    state, index = Int32(0), Int32(0)
     while notes.has_tile(config, index):
         tile = notes.take_uniform(config, index)
         for nth in cutlass.range(tile.k_tiles, unroll=1):
